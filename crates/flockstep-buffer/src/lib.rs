@@ -14,9 +14,11 @@
 
 mod block;
 mod buffer;
+mod host;
 mod pool;
 mod segment;
 
 pub use buffer::Buffer;
+pub use host::host_memory;
 pub use pool::{BufferError, Pool, PoolStats};
 pub use segment::{Mapping, Segment};

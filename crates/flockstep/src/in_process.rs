@@ -93,6 +93,7 @@ impl Run {
 
     /// Trains, and blocks until the run has ended and its directory is free again.
     pub fn finish(mut self) -> Result<Summary, Error> {
+        self.factory.place(&mut self.config)?;
         let mut claim = Claim::new(self.config)?;
         let observer = claim.check_workload(&self.factory)?;
         let (_lock, config) = claim.commit()?;
@@ -169,7 +170,9 @@ async fn keep_workers(
         let action = lock(restarts).poll(Instant::now());
         match action {
             Some(Action::Start(id)) => {
-                let worker = worker(id);
+                let mut worker = worker(id);
+                worker.config.device =
+                    worker.config.device.of_worker(lock(restarts).slot(id)).into();
                 workers.spawn(async move { (id, worker.run(pending()).await) });
             }
             Some(Action::Warn(warning)) => tracing::warn!("{warning}"),

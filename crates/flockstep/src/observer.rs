@@ -15,7 +15,7 @@ use crate::error::os;
 use crate::run_dir::EVENTS;
 
 /// As much stack as a device gives its workload.
-const STACK_BYTES: usize = 16 << 20;
+pub(crate) const STACK_BYTES: usize = 16 << 20;
 
 /// Dropping it waits until the workload has seen the last event.
 #[derive(Debug)]

@@ -1,5 +1,6 @@
 //! A run's resolved settings. The `flockstep` crate reads them from flags, variables and files.
 
+mod device;
 mod python;
 mod values;
 mod windows;
@@ -7,10 +8,11 @@ mod windows;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use device::{Device, Placement};
 pub use python::Python;
 pub use values::{
-    Bandwidth, Best, Compression, Deterministic, Device, Interval, Length, Mode, NonFinite,
-    Precision, Transport, ValueError,
+    Bandwidth, Best, Compression, Deterministic, Interval, Length, Mode, NonFinite, Precision,
+    Transport, ValueError,
 };
 pub use windows::{MergePolicy, Reconcile, Windows};
 
@@ -31,8 +33,8 @@ pub struct Config {
     pub init: Option<PathBuf>,
     /// The workers that a local cluster starts.
     pub workers: u32,
-    /// The device that a worker computes on.
-    pub device: Device,
+    /// What they compute on. A worker that is started alone takes the first device.
+    pub device: Placement,
     /// When the run is finished.
     pub length: Length,
     /// The length that schedules are stretched over, if it is not `length`. A resumed run keeps
@@ -103,7 +105,7 @@ impl Default for Config {
             workload: None,
             init: None,
             workers: 1,
-            device: Device::Cpu,
+            device: Device::Cpu.into(),
             length: Length::Epochs(1),
             schedule_length: None,
             micro_batches: 8,

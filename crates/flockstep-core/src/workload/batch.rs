@@ -1,7 +1,6 @@
 //! What goes into a workload's methods, and what comes out.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -132,29 +131,6 @@ impl Outcome {
 impl Default for Outcome {
     fn default() -> Self {
         Self::new(Measure::default(), Touched::default())
-    }
-}
-
-/// What a workload has found out about where it runs.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Probe {
-    /// The device, as its framework names it.
-    pub device: String,
-    /// The workload's name.
-    pub workload: String,
-    /// The measured time of one micro-batch.
-    pub micro_batch_time: Duration,
-}
-
-impl Probe {
-    /// A probe with these fields.
-    pub fn new(
-        device: impl Into<String>,
-        workload: impl Into<String>,
-        micro_batch_time: Duration,
-    ) -> Self {
-        Self { device: device.into(), workload: workload.into(), micro_batch_time }
     }
 }
 

@@ -45,7 +45,7 @@ impl Context {
 
     /// The device to compute on.
     pub fn device(&self) -> Device {
-        self.config.device
+        self.config.device.of_worker(0)
     }
 
     /// The number of compute threads to use.

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Context, Live, Spec, Workload, WorkloadError};
-use crate::config::{Length, MergePolicy};
+use super::{Context, Hardware, Live, Spec, Workload, WorkloadError};
+use crate::config::{Length, MergePolicy, Placement};
 use crate::message::checkpoint::FORMAT;
 use crate::window::{CustomMerge, Delta};
 use crate::{Batching, Config, Revision};
@@ -20,6 +20,7 @@ pub struct Factory {
     name: String,
     defaults: String,
     build: Arc<Build>,
+    survey: fn(&Context) -> Result<Hardware, WorkloadError>,
     others: Vec<Factory>,
     merge: Option<CustomMerge>,
 }
@@ -44,7 +45,8 @@ impl Factory {
         build: impl Fn(&Context) -> Result<W, WorkloadError> + Send + Sync + 'static,
     ) -> Self {
         let build = Arc::new(move |context: &Context| Ok(Box::new(build(context)?) as _));
-        Self { name: name.into(), defaults: String::new(), build, others: Vec::new(), merge: None }
+        let (name, defaults, survey) = (name.into(), String::new(), W::hardware as _);
+        Self { name, defaults, build, survey, others: Vec::new(), merge: None }
     }
 
     /// Sets the workload's default settings, written as a `--config` file would be.
@@ -132,7 +134,25 @@ impl Factory {
         }
     }
 
-    /// Builds the workload that `config` names on this thread, and checks that it can train.
+    /// The accelerators of this host that the workload which `config` names can use.
+    pub fn hardware(&self, config: &Config) -> Result<Hardware, WorkloadError> {
+        (self.select(config.workload.as_deref())?.survey)(&Context::new(config))
+    }
+
+    /// Replaces `--device auto` with each GPU found here, or else the CPU, and raises the number of
+    /// workers to that of the devices.
+    pub fn place(&self, config: &mut Config) -> Result<(), WorkloadError> {
+        if config.device == Placement::Auto {
+            config.device = self.hardware(config)?.placement();
+        }
+        if let Placement::On(devices) = &config.device {
+            config.workers = config.workers.max(devices.len() as u32);
+        }
+        Ok(())
+    }
+
+    /// Builds the workload that `config` names on this thread and on its first device, and checks
+    /// that it can train.
     pub fn build(&self, config: &Config) -> Result<Built, WorkloadError> {
         let Self { name, build, .. } = self.select(config.workload.as_deref())?;
         if config.windows.merge == MergePolicy::Custom && self.merge.is_none() {
@@ -140,7 +160,9 @@ impl Factory {
                 "--merge custom: this program has no policy of its own (Factory::with_merge)",
             ));
         }
-        let context = Context::new(config);
+        let mut placed = config.clone();
+        self.place(&mut placed)?;
+        let context = Context::new(&placed);
         let workload = build(&context)?;
         let spec = workload.spec();
         let mut revision = Revision::of_config(config);

@@ -19,18 +19,21 @@ mod batch;
 mod context;
 mod error;
 mod factory;
+mod hardware;
 mod live;
 mod spec;
 
 use std::path::Path;
 
-pub use batch::{EvalBatch, Measure, MicroBatch, Outcome, Probe, Touched, Update};
+pub use batch::{EvalBatch, Measure, MicroBatch, Outcome, Touched, Update};
 pub use context::Context;
 pub use error::WorkloadError;
 pub use factory::{Built, Factory};
+pub use hardware::{Accelerator, Hardware, Probe};
 pub use live::{Hot, Live};
 pub use spec::{Dataset, Entry, Layout, Outline, Shards, Spec, Split};
 
+use crate::job::JobBatch;
 use crate::{Buffer, Constants, Digest, Pool, Snapshot, Tensors};
 
 /// Waits, on any thread, for a snapshot that is being copied.
@@ -75,6 +78,16 @@ pub trait Workload {
     /// Measures one batch of one of the [`Spec::validation`] sets.
     fn evaluate(&mut self, batch: &EvalBatch) -> Result<Measure, WorkloadError>;
 
+    /// Does one batch of a [job](crate::job), and returns an output for each item, in order. It
+    /// must not change the state, and may be run twice or have its result thrown away.
+    ///
+    /// An error here does not end the worker. A [`Usage`](WorkloadError::Usage) error fails the
+    /// job, and after any other the items go to another device. By default, jobs are refused.
+    fn process(&mut self, batch: &JobBatch) -> Result<Vec<Vec<u8>>, WorkloadError> {
+        let _ = batch;
+        Err(WorkloadError::usage("this workload only trains: it has no Workload::process"))
+    }
+
     /// How many micro-batches [`prefetch`](Self::prefetch) wants to hear of. By default, none.
     fn lookahead(&self) -> usize {
         0
@@ -85,6 +98,15 @@ pub trait Workload {
     fn prefetch(&mut self, upcoming: &[MicroBatch]) -> Result<(), WorkloadError> {
         let _ = upcoming;
         Ok(())
+    }
+
+    /// The accelerators of this host that it could be built on. By default, none.
+    fn hardware(context: &Context) -> Result<Hardware, WorkloadError>
+    where
+        Self: Sized,
+    {
+        let _ = context;
+        Ok(Hardware::default())
     }
 
     /// Called once before the worker joins. A workload that answers gets a first lease that fits

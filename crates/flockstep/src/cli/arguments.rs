@@ -7,7 +7,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use flockstep_core::config::Python;
 use flockstep_core::{Config, WorkloadError};
 
-use super::{checkpoint, coordinator, patch, status};
+use super::{checkpoint, coordinator, devices, patch, status};
 use crate::Error;
 use crate::launcher::{EXPECTED_WORKERS, LAUNCHED_BY, SETTINGS_VARIABLE, WORKER_ID};
 use crate::settings::{self, GROUPS, Layer, Setting, SettingsError, Source};
@@ -39,6 +39,8 @@ pub(super) fn command(name: &str, defaults: &Config) -> Command {
         .args([launched.hide(true), numbered(WORKER_ID)]);
     let commands = [with_run_settings(run, defaults), with_run_settings(scheduler, defaults)];
     let commands = commands.into_iter().chain([with_worker_settings(worker, defaults)]);
+    let commands =
+        commands.chain([devices::command(|command| with_run_settings(command, defaults))]);
     let hide = |arg: Arg| {
         let foreign = |s: &Setting| s.is_python() && arg.get_id() == s.key;
         if name != Python::FACTORY && Setting::all().any(foreign) { arg.hide(true) } else { arg }

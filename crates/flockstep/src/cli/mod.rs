@@ -3,6 +3,7 @@
 mod arguments;
 mod checkpoint;
 mod coordinator;
+mod devices;
 mod patch;
 mod progress;
 mod scheduler;
@@ -67,6 +68,7 @@ fn dispatch(factory: Factory) -> Result<(), Error> {
         ("patch", _) => block_on(patch::run(arguments)),
         ("checkpoint", _) => block_on(checkpoint::run(arguments)),
         ("coordinator", _) => block_on(coordinator::run(arguments)),
+        ("devices", _) => devices::run(&factory, &settings(defaults)?, arguments),
         ("worker", _) => block_on(worker::run(factory.clone(), defaults, arguments)),
         ("scheduler", Some(_)) => block_on(scheduler::run_launched(arguments)),
         ("scheduler", None) => block_on(scheduler::run(settings(defaults)?, &factory, arguments)),
@@ -75,7 +77,8 @@ fn dispatch(factory: Factory) -> Result<(), Error> {
     }
 }
 
-fn run(config: Config, factory: &Factory, arguments: &ArgMatches) -> Result<(), Error> {
+fn run(mut config: Config, factory: &Factory, arguments: &ArgMatches) -> Result<(), Error> {
+    factory.place(&mut config)?;
     let named = config.run_dir.clone();
     let mut claim = Claim::new(config)?;
     let address = arguments.get_one::<String>("listen").and_then(|text| text.parse().ok());

@@ -35,7 +35,7 @@ pub(super) async fn run(
     let signals = Signals::install()?;
     let (_lock, config) = claim.commit()?;
     let mut on_host = config.clone();
-    on_host.device = Device::Cpu;
+    on_host.device = Device::Cpu.into();
     let observer = config.python.target.as_ref().map(|_| Observer::start(factory, &on_host));
     let _observer = observer.transpose()?.inspect(|observer| observer.follow(&config.run_dir));
     let notices = progress::show(named);

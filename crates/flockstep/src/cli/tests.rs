@@ -80,7 +80,7 @@ fn a_worker_takes_only_its_own_settings() {
     let variables = environment(&[("FLOCKSTEP_SEED", "3"), ("FLOCKSTEP_DEVICE", "cuda:1")]);
     let layers = arguments::worker_layers(&parse("worker --join a:1").1, variables).unwrap();
     let config = settings::resolve(Config::default(), &layers).unwrap();
-    assert_eq!((config.seed, config.device), (0, Device::Cuda(Some(1))));
+    assert_eq!((config.seed, config.device), (0, Device::Cuda(Some(1)).into()));
 
     let refused = arguments::worker_layers(&parse("worker --join a:1 --seed 3").1, []);
     assert!(refused.unwrap_err().to_string().starts_with("--seed is set for the whole run"));

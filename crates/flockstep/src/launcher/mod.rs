@@ -157,8 +157,10 @@ impl Launcher {
     fn start_worker(&mut self, id: WorkerId) {
         let name = format!("worker-{}", id.0);
         let timeout = humantime::format_duration(self.config.join_timeout);
+        let device = self.config.device.of_worker(self.restarts.slot(id));
         let spawned = Process::spawn(&self.config.run_dir, &name, "worker", |command| {
             command.arg(format!("--{WORKER_ID}={}", id.0));
+            command.arg(format!("--device={device}"));
             command.args([format!("--join={}", self.address), format!("--join-timeout={timeout}")])
         });
         match spawned {

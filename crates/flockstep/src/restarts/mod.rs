@@ -105,6 +105,13 @@ impl Restarts {
         self.slots.iter().filter(|slot| slot.occupant != Occupant::Nobody).count() as u32
     }
 
+    /// The slot of worker `id`, which its replacements share, and with it their device.
+    pub(crate) fn slot(&self, id: WorkerId) -> usize {
+        let holds =
+            |slot: &Slot| matches!(slot.occupant, Occupant::Running { id: its, .. } if its == id);
+        self.slots.iter().position(holds).unwrap_or(0)
+    }
+
     /// The run is draining or over, so nobody is replaced or missed any more.
     pub(crate) fn end(&mut self) {
         self.ending = true;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use flockstep_core::Config;
 use flockstep_core::config::{
-    Bandwidth, Best, Compression, Deterministic, Device, Interval, Length, MergePolicy, Mode,
-    NonFinite, Precision, Python, Reconcile, Transport, ValueError,
+    Bandwidth, Best, Compression, Deterministic, Interval, Length, MergePolicy, Mode, NonFinite,
+    Placement, Precision, Python, Reconcile, Transport, ValueError,
 };
 use toml::Value;
 
@@ -111,8 +111,8 @@ const RUN: &[Setting] = &[
     setting!("run-dir" "DIR", run_dir, "Where the run keeps its settings, events, checkpoints and result"),
     setting!("workload" "NAME", workload, "Which of this program's workloads to train, if not its first"),
     setting!("init" "FILE", init, "A safetensors file with the model's first weights"),
-    setting!("workers" "N", workers, "The workers that `run` starts"),
-    setting!("device" "DEVICE", device, "What a worker computes on: cpu, wgpu[:N] or cuda[:N]"),
+    setting!("workers" "N", workers, "The workers that `run` starts, but at least one for each device"),
+    setting!("device" "DEVICE", device, "What workers compute on: cpu, wgpu[:N], cuda[:N], a list such as cpu,cuda:0, or auto for every GPU"),
     setting!("steps" "N", length, "Finish after this many steps",
         |text| u64::read(text).map(Length::Steps),
         |length: &Length| if let Length::Steps(steps) = length { steps.write() } else { None }),
@@ -226,10 +226,10 @@ spell_words!(
     Reconcile,
     Compression,
     Deterministic,
-    Device,
     Interval,
     Mode,
     NonFinite,
+    Placement,
     Precision,
     Transport
 );

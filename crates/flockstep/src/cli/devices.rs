@@ -1,0 +1,113 @@
+//! The `devices` command: what the workload could compute on here, and how fast.
+
+use clap::{Arg, ArgAction, ArgMatches, Command};
+use flockstep_core::config::{Device, Placement};
+use flockstep_core::workload::{Accelerator, Probe};
+use flockstep_core::{Config, Factory, Head, WorkloadError};
+use flockstep_data::SampleOrder;
+use indicatif::HumanBytes;
+use serde_json::json;
+
+use super::tool::print;
+use crate::Error;
+use crate::observer::STACK_BYTES;
+
+/// The settings that say what is measured. The others are taken too, so that a run's command line
+/// works as it is.
+const SHOWN: [&str; 7] =
+    ["config", "set", "workload", "python", "python-exe", "micro-batch-size", "threads"];
+
+pub(super) fn command(with_settings: impl FnOnce(Command) -> Command) -> Command {
+    let switch = |name, help| Arg::new(name).long(name).action(ArgAction::SetTrue).help(help);
+    let command = Command::new("devices").about("List the devices found here").args([
+        switch("measure", "Build the workload on each device, and time a micro-batch"),
+        switch("json", "Print JSON"),
+    ]);
+    with_settings(command).after_help(None::<&str>).mut_args(|arg| {
+        let id = arg.get_id().as_str();
+        let shown = SHOWN.contains(&id) || matches!(id, "measure" | "json");
+        arg.hide(!shown).help_heading(None)
+    })
+}
+
+pub(super) fn run(factory: &Factory, config: &Config, arguments: &ArgMatches) -> Result<(), Error> {
+    let hardware = factory.hardware(config)?;
+    let mut cpu = Accelerator::new(Device::Cpu, processor(), "host");
+    (cpu.memory, cpu.auto) =
+        (flockstep_buffer::host_memory(), hardware.placement() == Placement::from(Device::Cpu));
+    let mut notes = hardware.notes;
+    let mut rows = Vec::new();
+    for found in std::iter::once(cpu).chain(hardware.accelerators) {
+        let speed = arguments.get_flag("measure").then(|| measure(factory, config, found.device));
+        let speed = speed.transpose().unwrap_or_else(|error| {
+            notes.push(format!("{} was not measured: {error}", found.device));
+            None
+        });
+        rows.push((found, speed));
+    }
+    print(if arguments.get_flag("json") { as_json(&rows, &notes) } else { table(&rows, &notes) })
+}
+
+/// The samples a second of the workload on `device`.
+fn measure(factory: &Factory, config: &Config, device: Device) -> Result<f64, WorkloadError> {
+    let mut config = config.clone();
+    config.device = device.into();
+    let probe = || {
+        let mut built = factory.build(&config)?;
+        let batch = SampleOrder::new(&config, &built.spec.train).micro_batch(&Head::START, 0);
+        let probe = built.workload.probe(&batch)?;
+        let Probe { micro_batch_time, .. } =
+            probe.ok_or_else(|| WorkloadError::failed("the workload could not time itself"))?;
+        Ok(batch.samples.len() as f64 / micro_batch_time.as_secs_f64())
+    };
+    // A framework may bind the thread that builds to its own pool.
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, probe);
+        thread?.join().unwrap_or_else(|_| Err(WorkloadError::failed("the workload panicked")))
+    })
+}
+
+fn processor() -> String {
+    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    format!("{} x {cores}", model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()))
+}
+
+fn as_json(rows: &[(Accelerator, Option<f64>)], notes: &[String]) -> String {
+    let devices = rows.iter().map(|(found, speed)| {
+        json!({
+            "device": found.device.to_string(),
+            "name": found.name,
+            "backend": found.backend,
+            "memory": found.memory,
+            "auto": found.auto,
+            "samples_per_second": speed,
+        })
+    });
+    json!({ "devices": Vec::from_iter(devices), "notes": notes }).to_string()
+}
+
+fn table(rows: &[(Accelerator, Option<f64>)], notes: &[String]) -> String {
+    let measured = rows.iter().any(|(_, speed)| speed.is_some());
+    let heads =
+        ["DEVICE", "NAME", "BACKEND", "MEMORY", "AUTO", if measured { "SAMPLES/S" } else { "" }];
+    let mut cells = vec![heads.map(String::from)];
+    cells.extend(rows.iter().map(|(found, speed)| {
+        [
+            found.device.to_string(),
+            found.name.clone(),
+            found.backend.clone(),
+            found.memory.map_or("unknown".into(), |bytes| HumanBytes(bytes).to_string()),
+            if found.auto { "yes" } else { "no" }.into(),
+            speed.map(|speed| format!("{speed:.1}")).unwrap_or_default(),
+        ]
+    }));
+    let width = |column: usize| cells.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let lines = cells.iter().map(|row| {
+        let padded = row.iter().enumerate().map(|(at, cell)| format!("{cell:0$}", width(at) + 2));
+        String::from_iter(padded).trim_end().to_owned()
+    });
+    let gap = notes.first().map(|_| String::new());
+    Vec::from_iter(lines.chain(gap).chain(notes.iter().cloned())).join("\n")
+}
