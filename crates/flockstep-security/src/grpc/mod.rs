@@ -1,0 +1,26 @@
+//! gRPC under a [`Security`](crate::Security): a [`Server`] for tonic's routes, and [`connect`].
+//!
+//! One port serves two kinds of client. Those from [`connect`] open with the handshake, and every
+//! call on that connection is then let in. Standard gRPC clients open with HTTP/2, inside TLS if
+//! the policy has it, and prove the secret in a header of each call:
+//!
+//! | Header | Value | Where |
+//! |---|---|---|
+//! | `authorization` | `Bearer ` and the secret | Inside TLS only |
+//! | `flockstep-proof` | The hexadecimal HMAC-SHA256, keyed by the secret, of `flockstep-grpc:` and the connection's challenge | Anywhere |
+//!
+//! A call with neither fails as `UNAUTHENTICATED`, with the challenge in `flockstep-challenge`.
+
+mod client;
+mod door;
+mod guard;
+mod server;
+mod stream;
+
+pub use client::connect;
+pub use server::Server;
+
+use crate::Protocol;
+
+/// Messages are not self-describing, so both ends must be of one release.
+const PROTOCOL: Protocol = Protocol::new("control", concat!("1/", env!("CARGO_PKG_VERSION")));
