@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use flockstep_core::config::Transport;
 use flockstep_core::{RunId, WorkerId};
+use flockstep_security::Security;
 
 use crate::Policy;
 
-/// The settings of one endpoint. Only `run` and `compress_above` must be the same on its peers.
+/// The settings of one endpoint. Only `run`, `security` and `compress_above` must be the same on
+/// its peers.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct CommConfig {
@@ -21,6 +23,10 @@ pub struct CommConfig {
     pub listen: SocketAddr,
     /// The address that peers should dial, if it is not that of `listen`.
     pub advertise: Option<IpAddr>,
+    /// The port that peers should dial, if another is forwarded to that of `listen`.
+    pub advertise_port: Option<u16>,
+    /// What peers must prove. The default asks nothing, and may listen on loopback only.
+    pub security: Security,
     /// How tensors travel.
     pub transport: Transport,
     /// How long a peer may be silent while a task needs it. The default is 10 s.
@@ -53,6 +59,8 @@ impl CommConfig {
             id,
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
             advertise: None,
+            advertise_port: None,
+            security: Security::default(),
             transport: Transport::Auto,
             link_timeout: Duration::from_secs(10),
             policy: Policy::default(),

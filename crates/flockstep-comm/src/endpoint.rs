@@ -1,11 +1,12 @@
 //! A worker's sockets, bound before anything runs so that its address can be handed out.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use flockstep_core::Pool;
 use flockstep_core::config::Transport;
 use flockstep_core::message::comm::Peer;
+use flockstep_security::SecurityError;
 
 use crate::CommConfig;
 use crate::link::{Listener, MAX_TASKS};
@@ -25,6 +26,10 @@ pub enum EndpointError {
     QueueLimit(usize),
     #[error("`link_timeout` must be more than zero")]
     LinkTimeout,
+    #[error(transparent)]
+    Security(#[from] SecurityError),
+    #[error("peers cannot dial {0}; set `advertise` to an address of this host")]
+    Unspecified(IpAddr),
 }
 
 /// Bound sockets and a pool, from which a [`CommActor`](crate::CommActor) or a
@@ -46,9 +51,15 @@ impl Endpoint {
         if config.link_timeout.is_zero() {
             return Err(EndpointError::LinkTimeout);
         }
+        config.security.check_listen(config.listen.ip())?;
+        let host = config.advertise.unwrap_or(config.listen.ip());
+        if host.is_unspecified() {
+            return Err(EndpointError::Unspecified(host));
+        }
         let (tcp, mut address) = Listener::tcp(config.listen)
             .map_err(|cause| EndpointError::Listen { address: config.listen, cause })?;
-        address.set_ip(config.advertise.unwrap_or(address.ip()));
+        address.set_ip(host);
+        address.set_port(config.advertise_port.unwrap_or(address.port()));
         let peer = Peer { id: config.id, address };
         let mut listeners = vec![tcp];
         if config.transport != Transport::Tcp {

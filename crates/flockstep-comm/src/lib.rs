@@ -18,6 +18,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! An endpoint listens on loopback unless its [`CommConfig`] has another address and a [`Security`].
+//!
 //! To follow a task through the source: `plan` turns it into streams and steps, `task` tracks how
 //! far each has come, `engine` serves tasks and links in the order that `policy` gives, `kernel`
 //! does the arithmetic, and `link` moves the frames. `driver` says which thread does all this.
@@ -44,6 +46,7 @@ pub use flockstep_core::message::comm::{
     CommError, CommStats, LinkStats, Peer, Priority, ReduceOp,
 };
 pub use flockstep_core::{RunId, WorkerId};
+pub use flockstep_security::{self as security, Security};
 pub use half::{bf16, f16};
 #[doc(hidden)]
 pub use link::wire::check_decoder;

@@ -2,14 +2,17 @@
 //!
 //! `bench TRANSPORT RANK CASE...` prints its address, reads everyone's from one line of input, and
 //! then prints a name and a median in seconds for each figure. A case is `NAME:BYTES:REPEATS`.
+//! The transport `tls:FOLDER` is TCP with the credentials that `bench credentials FOLDER` has made.
 
 mod limits;
 
 use std::error::Error;
 use std::time::{Duration, Instant};
 
+use flockstep_comm::security::Credentials;
 use flockstep_comm::{
-    Array, CommConfig, Communicator, Endpoint, Group, Peer, Priority, ReduceOp, RunId, WorkerId,
+    Array, CommConfig, Communicator, Endpoint, Group, Peer, Priority, ReduceOp, RunId, Transport,
+    WorkerId,
 };
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -23,11 +26,19 @@ const HEAD_START: Duration = Duration::from_millis(10);
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
+    if let [command, folder] = &arguments[..]
+        && command == "credentials"
+    {
+        return Ok(Credentials::generate(folder.as_ref(), &[], 1).map(drop)?);
+    }
     let [transport, rank, cases @ ..] = &arguments[..] else {
         return Err("usage: bench TRANSPORT RANK NAME:BYTES:REPEATS...".into());
     };
     let mut config = CommConfig::new(RunId(0), WorkerId(rank.parse()?));
-    config.transport = transport.parse()?;
+    (config.transport, config.security) = match transport.strip_prefix("tls:") {
+        Some(folder) => (Transport::Tcp, Credentials::in_dir(folder).load()?),
+        None => (transport.parse()?, Default::default()),
+    };
     let endpoint = Endpoint::bind(config)?;
     println!("{}", endpoint.peer().address);
 

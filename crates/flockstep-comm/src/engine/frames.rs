@@ -8,8 +8,8 @@ use rustix::event::epoll::EventFlags;
 
 use super::Engine;
 use super::lifecycle::uninvited;
-use crate::link::Phase;
 use crate::link::wire::{Frame, Piece, Violation};
+use crate::link::{Connection, Phase};
 use crate::task::{CHUNK_BYTES, Fault};
 
 impl Engine {
@@ -35,7 +35,9 @@ impl Engine {
             let (bytes, more) = self.read(peer)?;
             while self.decode(peer)? {}
             total += bytes;
-            if !more || total >= CHUNK_BYTES {
+            let connection = self.links.get(&peer).and_then(|link| link.connection.as_ref());
+            if (!more || total >= CHUNK_BYTES) && !connection.is_some_and(Connection::holds_unread)
+            {
                 return Ok(());
             }
         }

@@ -28,6 +28,7 @@ impl Engine {
             let after = self.jobs[&tag].timeout.unwrap_or_default();
             self.fail(tag, CommError::TimedOut { on, after });
         }
+        self.expel_overdue();
         let is_due = |phase| matches!(phase, Phase::Waiting(at) if at <= now);
         let due = self.links.iter().filter(|(_, link)| is_due(link.phase));
         for peer in due.map(|(&peer, _)| peer).collect::<Vec<_>>() {
@@ -41,13 +42,6 @@ impl Engine {
     fn on_tick(&mut self) {
         self.set_deaf(false);
         self.meter.publish(&self.links);
-        self.strangers.waiting.retain(|_, (connection, age)| {
-            *age += 1;
-            if *age > TICKS_PER_TIMEOUT {
-                self.poller.remove(&*connection);
-            }
-            *age <= TICKS_PER_TIMEOUT
-        });
 
         let parties = self.jobs.values().flat_map(|job| job.each_party());
         let needed: BTreeSet<_> =

@@ -16,6 +16,7 @@ mod liveness;
 mod meter;
 mod poller;
 mod serve;
+mod strangers;
 #[cfg(test)]
 mod tests;
 
@@ -61,7 +62,7 @@ pub(crate) struct Engine {
     listeners: Vec<Listener>,
     /// Accepting failed, and is put off until the next tick.
     deaf: bool,
-    strangers: connect::Strangers,
+    strangers: strangers::Strangers,
     /// Before `jobs`, so that sockets are shut down before lent buffers are released.
     links: Links,
     jobs: BTreeMap<Tag, Box<Job>>,
@@ -98,7 +99,7 @@ impl Engine {
             events: Vec::new(),
             listeners,
             deaf: false,
-            strangers: connect::Strangers::default(),
+            strangers: strangers::Strangers::default(),
             links: Links::new(),
             jobs: BTreeMap::new(),
             replies: BTreeMap::new(),
@@ -170,18 +171,24 @@ impl Engine {
         match message {
             CommMsg::Submit { task, reply } => self.submit(task, Reply { port: reply, place }),
             CommMsg::Contribute { tag, node, data } => {
-                match self.jobs.get_mut(&tag).map(|job| job.contribute(node, data)) {
-                    Some(Ok(())) => drop(self.awake.insert(tag)),
-                    Some(Err(cause)) => {
-                        self.fail(tag, CommError::Invalid { on: self.config.id, cause });
-                    }
-                    None => {}
-                }
+                self.supply(tag, |job| job.contribute(node, data));
+            }
+            CommMsg::ContributePart { tag, node, data } => {
+                self.supply(tag, |job| job.contribute_part(node, data));
             }
             CommMsg::Cancel { tag } => self.cancel(tag),
             CommMsg::Retire { below } => self.retire(below),
             CommMsg::Stats(reply) => reply.send(self.meter.snapshot(&self.links)),
             _ => {}
+        }
+    }
+
+    /// Gives a task more of its input, unless it has ended.
+    fn supply(&mut self, tag: Tag, give: impl FnOnce(&mut Job) -> Result<(), String>) {
+        match self.jobs.get_mut(&tag).map(|job| give(job)) {
+            Some(Ok(())) => drop(self.awake.insert(tag)),
+            Some(Err(cause)) => self.fail(tag, CommError::Invalid { on: self.config.id, cause }),
+            None => {}
         }
     }
 
@@ -213,7 +220,8 @@ impl Engine {
         });
         let deadline = self.deadlines.first().map(|&(at, _)| at);
         let throttled = self.throttle.reopens().filter(|_| !self.awake.is_empty());
-        dials.chain(deadline).chain(throttled).chain(self.next_tick).min()
+        let timers = [deadline, throttled, self.strangers.deadline(), self.next_tick];
+        dials.chain(timers.into_iter().flatten()).min()
     }
 
     /// Closes every link, and then answers every task. It must work after a panic in any turn.

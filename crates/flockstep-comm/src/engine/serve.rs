@@ -110,7 +110,7 @@ impl Engine {
     pub(super) fn flush_all(&mut self) -> bool {
         let (mut any, mut deaf) = (false, Vec::<WorkerId>::new());
         for (&peer, link) in self.links.iter_mut().filter(|(_, link)| link.phase == Phase::Up) {
-            let Some(connection) = &link.connection else { continue };
+            let Some(connection) = &mut link.connection else { continue };
             if link.outbox.len() > MAX_OUTBOX_BYTES {
                 deaf.push(peer);
             }

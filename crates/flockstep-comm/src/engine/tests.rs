@@ -1,11 +1,12 @@
 //! A mock peer that breaks the protocol, beside a real one that must not suffer for it.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::time::Duration;
 
 use flockstep_core::config::Transport;
 use flockstep_core::message::comm::Tag;
+use flockstep_security::{Handshake, Protocol, Security};
 
 use crate::link::wire::{Decoder, Frame, Offer, PROTOCOL, Piece};
 use crate::plan::StreamId;
@@ -37,9 +38,10 @@ impl Mock {
         Self(stream, Decoder::default())
     }
 
-    fn greet(to: Peer, protocol: u32) -> (Self, Frame) {
+    fn greet(to: Peer) -> (Self, Frame) {
         let mut mock = Self::connect(to);
-        mock.send(&encode(&[Frame::Hello { protocol, run: RUN, from: MOCK, to: to.id }]));
+        assert!(Handshake::dial(&Security::default(), PROTOCOL).advance(&mut mock.0).unwrap());
+        mock.send(&encode(&[Frame::Hello { run: RUN, from: MOCK, to: to.id }]));
         let answer = mock.next().unwrap();
         (mock, answer)
     }
@@ -114,7 +116,7 @@ fn a_bad_frame_closes_its_own_link_and_no_other() {
     let with_mock = victim.group(2, &[victim.peer(), Peer { id: MOCK, ..victim.peer() }]).unwrap();
     for (cause, script) in scripts {
         let unharmed = groups[0].all_reduce(&[1], ReduceOp::Sum).start();
-        let (mut mock, answer) = Mock::greet(victim.peer(), PROTOCOL);
+        let (mut mock, answer) = Mock::greet(victim.peer());
         assert_eq!(answer, Frame::Welcome);
         let received = with_mock.recv::<f32>(1, 100).start();
         let (tag, offer) = mock.mirror();
@@ -143,9 +145,23 @@ fn strangers_are_dropped_and_do_not_keep_peers_out() {
     let mut babbler = Mock::connect(victim.peer());
     babbler.send(b"GET / HTTP/1.1\r\n\r\n");
     assert_eq!(babbler.next(), None);
-    let cause = format!("it speaks protocol version {PROTOCOL}, not 77");
-    assert_eq!(Mock::greet(victim.peer(), 77).1, Frame::Refuse { cause });
+    let mut hasty = Mock::connect(victim.peer());
+    hasty.send(&encode(&[Frame::Hello { run: RUN, from: MOCK, to: victim.peer().id }]));
+    assert_eq!(hasty.next(), None);
+    let mut newer = Handshake::dial(&Security::default(), Protocol::new("data", "77"));
+    let error = newer.advance(&mut Mock::connect(victim.peer()).0).unwrap_err();
+    assert!(error.to_string().contains("version 1 and this program has 77"), "{error}");
     friend.group(0, &[friend.peer(), victim.peer()]).unwrap().connect(PATIENCE).unwrap();
+}
+
+#[test]
+fn a_dialler_that_is_pushed_out_tries_again_but_not_for_ever() {
+    let (dialler, listener) = (worker(0), TcpListener::bind("127.0.0.1:0").unwrap());
+    let members = [dialler.peer(), Peer { id: MOCK, address: listener.local_addr().unwrap() }];
+    let barrier = dialler.group(0, &members).unwrap().barrier().start();
+    listener.incoming().take(5).for_each(drop);
+    let error = barrier.wait().unwrap_err();
+    assert!(error.to_string().contains("closed the connection"), "{error}");
 }
 
 #[test]

@@ -40,6 +40,7 @@ pub(crate) type Links = BTreeMap<WorkerId, Link>;
 pub(crate) enum Phase {
     /// To be dialled at this time, unless the peer dials first.
     Waiting(Instant),
+    /// Until the handshake is over.
     Connecting,
     /// `Hello` is sent.
     Greeted,
@@ -55,6 +56,8 @@ pub(crate) struct Link {
     pub(crate) phase: Phase,
     /// Where to dial, if this end wanted the link.
     pub(crate) address: Option<SocketAddr>,
+    /// How often the peer has hung up during the handshake.
+    pub(crate) rebuffs: u32,
     pub(crate) outbox: Outbox,
     /// Whether the poller reports when the socket has room.
     pub(crate) awaits_room: bool,
@@ -84,6 +87,7 @@ impl Link {
             connection: None,
             phase: Phase::Waiting(now),
             address,
+            rebuffs: 0,
             outbox: Outbox::default(),
             awaits_room: false,
             early: early::Early::default(),

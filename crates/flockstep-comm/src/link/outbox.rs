@@ -83,7 +83,7 @@ impl Outbox {
     /// Writes what the socket takes, and returns how many bytes that was.
     pub(crate) fn flush<'a>(
         &mut self,
-        connection: &Connection,
+        connection: &mut Connection,
         resolve: impl Fn(&Body) -> &'a [u8],
     ) -> io::Result<usize> {
         let mut total = 0;
@@ -98,11 +98,11 @@ impl Outbox {
                 Some((at, body)) if *at <= end => (*at, resolve(body)),
                 _ => (end, [].as_slice()),
             };
-            let parts = [&self.bytes[..at], body, &self.bytes[at..end]].map(IoSlice::new);
+            let mut parts = [&self.bytes[..at], body, &self.bytes[at..end]].map(IoSlice::new);
             // Without `/proc` the peer gets the segment's own descriptor, and still only reads it.
             let read_only = segment.and_then(|(_, it)| it.read_only().ok());
             let file = read_only.as_ref().map(AsFd::as_fd).or(segment.map(|(_, it)| it.as_fd()));
-            let written = match connection.write(&parts, file) {
+            let written = match connection.write(&mut parts, file) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
                 result => result?,
             };

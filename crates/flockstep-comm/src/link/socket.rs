@@ -1,10 +1,11 @@
 //! Non-blocking sockets: TCP between hosts, and abstract Unix sockets within one.
 //!
 //! Reaching a peer's Unix socket is what "one host" means for a link. Such a link carries the same
-//! frames as any other, and the descriptors of segments besides.
+//! frames as any other, and the descriptors of segments besides. It is only ever between processes of
+//! one user, and proves the secret as any other does, but has no TLS.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,6 +13,8 @@ use std::time::Duration;
 
 use flockstep_core::RunId;
 use flockstep_core::message::comm::Peer;
+use flockstep_security::{Cipher, Handshake, HandshakeError, Security};
+use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{
@@ -20,7 +23,7 @@ use rustix::net::{
 };
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
-use super::wire::{Decoder, Frame};
+use super::wire::{Decoder, Frame, PROTOCOL};
 
 const BACKLOG: i32 = 1024;
 /// What may wait in the kernel, where an urgent chunk cannot overtake it.
@@ -75,11 +78,13 @@ impl Listener {
     }
 
     /// The next connection. The outer error is the listener's, and the inner that connection's.
-    pub(crate) fn accept(&self) -> io::Result<io::Result<Connection>> {
+    pub(crate) fn accept(&self, security: &Security) -> io::Result<io::Result<Connection>> {
         let (socket, address) = self.0.accept()?;
         Ok(socket.set_nonblocking(true).and_then(|()| match address.as_socket() {
-            Some(address) => Connection::tcp(socket, address),
-            None => Connection::local(socket),
+            Some(address) => {
+                Connection::tcp(socket, address, Handshake::accept(security, PROTOCOL))
+            }
+            None => Connection::local(socket, Handshake::accept(&security.without_tls(), PROTOCOL)),
         }))
     }
 }
@@ -93,6 +98,9 @@ impl AsFd for Listener {
 #[derive(Debug)]
 pub(crate) struct Connection {
     socket: Socket,
+    /// Until it is over. No frame may be read or written before.
+    handshake: Option<Box<Handshake>>,
+    cipher: Option<Box<Cipher>>,
     pub(crate) is_local: bool,
     pub(crate) decoder: Decoder,
     /// Descriptors that have come ahead of their frames.
@@ -100,46 +108,68 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(crate) fn dial_local(run: RunId, peer: Peer) -> io::Result<Self> {
+    pub(crate) fn dial_local(run: RunId, peer: Peer, security: &Security) -> io::Result<Self> {
         let socket = open(Domain::UNIX)?;
         socket.connect(&local_name(run, peer)?)?;
-        Self::local(socket)
+        Self::local(socket, Handshake::dial(&security.without_tls(), PROTOCOL))
     }
 
     /// Starts to connect. The first write says how it went.
-    pub(crate) fn dial_tcp(address: SocketAddr) -> io::Result<Self> {
-        let connection = Self::tcp(open(Domain::for_address(address))?, address)?;
+    pub(crate) fn dial_tcp(address: SocketAddr, security: &Security) -> io::Result<Self> {
+        let handshake = Handshake::dial(security, PROTOCOL);
+        let connection = Self::tcp(open(Domain::for_address(address))?, address, handshake)?;
         match connection.socket.connect(&address.into()) {
             Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
             _ => Ok(connection),
         }
     }
 
-    fn local(socket: Socket) -> io::Result<Self> {
+    fn local(socket: Socket, handshake: Handshake) -> io::Result<Self> {
         // An abstract socket has no file, and so no permissions.
         if rustix::net::sockopt::socket_peercred(&socket)?.uid != rustix::process::geteuid() {
             return Err(io::Error::other("its process belongs to another user"));
         }
-        Ok(Self::new(socket, true))
+        Ok(Self::new(socket, handshake, true))
     }
 
-    fn tcp(socket: Socket, peer: SocketAddr) -> io::Result<Self> {
+    fn tcp(socket: Socket, peer: SocketAddr, handshake: Handshake) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
         tune(&socket, peer);
-        Ok(Self::new(socket, false))
+        Ok(Self::new(socket, handshake, false))
     }
 
-    fn new(socket: Socket, is_local: bool) -> Self {
-        Self { socket, is_local, decoder: Decoder::default(), descriptors: VecDeque::new() }
+    fn new(socket: Socket, handshake: Handshake, is_local: bool) -> Self {
+        let (handshake, decoder) = (Some(Box::new(handshake)), Decoder::default());
+        Self { socket, handshake, cipher: None, is_local, decoder, descriptors: VecDeque::new() }
     }
 
-    /// Writes what fits. `descriptor` goes with the first byte.
+    /// Moves the handshake on, and returns whether it is over.
+    pub(crate) fn shake_hands(&mut self) -> Result<bool, HandshakeError> {
+        if let Some(handshake) = &mut self.handshake
+            && handshake.advance(&mut Bytes(&self.socket))?
+        {
+            self.cipher = self.handshake.take().and_then(|it| it.into_cipher()).map(Box::new);
+        }
+        Ok(self.handshake.is_none())
+    }
+
+    /// What to wait for, until the link is up.
+    pub(crate) fn interest(&self) -> EventFlags {
+        let wants_write = self.handshake.as_ref().is_some_and(|it| it.wants_write());
+        if wants_write { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN }
+    }
+
+    /// Writes what fits. The next call must start with the rest. `descriptor` goes with the first
+    /// byte.
     pub(crate) fn write(
-        &self,
-        parts: &[IoSlice<'_>],
+        &mut self,
+        parts: &mut [IoSlice<'_>],
         descriptor: Option<BorrowedFd<'_>>,
     ) -> io::Result<usize> {
+        if let Some(cipher) = &mut self.cipher {
+            return cipher.write(&mut Bytes(&self.socket), parts);
+        }
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if descriptor.is_some() {
@@ -148,11 +178,11 @@ impl Connection {
         Ok(rustix::net::sendmsg(&self.socket, parts, &mut control, SendFlags::NOSIGNAL)?)
     }
 
-    /// Writes a frame of the handshake, for which a new socket always has room.
-    pub(crate) fn greet(&self, frame: &Frame) -> io::Result<()> {
+    /// Writes a first frame, for which a new socket always has room.
+    pub(crate) fn greet(&mut self, frame: &Frame) -> io::Result<()> {
         let mut bytes = Vec::new();
         frame.write(&mut bytes);
-        let written = self.write(&[IoSlice::new(&bytes)], None)?;
+        let written = self.write(&mut [IoSlice::new(&bytes)], None)?;
         if written < bytes.len() { Err(io::ErrorKind::WriteZero.into()) } else { Ok(()) }
     }
 
@@ -165,11 +195,15 @@ impl Connection {
         let room = wanted + rest.len();
         let mut parts = [IoSliceMut::new(direct), IoSliceMut::new(rest)];
         let flags = RecvFlags::CMSG_CLOEXEC;
-        let bytes = match rustix::net::recvmsg(&self.socket, &mut parts, &mut control, flags) {
-            Ok(message) if message.bytes > 0 => message.bytes,
-            Ok(_) => return Err(io::Error::other("it closed the connection")),
-            Err(Errno::AGAIN | Errno::INTR) => return Ok((0, false)),
-            Err(error) => return Err(error.into()),
+        let outcome = match &mut self.cipher {
+            Some(cipher) => cipher.read(&mut Bytes(&self.socket), &mut parts),
+            None => rustix::net::recvmsg(&self.socket, &mut parts, &mut control, flags)
+                .map_or_else(|error| Err(error.into()), |message| Ok(message.bytes)),
+        };
+        let bytes = match outcome.as_ref().map_err(Errno::from_io_error) {
+            Ok(0) => return Err(io::Error::other("it closed the connection")),
+            Err(Some(Errno::AGAIN | Errno::INTR)) => return Ok((0, false)),
+            _ => outcome?,
         };
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(descriptors) = message {
@@ -182,6 +216,11 @@ impl Connection {
         self.decoder.bypassed(bytes.min(wanted));
         self.decoder.filled(bytes.saturating_sub(wanted));
         Ok((bytes, bytes == room))
+    }
+
+    /// Whether there is more to read that the poller does not know of.
+    pub(crate) fn holds_unread(&self) -> bool {
+        self.cipher.as_ref().is_some_and(|cipher| cipher.has_more())
     }
 
     /// Whether the other end has closed, even if what it sent before is still unread.
@@ -215,5 +254,29 @@ impl Drop for Connection {
 impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
+    }
+}
+
+/// A socket as a plain stream, which never raises SIGPIPE.
+struct Bytes<'a>(&'a Socket);
+
+impl Read for Bytes<'_> {
+    fn read(&mut self, space: &mut [u8]) -> io::Result<usize> {
+        self.0.read(space)
+    }
+}
+
+impl Write for Bytes<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let mut control = SendAncillaryBuffer::default();
+        Ok(rustix::net::sendmsg(self.0, parts, &mut control, SendFlags::NOSIGNAL)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

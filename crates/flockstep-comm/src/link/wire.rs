@@ -3,18 +3,18 @@
 //! A frame is a little-endian `u32`, a header of that many bytes in bincode, and for
 //! [`Frame::Data`] the raw bytes that the header counts.
 //!
-//! Invariants:
-//! - The decoder's memory is fixed, whatever it is fed.
-//! - [`Frame::Hello`] and [`Frame::Refuse`] keep their encoding in every version.
+//! Invariant: the decoder's memory is fixed, whatever it is fed.
 
 use flockstep_core::codec::{self, CodecError};
 use flockstep_core::message::comm::{CommError, Tag};
 use flockstep_core::{RunId, WorkerId};
+use flockstep_security::Protocol;
 use serde::{Deserialize, Serialize};
 
 use crate::plan::{Signature, StreamId};
 
-pub(crate) const PROTOCOL: u32 = 1;
+/// Checked in the handshake, before any frame.
+pub(crate) const PROTOCOL: Protocol = Protocol::new("data", "1");
 const MAX_HEADER_BYTES: usize = 4 << 10;
 pub(crate) const MAX_PAYLOAD_BYTES: usize = 1 << 20;
 const PREFIX_BYTES: usize = size_of::<u32>();
@@ -24,7 +24,6 @@ const BUFFER_BYTES: usize = 12 << 10;
 pub(crate) enum Frame {
     /// The dialler's first frame. It sends no other until it is welcome.
     Hello {
-        protocol: u32,
         run: RunId,
         from: WorkerId,
         to: WorkerId,

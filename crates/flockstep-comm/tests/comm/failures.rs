@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 
 use crate::harness::{
     PATIENCE, TRANSPORTS, cluster, cluster_with, config, each, groups, peers, submit, tag, task,
-    until,
+    tls, until,
 };
 
 const SUM: ReduceOp = ReduceOp::Sum;
@@ -188,8 +188,9 @@ fn a_peer_that_is_late_by_more_than_a_queue_of_failures_is_told_of_each() {
 fn a_send_that_has_succeeded_arrives_though_its_sender_stops() {
     // More than any socket holds.
     const SENDS: u64 = 400;
-    for transport in TRANSPORTS {
-        let mut workers = cluster(2, transport);
+    let plain = TRANSPORTS.map(|transport| (transport, Default::default()));
+    for (transport, security) in plain.into_iter().chain([(Transport::Tcp, tls())]) {
+        let mut workers = cluster_with(2, transport, |_, it| it.security = security.clone());
         let (from, to) = (workers[0].peer(), workers[1].peer());
         let receive =
             |number| submit(&workers[1].port(), task(number, Operation::Receive { from }));

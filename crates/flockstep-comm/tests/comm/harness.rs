@@ -3,9 +3,10 @@
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use flockstep_comm::security::Credentials;
 use flockstep_comm::{
-    CommConfig, CommError, CommStats, Communicator, Group, Peer, Priority, RunId, Transport,
-    WorkerId,
+    CommConfig, CommError, CommStats, Communicator, Group, Peer, Priority, RunId, Security,
+    Transport, WorkerId,
 };
 use flockstep_core::message::comm::{CommMsg, Operation, Tag, Task};
 use flockstep_core::{Buffer, Port};
@@ -20,6 +21,11 @@ pub(crate) fn config(id: usize, transport: Transport) -> CommConfig {
     config.transport = transport;
     config.link_timeout = 2 * PATIENCE;
     config
+}
+
+/// A new secret, and TLS with a new CA.
+pub(crate) fn tls() -> Security {
+    Credentials::generate(tempfile::tempdir().unwrap().path(), &[], 1).unwrap().load().unwrap()
 }
 
 pub(crate) fn cluster(size: usize, transport: Transport) -> Vec<Communicator> {

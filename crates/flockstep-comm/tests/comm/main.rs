@@ -6,4 +6,5 @@ mod numbers;
 mod processes;
 mod property;
 mod queue;
+mod security;
 mod tree;

@@ -10,7 +10,7 @@ use flockstep_comm::{
     Transport, bf16, f16,
 };
 
-use crate::harness::{PATIENCE, TRANSPORTS, cluster, cluster_with, each, peers};
+use crate::harness::{PATIENCE, TRANSPORTS, cluster, cluster_with, each, peers, tls};
 
 const POLICIES: [Policy; 5] = [
     Policy::Fifo,
@@ -166,7 +166,9 @@ impl Case {
 fn check(seed: u64, policy: Policy, transport: Transport) {
     let mut random = fastrand::Rng::with_seed(seed);
     let (hosts, limited) = (random.u8(1..=3), random.bool());
+    let security = if seed % 2 == 1 { tls() } else { Default::default() };
     let workers = cluster_with(random.usize(2..=5), transport, |_, config| {
+        config.security = security.clone();
         config.policy = policy;
         config.listen.set_ip(Ipv4Addr::new(127, 0, 0, random.u8(1..=hosts)).into());
         config.concurrency_limit = NonZeroUsize::new(random.usize(..3)).filter(|_| limited);

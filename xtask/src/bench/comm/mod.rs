@@ -12,6 +12,8 @@
 //!
 //! On loopback our TCP sockets use Reno and a fixed window. So each peer runs twice over TCP, with
 //! its own socket options and with ours, and the faster counts.
+//!
+//! The rows "tls" set ours with the secret and TLS beside ours over plain TCP.
 
 mod programs;
 
@@ -144,6 +146,12 @@ fn all_reduces(ranks: usize) -> Vec<Comparison> {
                 });
             }
         }
+        comparisons.push(Comparison {
+            name: format!("{ranks} ranks, {size}, tls: without TLS"),
+            ours: figure(Library::Ours("tls"), "reduce", "reduce"),
+            peers: vec![figure(Library::Ours("tcp"), "reduce", "reduce")],
+            bar: Bar::None,
+        });
     }
     comparisons
 }

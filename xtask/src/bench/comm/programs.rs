@@ -13,8 +13,9 @@ use crate::{peers, shell};
 
 const MPI_PACKAGES: [&str; 2] = ["openmpi-bin", "libopenmpi-dev"];
 const PRELOAD: &str = "comm_sockets.so";
+const CREDENTIALS: &str = "credentials";
 
-/// With the transport, where there is a choice. Gloo has only TCP.
+/// With the transport, where there is a choice. Gloo has only TCP, and ours has `tls` too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Library {
     Ours(&'static str),
@@ -55,6 +56,9 @@ impl Programs {
         fs::create_dir_all(&programs.folder)?;
         let ours = ["build", "--release", "-p", "flockstep-comm", "--example", "bench"];
         shell::run(shell::cargo().args(ours))?;
+        let credentials = programs.folder.join(CREDENTIALS);
+        let _ = fs::remove_dir_all(&credentials);
+        shell::run(our_program().arg("credentials").arg(credentials))?;
         let mut compile = Command::new("cc");
         compile.args(["-O2", "-shared", "-fPIC", "-o"]).arg(programs.folder.join(PRELOAD));
         shell::run(compile.arg(peers::script("comm_sockets.c")))?;
@@ -78,6 +82,9 @@ impl Programs {
         cases: &[&str],
     ) -> Result<BTreeMap<String, f64>> {
         let output = match library {
+            Library::Ours("tls") => {
+                ours(&format!("tls:{}", self.folder.join(CREDENTIALS).display()), ranks, cases)?
+            }
             Library::Ours(transport) => ours(transport, ranks, cases)?,
             Library::OpenMpi(transport, sockets) => {
                 self.open_mpi(transport, sockets, ranks, cases)?
@@ -143,9 +150,13 @@ impl Programs {
     }
 }
 
+fn our_program() -> Command {
+    Command::new(shell::target_dir().join("release/examples/bench"))
+}
+
 fn ours(transport: &str, ranks: usize, cases: &[&str]) -> Result<String> {
     let mut group = Ranks::spawn(ranks, |rank| {
-        let mut command = Command::new(shell::target_dir().join("release/examples/bench"));
+        let mut command = our_program();
         command.args([transport, &rank.to_string()]).args(cases);
         command
     })?;
