@@ -24,7 +24,8 @@ impl Coordinator {
     }
 
     /// `distributed.Coordinator`, gRPC health, and reflection in v1 and v1alpha. Services that are
-    /// added to these are served, but health and reflection do not know them.
+    /// added to these are served, but health and reflection do not know them. They ask for no
+    /// secret themselves: a [`grpc::Server`](flockstep_security::grpc::Server) does that.
     pub fn routes(&self) -> Routes {
         let (_, never_stopping) = watch::channel(false);
         service::routes(self.clone(), never_stopping)

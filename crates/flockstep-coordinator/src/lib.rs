@@ -7,12 +7,13 @@
 //!
 //! ```
 //! use std::{net::TcpListener, time::Duration};
-//! use flockstep_coordinator::{Coordinator, Server};
+//! use flockstep_coordinator::{Coordinator, Security, Server};
 //!
 //! # #[tokio::main(flavor = "current_thread")]
-//! # async fn main() -> std::io::Result<()> {
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let coordinator = Coordinator::new(Duration::from_secs(10));
-//! let server = Server::start(TcpListener::bind("127.0.0.1:0")?, &coordinator, |routes| routes)?;
+//! let listener = TcpListener::bind("127.0.0.1:0")?;
+//! let server = Server::start(listener, &coordinator, &Security::default(), |routes| routes)?;
 //! println!("listening on {}", server.address());
 //! assert!(coordinator.status().members.is_empty());
 //! server.stop(Duration::from_secs(2)).await;
@@ -28,5 +29,6 @@ mod service;
 mod status;
 
 pub use coordinator::Coordinator;
+pub use flockstep_security::{self as security, Security};
 pub use server::Server;
 pub use status::{Checkpoint, CheckpointState, Member, Participant, Status};

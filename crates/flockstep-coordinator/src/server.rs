@@ -3,23 +3,16 @@
 //! tonic serves each connection in a task that outlives the server. So this server has a thread and
 //! a runtime to itself, and closes every connection by dropping that runtime.
 
-use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use flockstep_security::{Security, SecurityError, grpc};
+use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{oneshot, watch};
 use tonic::service::Routes;
-use tonic::transport::server::TcpIncoming;
 
 use crate::{Coordinator, service};
-
-const MAX_CALLS_PER_CONNECTION: u32 = 256;
-/// Clears away the connections of hosts that have vanished.
-const KEEPALIVE: Duration = Duration::from_secs(60);
-/// With no file descriptor left, `accept` fails at once and would spin.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves a [`Coordinator`] on a thread of its own. Dropping it is the same as [`Server::abort`].
 #[derive(Debug)]
@@ -33,32 +26,35 @@ pub struct Server {
 
 impl Server {
     /// Serves the coordinator's [routes](Coordinator::routes), and any that `extend` adds to them.
-    /// Those run on the server's one thread, so they must not block.
+    /// Those run on the server's one thread, so they must not block. `security` guards them all.
     pub fn start(
         listener: TcpListener,
         coordinator: &Coordinator,
+        security: &Security,
         extend: impl FnOnce(Routes) -> Routes,
-    ) -> io::Result<Self> {
-        let address = listener.local_addr()?;
+    ) -> Result<Self, SecurityError> {
+        let (address, security) =
+            (listener.local_addr().map_err(SecurityError::Serve)?, security.clone());
         let (stopping, stop) = watch::channel(false);
         let routes = extend(service::routes(coordinator.clone(), stop.clone()));
         let (mut wanted, running) = oneshot::channel();
         let (started, start) = std::sync::mpsc::sync_channel(1);
         // The runtime is made on the thread, as it may not be dropped in a caller's async context.
         let thread = thread::Builder::new().name("coordinator".into()).spawn(move || {
-            let (runtime, listener) = match prepare(listener) {
+            let (runtime, server) = match prepare(listener, &security) {
                 Ok(prepared) => prepared,
                 Err(error) => return drop(started.send(error)),
             };
             drop(started);
             runtime.block_on(async {
                 tokio::select! {
-                    () = serve(listener, routes, stop) => {}
+                    () = serve(server, routes, stop) => {}
                     () = wanted.closed() => {}
                 }
             });
             runtime.shutdown_background();
-        })?;
+        });
+        let thread = thread.map_err(SecurityError::Serve)?;
         let server = Self { address, stopping, running, thread: Some(thread) };
         start.recv().map_or(Ok(server), Err)
     }
@@ -92,34 +88,20 @@ impl Drop for Server {
     }
 }
 
-fn prepare(listener: TcpListener) -> io::Result<(tokio::runtime::Runtime, TcpIncoming)> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    listener.set_nonblocking(true)?;
-    let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-    Ok((runtime, incoming.with_keepalive(Some(KEEPALIVE))))
+fn prepare(
+    listener: TcpListener,
+    security: &Security,
+) -> Result<(Runtime, grpc::Server), SecurityError> {
+    let runtime =
+        Builder::new_current_thread().enable_all().build().map_err(SecurityError::Serve)?;
+    let server = runtime.block_on(async { grpc::Server::new(listener, security) })?;
+    Ok((runtime, server))
 }
 
 /// Returns once `stop` is true and the last connection has closed.
-async fn serve(incoming: TcpIncoming, routes: Routes, mut stop: watch::Receiver<bool>) {
-    let mut failing = false;
-    let incoming = incoming.then(move |connection| {
-        if let (Err(error), false) = (&connection, failing) {
-            tracing::warn!("the coordinator cannot accept a connection: {error}");
-        }
-        failing = connection.is_err();
-        async move {
-            if failing {
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-            }
-            connection
-        }
-    });
+async fn serve(server: grpc::Server, routes: Routes, mut stop: watch::Receiver<bool>) {
     let stop = async move { drop(stop.wait_for(|&stopping| stopping).await) };
-    let server = tonic::transport::Server::builder()
-        .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
-        .add_routes(routes);
-    if let Err(error) = server.serve_with_incoming_shutdown(incoming, stop).await {
+    if let Err(error) = server.serve_until(routes, stop).await {
         tracing::error!("the coordinator stopped serving: {error}");
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
-use flockstep_coordinator::{CheckpointState, Coordinator, Server};
+use flockstep_coordinator::{CheckpointState, Coordinator, Security, Server};
 use futures_util::{StreamExt, stream};
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Channel, Endpoint};
@@ -42,7 +42,8 @@ async fn serve(coordinator: &Coordinator) -> (Server, Channel) {
     static HOST: AtomicU8 = AtomicU8::new(1);
     let host = Ipv4Addr::new(127, 0, 9, HOST.fetch_add(1, Ordering::Relaxed));
     let listener = TcpListener::bind((host, 0)).unwrap();
-    let server = Server::start(listener, coordinator, |routes| routes).unwrap();
+    let server =
+        Server::start(listener, coordinator, &Security::default(), |routes| routes).unwrap();
     let channel = connect(server.address()).await;
     (server, channel)
 }
@@ -141,7 +142,8 @@ async fn the_routes_work_in_another_server() {
 async fn a_server_serves_the_routes_that_it_is_given() {
     let (first, second) = (Coordinator::new(HOUR), Coordinator::new(HOUR));
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let server = Server::start(listener, &first, |_| second.routes()).unwrap();
+    let server =
+        Server::start(listener, &first, &Security::default(), |_| second.routes()).unwrap();
     assert_eq!(register(&connect(server.address()).await, "a").await, Ok(0));
     assert_eq!((first.status().members.len(), second.status().members.len()), (0, 1));
 }

@@ -6,6 +6,7 @@ wire format fails here.
 
 import contextlib
 import ctypes
+import hmac
 import json
 import os
 import select
@@ -68,11 +69,11 @@ class Client:
     def __init__(self, process, address, channel):
         self.process, self.address, self.channel = process, address, channel
 
-    def call(self, name, **fields):
+    def call(self, name, metadata=(), **fields):
         request, response = map(message_factory.GetMessageClass, descriptors(name))
         path = f"/{SERVICE}/{name}"
         method = self.channel.unary_unary(path, request.SerializeToString, response.FromString)
-        return method(request(**fields), timeout=PATIENCE_SECONDS)
+        return method(request(**fields), metadata=metadata, timeout=PATIENCE_SECONDS)
 
     def register(self, *workers):
         for worker in workers:
@@ -88,10 +89,10 @@ class Client:
 
 
 @contextlib.contextmanager
-def serve(timeout="1h"):
+def serve(timeout="1h", flags=()):
     command = [BINARY, "coordinator", "--listen", "127.0.0.1:0", "--heartbeat-timeout", timeout]
     with subprocess.Popen(
-        command,
+        [*command, *flags],
         stdout=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
@@ -236,3 +237,48 @@ def test_reflection_describes_the_wire_format(client):
     service = descriptor_pool.DescriptorPool(database).FindServiceByName(SERVICE)
     served = {one.name: [shape(one.input_type), shape(one.output_type)] for one in service.methods}
     assert served == {call: list(map(shape, descriptors(call))) for call in CALLS}
+
+
+def credentials(folder):
+    subprocess.run([BINARY, "credentials", folder], check=True, timeout=PATIENCE_SECONDS)
+    return {path.name: path.read_bytes().strip() for path in folder.iterdir()}
+
+
+def test_with_tls_a_client_needs_the_certificate_and_the_secret(tmp_path):
+    ours, theirs = credentials(tmp_path / "ours"), credentials(tmp_path / "theirs")
+
+    def register(shown, secret):
+        tls = grpc.ssl_channel_credentials(ours["ca.pem"], *map(shown.get, ["key.pem", "cert.pem"]))
+        if secret:
+            token = grpc.access_token_call_credentials(secret.decode())
+            tls = grpc.composite_channel_credentials(tls, token)
+        with grpc.secure_channel(plain.address, tls, [("grpc.enable_http_proxy", 0)]) as channel:
+            return Client(plain.process, plain.address, channel).register("a")
+
+    with serve(flags=["--credentials", tmp_path / "ours"]) as plain:
+        with refused(StatusCode.UNAVAILABLE, ""):
+            plain.register("a")
+        for shown in [{}, theirs]:
+            with refused(StatusCode.UNAVAILABLE, ""):
+                register(shown, ours["secret"])
+        with refused(StatusCode.UNAUTHENTICATED, "Bearer"):
+            register(ours, None)
+        with refused(StatusCode.UNAUTHENTICATED, "not the run's secret"):
+            register(ours, theirs["secret"])
+        assert register(ours, ours["secret"]) == (0, ["a:1"])
+
+
+def test_without_tls_a_client_answers_a_challenge(tmp_path):
+    secret = credentials(tmp_path)["secret"]
+    with serve(flags=["--secret-file", tmp_path / "secret"]) as client:
+        with pytest.raises(grpc.RpcError) as caught:
+            client.register("a")
+        challenge = dict(caught.value.trailing_metadata())["flockstep-challenge"]
+
+        def register(key):
+            proof = hmac.new(key, f"flockstep-grpc:{challenge}".encode(), "sha256").hexdigest()
+            return client.call("RegisterWorker", [("flockstep-proof", proof)], worker_id="a")
+
+        with refused(StatusCode.UNAUTHENTICATED, "another secret"):
+            register(b"a guess")
+        assert register(secret).rank == 0
