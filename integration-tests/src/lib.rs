@@ -6,5 +6,6 @@
 
 pub mod chaos;
 pub mod harness;
+pub mod items;
 pub mod reference;
 pub mod toy;

@@ -13,7 +13,7 @@ use crate::backend::{self, Files};
 use crate::catalog::{self, Catalog};
 use crate::error::{Result, cannot, refused, split};
 use crate::keeper::Keeper;
-use crate::relay::{self, Relay};
+use crate::relay::{self, Access, Relay};
 use crate::{read, share, weights};
 
 /// The artifacts and the final model of one run. Its methods block, and its clones are one store.
@@ -21,7 +21,7 @@ use crate::{read, share, weights};
 /// Any number of processes may read it and [write](Self::write) shares. Only the holder of the run
 /// directory's lock may commit, abort, pin, derive or collect, other than through a relay.
 #[derive(Clone)]
-pub struct Store(pub(crate) Arc<Reach>);
+pub struct Store(pub(crate) Arc<Reach>, Access);
 
 pub(crate) enum Reach {
     Direct(Keeper),
@@ -31,7 +31,7 @@ pub(crate) enum Reach {
 impl Store {
     /// The store that `config` names. Nothing is read or created until it is needed.
     pub fn open(config: &Config) -> Result<Self, CheckpointError> {
-        Ok(Self(Arc::new(Reach::Direct(Keeper::open(config)?))))
+        Ok(Self(Arc::new(Reach::Direct(Keeper::open(config)?)), Access::Write))
     }
 
     /// A store in another process, which errors will call `location`.
@@ -42,7 +42,7 @@ impl Store {
         location: impl Into<String>,
         call: impl Fn(Vec<u8>) -> io::Result<Vec<u8>> + Send + Sync + 'static,
     ) -> Self {
-        Self(Arc::new(Reach::Relayed(Relay::new(location.into(), Arc::new(call)))))
+        Self(Arc::new(Reach::Relayed(Relay::new(location.into(), Arc::new(call)))), Access::Write)
     }
 
     /// This relayed store, but with its files read and its chunks written directly if what `config`
@@ -50,12 +50,19 @@ impl Store {
     #[must_use]
     pub fn or_direct(self, config: &Config) -> Self {
         let Reach::Relayed(relay) = &*self.0 else { return self };
-        Self(Arc::new(Reach::Relayed(relay.beside(backend::open(config).ok()))))
+        Self(Arc::new(Reach::Relayed(relay.beside(backend::open(config).ok()))), self.1)
+    }
+
+    /// This store, but it [serves](Self::serve) only reads. It is for a process that does not hold
+    /// the run directory's lock.
+    #[must_use]
+    pub fn read_only(self) -> Self {
+        Self(self.0, Access::Read)
     }
 
     /// Answers one call of a [relayed](Self::relayed) store. Any bytes are safe to pass.
     pub fn serve(&self, call: &[u8]) -> Vec<u8> {
-        relay::serve(self.keeper(), call)
+        relay::serve(self.keeper(), self.1, call)
     }
 
     /// Its folder or URL.
@@ -84,6 +91,11 @@ impl Store {
     pub fn claim(&self) -> Result<(), CheckpointError> {
         self.latest_step()?;
         self.keeper()?.claim()
+    }
+
+    /// Whether a run has ever [claimed](Self::claim) it.
+    pub fn is_claimed(&self) -> Result<bool, CheckpointError> {
+        Ok(!self.keeper()?.backend.claims()?.is_empty())
     }
 
     /// What the newest checkpoint with a readable manifest is of. Its chunks may be damaged.

@@ -1,7 +1,10 @@
 //! The shell: it feeds messages and the time to the machine, and carries out its actions.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
+use flockstep_core::job::{JobError, Limits};
+use flockstep_core::message::admin::Request;
 use flockstep_core::message::checkpoint::CheckpointMsg;
 use flockstep_core::message::control::{DeviceMsg, SchedulerMsg};
 use flockstep_core::patch::Patches;
@@ -9,12 +12,13 @@ use flockstep_core::time::Alarm;
 use flockstep_core::{Config, Event, Port, Revision, RunId, SessionId};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
+use crate::jobs;
 use crate::machine::{Action, Input, Machine, Start, StoreRequest};
 
 /// The scheduler actor. Its [`ActorRef`] converts into a `Port<SchedulerMsg>`.
 ///
 /// After the run's last event it dismisses the workers, gives them a moment to close their
-/// sessions, and stops.
+/// sessions, and stops. One that serves [jobs](SchedulerArgs::jobs) runs until it is drained.
 #[derive(Debug, Clone, Copy)]
 pub struct SchedulerActor;
 
@@ -44,6 +48,9 @@ pub struct SchedulerArgs {
     pub committed: u64,
     /// The workers that are known to be starting. The first step waits a while for them.
     pub expected_workers: u32,
+    /// If set, it serves jobs within these limits and does not train. Its devices load their
+    /// store's newest checkpoint if `checkpoint` is set, and it never uses `store`.
+    pub jobs: Option<Limits>,
 }
 
 impl SchedulerArgs {
@@ -66,6 +73,7 @@ impl SchedulerArgs {
             checkpoint: None,
             committed: 0,
             expected_workers: 0,
+            jobs: None,
         }
     }
 }
@@ -96,11 +104,38 @@ impl From<SchedulerMsg> for SchedulerInput {
 /// The state of a running [`SchedulerActor`].
 #[derive(Debug)]
 pub struct Shell {
-    machine: Machine,
+    machine: Role,
     alarm: Alarm,
     sessions: HashMap<SessionId, Port<DeviceMsg>>,
     events: Port<Event>,
     store: Port<CheckpointMsg>,
+}
+
+/// A scheduler does one or the other: a job's model must not change under it.
+#[derive(Debug)]
+enum Role {
+    Training(Box<Machine>),
+    Jobs(Box<jobs::Machine>),
+}
+
+impl Role {
+    fn handle(&mut self, input: Input, now: Duration) -> Vec<Action> {
+        match (self, input) {
+            (Self::Training(_), Input::Request(Request::Job(request))) => {
+                request.refuse(JobError::Training);
+                Vec::new()
+            }
+            (Self::Training(machine), input) => machine.handle(input, now),
+            (Self::Jobs(machine), input) => machine.handle(input, now),
+        }
+    }
+
+    fn deadline(&self) -> Duration {
+        match self {
+            Self::Training(machine) => machine.deadline(),
+            Self::Jobs(machine) => machine.deadline(),
+        }
+    }
 }
 
 impl Actor for SchedulerActor {
@@ -124,14 +159,17 @@ impl Actor for SchedulerActor {
             checkpoint,
             committed,
             expected_workers,
+            jobs,
         } = args;
         config.validate()?;
         let alarm = Alarm::default();
-        let machine = Machine::new(
-            &config,
-            Start { run, term, revision, patches, checkpoint, committed, expected_workers },
-            alarm.now(),
-        );
+        let start = Start { run, term, revision, patches, checkpoint, committed, expected_workers };
+        let machine = match jobs {
+            None => Role::Training(Box::new(Machine::new(&config, start, alarm.now()))),
+            Some(limits) => {
+                Role::Jobs(Box::new(jobs::Machine::new(&config, start, limits, alarm.now())))
+            }
+        };
         myself.send_message(SchedulerInput::tick())?;
         Ok(Shell { machine, alarm, sessions: HashMap::new(), events, store })
     }
@@ -250,4 +288,24 @@ fn count(event: &Event) {
         _ => return,
     };
     metrics::counter!(name).increment(1);
+}
+
+#[cfg(test)]
+mod tests {
+    use flockstep_core::message::job::JobRequest;
+
+    use super::*;
+
+    #[test]
+    fn a_scheduler_that_trains_refuses_jobs() {
+        let (revision, patches, checkpoint, committed, expected_workers) = Default::default();
+        let (run, term) = (RunId(1), 1);
+        let start = Start { run, term, revision, patches, checkpoint, committed, expected_workers };
+        let machine = Machine::new(&Config::default(), start, Duration::ZERO);
+        let (answer, answered) = std::sync::mpsc::channel();
+        let reply = Port::new(move |value| answer.send(value).unwrap());
+        let request = Input::Request(Request::Job(JobRequest::Devices { reply }));
+        Role::Training(Box::new(machine)).handle(request, Duration::ZERO);
+        assert_eq!(answered.try_recv().unwrap(), Err(JobError::Training));
+    }
 }

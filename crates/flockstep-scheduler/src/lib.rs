@@ -5,10 +5,11 @@
 //!
 //! `actor` is a thin shell around `machine`, which decides everything and has no I/O and no clock.
 //! `plan` shares micro-batches out, `vote` compares digests and `gate` judges a window's report; all
-//! are pure functions.
+//! are pure functions. `jobs` takes the place of `machine` in a scheduler that serves jobs.
 
 mod actor;
 mod gate;
+mod jobs;
 mod machine;
 mod plan;
 mod vote;

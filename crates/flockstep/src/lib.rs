@@ -6,6 +6,8 @@
 //! - [`main`] gives a binary the whole command line, with a process for each worker.
 //! - [`run`] and [`Run`] train inside this process, for programs with a command line of their own.
 //!
+//! [`jobs`] spreads other work over the same devices, such as inference with a trained model.
+//!
 //! ```no_run
 //! # fn factory() -> flockstep::Factory { unreachable!() }
 //! fn main() -> std::process::ExitCode {
@@ -15,11 +17,15 @@
 
 mod cli;
 mod error;
+mod etcd;
 mod in_process;
 mod init;
+pub mod jobs;
 mod launcher;
+mod network;
 mod node;
 mod observer;
+mod rank;
 mod restarts;
 mod rpc;
 mod run_dir;
@@ -34,4 +40,5 @@ pub use flockstep_core::{
     Revision, Snapshot, Summary, Tensor, Tensors, WorkerId, Workload, WorkloadError, config,
     derive_seed, patch, window, workload,
 };
+pub use flockstep_security::{Credentials, Secret, Security, SecurityError, Tls};
 pub use in_process::{Drainer, Run, default_config, run};

@@ -1,14 +1,22 @@
 //! Real processes, real signals, and the reference as the judge.
 
+mod access;
 mod checkpoints;
 mod control;
 mod determinism;
+mod devices;
+mod etcd;
 mod failures;
+mod hosts;
+mod jobs;
+mod launchers;
+mod launch;
 mod membership;
 mod modes;
 mod modes_faults;
 mod overlaps;
 mod patches;
+mod ports;
 mod run_directory;
 mod scheduler;
 mod shares;

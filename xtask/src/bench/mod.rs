@@ -3,6 +3,9 @@
 mod burn;
 mod checkpoint;
 mod comm;
+mod jobs;
+mod gpu;
+mod optimizer;
 mod recovery;
 mod row;
 mod scale;
@@ -27,6 +30,12 @@ pub(crate) struct Options {
     /// The text that wan trains on [default: gpt's own download]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
+    /// The backend on which gpu runs Burn
+    #[arg(long, value_parser = ["wgpu", "cuda"], default_value = "wgpu")]
+    backend: String,
+    /// Build gpu's Burn programs as `test --gpu` does, and run them once: a trial, with no bar
+    #[arg(long)]
+    unoptimised: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -45,6 +54,12 @@ enum Case {
     Wan,
     /// A checkpoint's stall and its time until durable, beside async_save
     Checkpoint,
+    /// The fused AdamW and SGD beside Burn's own and PyTorch's
+    Optimizer,
+    /// A step on a GPU beside a plain Burn loop and a plain PyTorch loop
+    Gpu,
+    /// A job on devices of speeds 1 : 2 : 4, beside the ideal time
+    Jobs,
 }
 
 impl Options {
@@ -63,8 +78,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Case::Scale => scale::run(options),
             Case::Comm => comm::run(options),
             Case::Train => train::run(options),
+            Case::Optimizer => optimizer::run(options),
+            Case::Gpu => gpu::run(options),
             Case::Wan => wan::run(options),
             Case::Checkpoint => checkpoint::run(options),
+            Case::Jobs => jobs::run(options),
         }?;
         row::print(&rows, options.json)?;
     }

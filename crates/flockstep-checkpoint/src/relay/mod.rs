@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use client::Relay;
-pub(crate) use server::serve;
+pub(crate) use server::{Access, serve};
 
 use crate::ArtifactId;
 use crate::backend::{Area, Key};

@@ -14,15 +14,22 @@ use crate::error::{Fault, Result, cannot, refused, split};
 use crate::keeper::Keeper;
 use crate::read;
 
+/// What callers may do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    Write,
+}
+
 /// The answer to `call`, which may be an error.
-pub(crate) fn serve(keeper: Result<&Keeper>, call: &[u8]) -> Vec<u8> {
+pub(crate) fn serve(keeper: Result<&Keeper>, access: Access, call: &[u8]) -> Vec<u8> {
     let failure = |fault| pack(&Err::<(), Fault>(fault), &[]);
-    let answer = keeper.map_err(Fault::from).and_then(|keeper| answer(keeper, call));
+    let answer = keeper.map_err(Fault::from).and_then(|keeper| answer(keeper, access, call));
     // An error cannot be encoded if its path is not Unicode.
     answer.or_else(failure).or_else(|error| failure(error.into())).unwrap_or_default()
 }
 
-fn answer(keeper: &Keeper, call: &[u8]) -> Result<Vec<u8>, Fault> {
+fn answer(keeper: &Keeper, access: Access, call: &[u8]) -> Result<Vec<u8>, Fault> {
     fn done(value: impl Serialize, bytes: &[u8]) -> Result<Vec<u8>, Fault> {
         Ok(pack(&Ok::<_, Fault>(value), bytes)?)
     }
@@ -38,8 +45,11 @@ fn answer(keeper: &Keeper, call: &[u8]) -> Result<Vec<u8>, Fault> {
             let later = files.list(area)?.into_iter().filter(|&(key, _)| Some(key) > after);
             return done(Vec::from_iter(later.take(NAMES)), &[]);
         }
+        // A caller that sees a claim writes a chunk, to find out whether it has the same store.
+        Call::Claims if access == Access::Read => return done(Vec::<String>::new(), &[]),
         Call::Claims => return done(files.claims()?, &[]),
         Call::HasChunk(hash) => return done(split(read::chunk(files, hash))?.is_ok(), &[]),
+        _ if access == Access::Read => Err(refused("this process only reads the store")),
         Call::Gc { verified } => return done(keeper.gc(verified)?, &[]),
         Call::PutChunk(hash) if Digest::of(bytes) == hash => {
             files.put_chunk(hash, &Bytes::copy_from_slice(bytes))

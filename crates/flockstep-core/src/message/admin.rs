@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::comm::Peer;
+use super::job::JobRequest;
 use crate::patch::{Patches, Settings};
 use crate::{Port, WorkerId};
 
@@ -27,6 +28,8 @@ pub enum Request {
         /// Told once the patch is recorded or refused.
         reply: Port<Result<Applied, Refusal>>,
     },
+    /// Something about jobs. A scheduler that trains refuses it.
+    Job(JobRequest),
 }
 
 /// A patch is durable.

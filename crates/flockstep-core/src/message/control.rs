@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::admin::{PatchKind, Queues, Refusal, Request};
 use super::checkpoint::{CheckpointError, Receipt, Share};
 use super::comm::{Peer, Reduction};
+use super::job::Processed;
+use crate::job::JobBatch;
 use crate::patch::{Patch, Patches, Switch};
 use crate::tree::Node;
 use crate::window::{Lease, MergePlan, WindowReport};
@@ -141,6 +143,8 @@ pub enum Order {
     Finish,
     /// Stop.
     Dismiss(Ending),
+    /// Process one batch of a job. One with no items is answered without the workload.
+    Process(Box<JobBatch>),
 }
 
 /// Why a worker stops.
@@ -211,6 +215,8 @@ pub enum Answer {
     Reached,
     /// The final model is written, with the workload's note, or could not be.
     Finished(Result<Option<String>, CheckpointError>),
+    /// A batch of a job is done, or has failed.
+    Processed(Processed),
 }
 
 /// How far a device's compute thread is.

@@ -14,3 +14,4 @@ pub mod admin;
 pub mod checkpoint;
 pub mod comm;
 pub mod control;
+pub mod job;

@@ -23,6 +23,7 @@ mod hardware;
 mod live;
 mod spec;
 
+use std::ops::Range;
 use std::path::Path;
 
 pub use batch::{EvalBatch, Measure, MicroBatch, Outcome, Touched, Update};
@@ -34,7 +35,7 @@ pub use live::{Hot, Live};
 pub use spec::{Dataset, Entry, Layout, Outline, Shards, Spec, Split};
 
 use crate::job::JobBatch;
-use crate::{Buffer, Constants, Digest, Pool, Snapshot, Tensors};
+use crate::{Buffer, Constants, Digest, Filler, Pool, Snapshot, Tensors};
 
 /// Waits, on any thread, for a snapshot that is being copied.
 pub type PendingSnapshot = Box<dyn FnOnce() -> Result<Snapshot, WorkloadError> + Send>;
@@ -63,6 +64,20 @@ pub trait Workload {
     /// Moves `slot` to host memory, as the layout's `f32` values in a buffer from `pool`. The slot
     /// is not read again, so one that already lives in such a buffer is handed over as it is.
     fn export(&mut self, slot: Slot, pool: &Pool) -> Result<Buffer, WorkloadError>;
+
+    /// Takes the place of `export` if the spec says that slots are [on a device](Spec::on_device).
+    /// It appends the values of the layout's `entries` to `into`, in one transfer. The calls for a
+    /// slot cover its [buckets](Layout::buckets) in order, unless the step is given up, and each
+    /// bucket is sent to the peers while the next is copied.
+    fn export_part(
+        &mut self,
+        slot: Slot,
+        entries: Range<usize>,
+        into: &mut Filler,
+    ) -> Result<(), WorkloadError> {
+        let _ = (slot, entries, into);
+        Err(WorkloadError::failed("the workload's slots are on a device, so it needs export_part"))
+    }
 
     /// Makes one optimizer step. `values` has the layout's `f32` values: each parameter's mean
     /// gradient, already clipped, and each buffer's new value. An entry that is not in

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use flockstep_core::job::JobBatch;
 use flockstep_core::message::checkpoint::{Capture, Restored};
 use flockstep_core::message::comm::{Peer, Tag};
 use flockstep_core::message::control::{Answer, Commit};
@@ -9,7 +10,7 @@ use flockstep_core::patch::Patch;
 use flockstep_core::tree::Node;
 use flockstep_core::window::{Lease, WindowReport};
 use flockstep_core::workload::{Outline, Probe};
-use flockstep_core::{Buffer, Head, Revision, Round, Tally, Tensors};
+use flockstep_core::{Buffer, Head, Prefix, Revision, Round, Tally, Tensors};
 
 use super::Slices;
 
@@ -23,6 +24,8 @@ pub enum Job {
     /// micro-batches of a node come in order; its first starts a new sum. The rest of the
     /// `lease` is a hint of what comes next.
     Compute { head: Head, leaves: u32, lease: Arc<[Node]>, node: Node, index: u32 },
+    /// Bring the next bucket of the sum of `node` from the device, after its last micro-batch.
+    Land { head: Head, leaves: u32, node: Node },
     /// Apply a commit, whose reduced gradient is `sum` if it has one.
     Apply { commit: Arc<Commit>, sum: Option<Arc<Buffer>> },
     /// Train micro-batch `number` of a window, with the commit of step `head` applied. They come in
@@ -52,6 +55,8 @@ pub enum Job {
     Export { round: Round },
     /// Run the workload's last hook.
     Finish { round: Round },
+    /// Do one batch of a user's job.
+    Process { round: Round, batch: Box<JobBatch> },
 }
 
 impl Job {
@@ -70,7 +75,7 @@ impl Job {
     /// The step whose settings the job needs, if any matter to it.
     pub(super) fn settings_of(&self) -> Option<u64> {
         match self {
-            Self::Compute { head, .. } => Some(head.step + 1),
+            Self::Compute { head, .. } | Self::Land { head, .. } => Some(head.step + 1),
             Self::Train { head, .. } => Some(head + 1),
             Self::Evaluate { round, .. } | Self::Finish { round } => Some(round.step),
             _ => self.reaches(),
@@ -83,6 +88,7 @@ impl Job {
             Self::Compute { head, index, .. } => {
                 Activity::Compute { step: head.step + 1, index: *index }
             }
+            Self::Land { .. } => Activity::Other("export"),
             Self::Apply { commit, .. } => Activity::Update { step: commit.head.step },
             Self::Train { number, .. } => Activity::Train { number: *number },
             Self::Absorb { step, .. } => Activity::Update { step: *step },
@@ -95,6 +101,7 @@ impl Job {
             Self::Restore { .. } | Self::Assemble { .. } => Activity::Other("load"),
             Self::Vet { .. } => Activity::Other("patch"),
             Self::Finish { .. } => Activity::Other("finish"),
+            Self::Process { .. } => Activity::Other("job"),
         }
     }
 }
@@ -137,6 +144,8 @@ pub enum Done {
     Built(Box<Description>),
     /// A micro-batch is added, and its node is complete if this holds a subtree.
     Computed(Option<Subtree>),
+    /// A bucket is in host memory.
+    Landed(Landed),
     /// A micro-batch of a lease is trained, and its window is over if this holds a report.
     Trained(Round, Option<(WindowReport, Slices)>),
     /// The worker's own model is ready for its peers.
@@ -167,4 +176,13 @@ pub struct Subtree {
     pub(crate) node: Node,
     pub(crate) tally: Tally,
     pub(crate) sum: Arc<Buffer>,
+}
+
+/// How much of a subtree has left its device.
+#[derive(Debug)]
+pub enum Landed {
+    /// Its first buckets.
+    Part(Prefix),
+    /// All of it.
+    Whole(Subtree),
 }

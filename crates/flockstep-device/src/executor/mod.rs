@@ -6,6 +6,7 @@ mod local;
 mod lookahead;
 mod merger;
 mod patching;
+mod process;
 mod replica;
 mod soundness;
 mod subtree;
@@ -21,7 +22,7 @@ use flockstep_core::message::control::Answer;
 use flockstep_core::patch::Patches;
 use flockstep_core::workload::{Built, Measure, PendingSnapshot};
 use flockstep_core::{Batching, Config, Factory, Head, Pool, Snapshot, WorkloadError};
-pub(crate) use job::{Activity, Description, Subtree};
+pub(crate) use job::{Activity, Description, Landed, Subtree};
 pub use job::{Done, Job};
 use local::{Bench, Local};
 pub use merger::{Gathered, Merger};
@@ -100,14 +101,14 @@ impl Executor {
                     workload.prefetch(&upcoming.collect::<Vec<_>>())?;
                 }
                 let batch = |index| replica.order.micro_batch(&head, index);
-                let step = subtree::Step {
-                    workload,
-                    layout: &spec.layout,
-                    pool: &self.pool,
-                    batch: &batch,
-                    leaves,
-                };
+                let step = &mut subtree::Step { workload, spec, pool: &self.pool, batch: &batch, leaves };
                 Done::Computed(replica.sum.compute(step, node, index)?)
+            }
+            Job::Land { head, leaves, node } => {
+                let head = Head { step: head.step - replica.in_force.start(), ..head };
+                let batch = |index| replica.order.micro_batch(&head, index);
+                let step = &mut subtree::Step { workload, spec, pool: &self.pool, batch: &batch, leaves };
+                Done::Landed(replica.sum.land(step, node)?)
             }
             Job::Apply { commit, sum } => {
                 replica.apply(&commit, sum, &self.pool, config.on_non_finite)?;
@@ -153,6 +154,9 @@ impl Executor {
             Job::Finish { round } => {
                 Done::Answered(round, Answer::Finished(Ok(workload.finish(&config.run_dir)?)))
             }
+            Job::Process { round, batch } => {
+                Done::Answered(round, Answer::Processed(process::run(workload, &batch)))
+            }
             Job::Train { .. } | Job::Absorb { .. } | Job::Offer { .. } | Job::Mix { .. } => {
                 return Err(WorkloadError::failed(
                     "the scheduler trains in windows, and this worker does not",
@@ -181,7 +185,7 @@ fn run_in_windows(
             Done::Answered(round, Answer::Mixed)
         }
         Job::Check { round } => Done::Answered(round, Answer::Checked(local.digest())),
-        Job::Evaluate { .. } | Job::Export { .. } | Job::Finish { .. } => {
+        Job::Evaluate { .. } | Job::Export { .. } | Job::Finish { .. } | Job::Process { .. } => {
             return local.show_canonical(bench).map(|()| ControlFlow::Continue(job));
         }
         job => return Ok(ControlFlow::Continue(job)),

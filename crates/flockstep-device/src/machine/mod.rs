@@ -182,6 +182,7 @@ impl Machine {
             Order::Revoke { fetch } => self.revoke(fetch),
             Order::Probe { peers } => self.probe(round, peers),
             Order::Finish => self.work.push(Job::Export { round }),
+            Order::Process(batch) => self.work.push(Job::Process { round, batch }),
             Order::Dismiss(ending) => {
                 self.close_session();
                 return Err(ending);

@@ -65,7 +65,7 @@ pub enum StoreRequest {
 }
 
 /// An answer with the port that it is for.
-pub struct Reply(pub(super) Box<dyn FnOnce() + Send>);
+pub struct Reply(pub(crate) Box<dyn FnOnce() + Send>);
 
 impl Reply {
     /// Delivers it.
