@@ -14,11 +14,13 @@
 
 mod block;
 mod buffer;
+mod filler;
 mod host;
 mod pool;
 mod segment;
 
 pub use buffer::Buffer;
+pub use filler::{Filler, Prefix};
 pub use host::host_memory;
 pub use pool::{BufferError, Pool, PoolStats};
 pub use segment::{Mapping, Segment};

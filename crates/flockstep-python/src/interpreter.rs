@@ -12,8 +12,10 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use flockstep_buffer::Segment;
 use flockstep_core::{Buffer, Context};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use serde::Serialize;
@@ -87,6 +89,17 @@ impl Interpreter {
         buffer: Option<(&Buffer, Term)>,
     ) -> Result<T, BridgeError> {
         self.request(request, buffer)?;
+        self.answer()?.done()
+    }
+
+    /// As [`call`](Self::call), for a buffer of which others may be reading a part.
+    pub(crate) fn call_on(
+        &mut self,
+        request: &Request<'_>,
+        segment: &Arc<Segment>,
+    ) -> Result<(), BridgeError> {
+        let (loan, file) = self.lender.lend_segment(segment, Term::Lasting);
+        self.send(&Envelope { request, buffer: Some(loan) }, file)?;
         self.answer()?.done()
     }
 

@@ -44,7 +44,14 @@ impl Lender {
         buffer: &'a Buffer,
         term: Term,
     ) -> Result<(Loan, Option<BorrowedFd<'a>>), BridgeError> {
-        let segment = buffer.segment().ok_or(BridgeError::NotShared)?;
+        Ok(self.lend_segment(buffer.segment().ok_or(BridgeError::NotShared)?, term))
+    }
+
+    pub(crate) fn lend_segment<'a>(
+        &mut self,
+        segment: &'a Arc<Segment>,
+        term: Term,
+    ) -> (Loan, Option<BorrowedFd<'a>>) {
         let freed = self.mapped.extract_if(.., |_, segment| segment.strong_count() == 0);
         let forget = freed.map(|(id, _)| id).collect();
         let (id, keep) = (segment.id(), term == Term::Lasting);
@@ -52,7 +59,7 @@ impl Lender {
         if keep {
             self.mapped.insert(id, Arc::downgrade(segment));
         }
-        Ok((Loan { id, keep, forget }, file))
+        (Loan { id, keep, forget }, file)
     }
 }
 

@@ -21,6 +21,8 @@ pub(crate) struct Envelope<'a> {
 #[derive(Serialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 pub(crate) enum Request<'a> {
+    /// Answers with [`Survey`]. It needs no workload.
+    Hardware,
     /// Answers with a [`Description`](crate::build::Description).
     Build {
         target: &'a str,
@@ -43,6 +45,8 @@ pub(crate) enum Request<'a> {
     Add { into: usize, source: usize },
     /// Writes a slot to the buffer, unless it lives there.
     Export { slot: usize },
+    /// Writes the entries `first..end` of a slot to their place in the buffer, in one transfer.
+    ExportPart { slot: usize, first: usize, end: usize },
     /// Steps with the values in the buffer. `exact` is [`Computed::exact`].
     Apply {
         step: u64,
@@ -125,8 +129,20 @@ impl From<&MicroBatch> for Batch {
 #[derive(Deserialize)]
 pub(crate) struct Probed {
     pub device: String,
+    pub kind: String,
+    /// `None` for the host's own.
+    pub memory: Option<u64>,
     /// `None` if the micro-batch failed.
     pub seconds: Option<f64>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Survey {
+    pub backend: String,
+    /// The name and the memory of each CUDA device.
+    pub gpus: Vec<(String, u64)>,
+    /// Why there is none.
+    pub note: Option<String>,
 }
 
 #[derive(Deserialize)]

@@ -3,22 +3,25 @@
 //! On a CPU, slot 0 lives in a buffer that both processes map. The runtime adds a subtree into that
 //! slot, so exporting it is a hand-over, and the optimizer reads the reduced gradient in place.
 
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
+use flockstep_buffer::host_memory;
 use flockstep_core::config::Device;
 use flockstep_core::workload::{
-    EvalBatch, Measure, MicroBatch, Outcome, PendingSnapshot, Probe, Slot, Spec, Update,
+    Accelerator, EvalBatch, Hardware, Measure, MicroBatch, Outcome, PendingSnapshot, Probe, Slot,
+    Spec, Update,
 };
 use flockstep_core::{
-    Buffer, Constants, Context, Digest, Pool, Snapshot, Tensors, Workload, WorkloadError,
+    Buffer, Constants, Context, Digest, Filler, Pool, Snapshot, Tensors, Workload, WorkloadError,
     derive_seed,
 };
 
 use crate::error::BridgeError;
 use crate::interpreter::Interpreter;
 use crate::lending::{self, Term};
-use crate::protocol::{Batch, Computed, Part, Probed, Request, Sums};
+use crate::protocol::{Batch, Computed, Part, Probed, Request, Sums, Survey};
 use crate::settings::{self, HotSettings};
 use crate::{build, state};
 
@@ -35,7 +38,6 @@ pub(crate) struct PythonWorkload {
     hot: HotSettings,
     seed: u64,
     observes: bool,
-    on_host: bool,
     lookahead: usize,
     ahead: Vec<Batch>,
     /// Slots are filled before the runtime names its pool, so they come from this one.
@@ -51,14 +53,15 @@ impl PythonWorkload {
         let target = context.python().target.as_deref().ok_or(BridgeError::NoTarget)?;
         let mut python = Interpreter::start(context)?;
         let description = build::build(&mut python, context, target)?;
+        let mut spec = description.spec();
+        spec.on_device = context.device() != Device::Cpu;
         Ok(Self {
             python,
-            spec: description.spec(),
+            spec,
             hot: settings::declare(context, &description.settings)?,
             name: description.name,
             seed: context.seed(),
             observes: description.observes,
-            on_host: context.device() == Device::Cpu,
             lookahead: (2 * context.python().loader_workers as usize).max(1),
             ahead: Vec::new(),
             pool: Pool::new(),
@@ -73,10 +76,10 @@ impl PythonWorkload {
 
     /// Gives [`SHARED_SLOT`] a buffer if it is to live in one, and says whether it is.
     fn make_home(&mut self) -> Result<bool, BridgeError> {
-        if self.on_host && self.home.is_none() {
+        if !self.spec.on_device && self.home.is_none() {
             self.home = Some(self.slot_buffer()?);
         }
-        Ok(self.on_host)
+        Ok(!self.spec.on_device)
     }
 
     fn slot_buffer(&self) -> Result<Buffer, BridgeError> {
@@ -115,6 +118,28 @@ impl Workload for PythonWorkload {
         // A small gradient fills only the start of the smallest buffer that can be shared.
         let bytes = self.slot_bytes();
         Ok(if buffer.len() == bytes { buffer } else { pool.copy_of(&buffer[..bytes])? })
+    }
+
+    fn export_part(
+        &mut self,
+        slot: Slot,
+        entries: Range<usize>,
+        into: &mut Filler,
+    ) -> Result<(), WorkloadError> {
+        let request = Request::ExportPart { slot: slot.0, first: entries.start, end: entries.end };
+        let span = self.spec.layout.span(entries);
+        let fits = match into.filled().segment() {
+            Some(segment) => {
+                self.python.call_on(&request, segment)?;
+                into.advance(span.len() * size_of::<f32>())
+            }
+            None => {
+                let shared = self.slot_buffer()?;
+                self.python.call::<()>(&request, Some((&shared, Term::Lasting)))?;
+                into.append(&shared.as_slice::<f32>()[span])
+            }
+        };
+        fits.then_some(()).ok_or_else(|| WorkloadError::failed("a bucket does not fit its buffer"))
     }
 
     fn apply(&mut self, values: &Buffer, update: &Update) -> Result<(), WorkloadError> {
@@ -193,7 +218,24 @@ impl Workload for PythonWorkload {
         // The first digest is read through this buffer, and would otherwise take a second one.
         self.home = None;
         let time = probed.seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        Ok(time.map(|time| Probe::new(probed.device, &self.name, time)))
+        Ok(time.map(|time| {
+            let mut probe = Probe::new(probed.device, &self.name, time);
+            (probe.kind, probe.memory) = (probed.kind, probed.memory.or_else(host_memory));
+            probe
+        }))
+    }
+
+    fn hardware(context: &Context) -> Result<Hardware, WorkloadError> {
+        let Survey { backend, gpus, note } =
+            Interpreter::start(context)?.call(&Request::Hardware, None)?;
+        let mut hardware = Hardware::default();
+        hardware.notes.extend(note);
+        for (index, (name, memory)) in (0..).zip(gpus) {
+            let mut gpu = Accelerator::new(Device::Cuda(Some(index)), name, &backend);
+            gpu.memory = Some(memory);
+            hardware.accelerators.push(gpu);
+        }
+        Ok(hardware)
     }
 
     fn weights(&mut self) -> Result<Tensors, WorkloadError> {

@@ -1,11 +1,14 @@
 """What a slot holds, wherever it lives."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flockstep
+from flockstep._worker import failure
 from local import SIZE, Local, regression
 
 
@@ -39,6 +42,32 @@ def test_a_sum_of_slots_is_autograds_gradient_of_the_summed_loss(shared):
     (2 * SIZE * workload.loss(plain, workload.train[:SIZE])).backward()
     expected = [torch.zeros_like(p) if p.grad is None else p.grad for p in plain.parameters()]
     torch.testing.assert_close(buffer.entries(local.built.inventory.shapes), expected)
+
+
+@pytest.mark.parametrize("cuts", [[0, 6], [0, 1, 5, 6]])
+def test_a_slot_that_leaves_in_parts_has_the_bits_of_one_that_leaves_whole(cuts):
+    local = Local(lambda _: regression(model=Aliasing()))
+    whole, parts = local.buffer(), local.buffer()
+    for buffer, slot in [(whole, 0), (parts, 1)]:
+        buffer.bytes.fill_(0xFF)
+        local.compute(slot=slot)
+    local.replica.slots.export(0, whole)
+    for first, end in itertools.pairwise(cuts):
+        local.replica.slots.export_part(1, range(first, end), parts)
+    assert torch.equal(parts.bytes, whole.bytes)
+
+
+def test_an_update_reaches_another_device_as_the_layouts_entries():
+    local = Local(lambda _: regression(model=Aliasing()))
+    shapes = local.built.inventory.shapes
+    entries = local.buffer().entries_on(torch.device("meta"), shapes)
+    assert [(entry.shape, entry.is_meta) for entry in entries] == [(s, True) for s in shapes]
+
+
+def test_running_out_of_memory_names_the_setting_to_change():
+    text = failure.describe(torch.OutOfMemoryError("tried to allocate 2 GiB"))["error"]
+    assert text.startswith("the device is out of memory: lower --micro-batch-size")
+    assert "tried to allocate 2 GiB" in text
 
 
 def test_a_sum_and_a_mean_give_the_same_measure():

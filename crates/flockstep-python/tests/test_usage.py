@@ -1,11 +1,14 @@
 """What the command says when it cannot start."""
 
+import json
+import os
 import signal
+import subprocess
 import venv
 
 import pytest
 
-from cluster import HERE, Cluster, train, until
+from cluster import BINARY, HERE, PYTHON, Cluster, train, until
 
 
 @pytest.mark.parametrize(
@@ -44,3 +47,11 @@ def test_a_signal_during_the_first_build_stops_the_launch(tmp_path):
 
 def test_a_local_cluster_does_not_listen_on_every_address(tmp_path):
     assert "--listen 0.0.0.0:0: " in train(tmp_path, "plain", "--listen 0.0.0.0:0", status=2).output
+
+
+def test_devices_needs_no_workload_and_says_what_cuda_lacks():
+    command = [BINARY, "devices", "--json", "--python-exe", PYTHON]
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    found = json.loads(subprocess.run(command, capture_output=True, check=True, env=hidden).stdout)
+    assert [(device["device"], device["auto"]) for device in found["devices"]] == [("cpu", True)]
+    assert found["notes"][0].startswith("cuda: torch ")

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use flockstep_core::message::comm::{Operation, Peer, ReduceOp, Task};
 use flockstep_core::tree::{Node, TreeSum};
-use flockstep_core::{Buffer, DType, WorkerId};
+use flockstep_core::{Buffer, DType, Prefix, WorkerId};
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::{BLOCK, Format};
@@ -43,6 +43,8 @@ impl StreamId {
 pub(crate) enum Slot {
     /// A subtree that is still to be contributed.
     Awaited(Node),
+    /// A subtree of which only the start is here.
+    Partial(Node, Prefix),
     /// The user's, only read.
     Given(Arc<Buffer>),
     /// This many bytes, taken from the pool at the first write.

@@ -11,11 +11,12 @@ mod compute;
 mod receive;
 mod residual;
 mod send;
+mod subtree;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flockstep_buffer::{BufferError, Mapping};
+use flockstep_buffer::{BufferError, Mapping, Segment};
 use flockstep_core::message::comm::{CommError, Tag};
 use flockstep_core::{Buffer, Pool, WorkerId};
 
@@ -171,7 +172,11 @@ impl Job {
         self.admitted
             && !self.parties.iter().any(Party::is_needed)
             && self.plan.steps.iter().zip(&self.computed).all(|(step, &done)| done == step.elements)
-            && !self.plan.slots.iter().any(|slot| matches!(slot, Slot::Awaited(_)))
+            && !self
+                .plan
+                .slots
+                .iter()
+                .any(|slot| matches!(slot, Slot::Awaited(_) | Slot::Partial(..)))
     }
 
     /// The answer of a complete task. Every other buffer is released.
@@ -186,8 +191,12 @@ impl Job {
     /// How many of a value's elements are ready: whole blocks, or all of them.
     fn ready(&self, value: &Value) -> usize {
         match value.source {
-            Source::Input(place) => match self.plan.slots[place.slot] {
+            Source::Input(place) => match &self.plan.slots[place.slot] {
                 Slot::Awaited(_) => 0,
+                Slot::Partial(_, start) => match start.len().saturating_sub(place.offset) {
+                    bytes if bytes >= value.bytes() => value.elements,
+                    bytes => value.format.whole_blocks(bytes),
+                },
                 _ => value.elements,
             },
             Source::Step(step) => self.computed[step],
@@ -209,16 +218,22 @@ impl Job {
 }
 
 impl Slot {
-    fn buffer(&self) -> Option<&Buffer> {
+    fn segment(&self) -> Option<&Arc<Segment>> {
         match self {
-            Self::Given(buffer) => Some(buffer),
-            Self::Owned(buffer) => Some(buffer),
+            Self::Given(buffer) => buffer.segment(),
+            Self::Owned(buffer) => buffer.segment(),
+            Self::Partial(_, start) => start.segment(),
             Self::Awaited(_) | Self::Planned(_) => None,
         }
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
-        self.buffer().map_or(&[], |buffer| buffer)
+        match self {
+            Self::Given(buffer) => buffer,
+            Self::Owned(buffer) => buffer,
+            Self::Partial(_, start) => start,
+            Self::Awaited(_) | Self::Planned(_) => &[],
+        }
     }
 
     /// The buffer of a slot that the task writes.

@@ -5,14 +5,13 @@ use std::time::Duration;
 
 use flockstep_buffer::{BufferError, Mapping};
 use flockstep_core::message::comm::CommError;
-use flockstep_core::tree::Node;
-use flockstep_core::{Buffer, Pool, WorkerId};
+use flockstep_core::{Pool, WorkerId};
 
 use super::Job;
 use crate::CommConfig;
 use crate::link::Link;
 use crate::link::wire::{Offer, Violation};
-use crate::plan::{Slot, StreamId};
+use crate::plan::StreamId;
 
 /// Why a task cannot go on.
 #[derive(Debug)]
@@ -150,18 +149,5 @@ impl Job {
             link.gauge.record(party.lent, reading);
         }
         (party.awaits_done, party.lent) = (false, 0);
-    }
-
-    /// Takes one of this worker's subtrees.
-    pub(crate) fn contribute(&mut self, node: Node, data: Arc<Buffer>) -> Result<(), String> {
-        let (elements, Node { start, end }) = (self.plan.signature.elements, node);
-        let mut slots = self.plan.slots.iter_mut();
-        let slot = (slots.find(|slot| matches!(slot, Slot::Awaited(other) if *other == node)))
-            .ok_or_else(|| format!("it does not wait for the subtree {start}..{end}"))?;
-        if data.len() != elements * size_of::<f32>() {
-            return Err(format!("a subtree of {} bytes is not {elements} of f32", data.len()));
-        }
-        *slot = Slot::Given(data);
-        Ok(())
     }
 }

@@ -88,7 +88,7 @@ impl Job {
         if !party.admitted {
             return None;
         }
-        if let Some(segment) = slot.buffer()?.segment().filter(|_| link.stats.shared_memory) {
+        if let Some(segment) = slot.segment().filter(|_| link.stats.shared_memory) {
             link.share(segment);
             let (segment, ready) = (segment.id(), self.sent[flow] + bytes);
             link.send(&Frame::Lend { tag, stream, segment, offset: place.offset, ready });

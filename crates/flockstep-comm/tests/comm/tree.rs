@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flockstep_comm::{CommError, Communicator, Compression, Peer, Transport, WorkerId};
-use flockstep_core::Buffer;
 use flockstep_core::message::comm::{CommMsg, Operation, Reduction, Roster, Task};
 use flockstep_core::tree::{self, Node, TreeSum};
+use flockstep_core::{Buffer, Filler};
 
 use crate::harness::{Answer, TRANSPORTS, bits, cluster, noise, peers, submit, tag, task, until};
 
@@ -117,6 +117,50 @@ fn any_cover_in_any_order_gives_the_bits_of_the_tree() {
             }
         }
     }
+}
+
+#[test]
+fn a_subtree_travels_while_its_end_is_still_being_written() {
+    const ELEMENTS: usize = 600_000;
+    for transport in TRANSPORTS {
+        let workers = cluster(2, transport);
+        let step = Step::even(&workers, |rank| {
+            noise(&mut fastrand::Rng::with_seed(rank as u64), ELEMENTS)
+        });
+        let answers = step.submit(&workers, 0);
+        step.contribute(&workers, 0, 0);
+
+        let (node, _, values) = &step.cover[1];
+        let mut filler = Filler::new(workers[1].pool().take(4 * ELEMENTS).unwrap());
+        for part in [0..100_001, 100_001..ELEMENTS - 1] {
+            assert!(filler.append(&values[part.clone()]));
+            let data = filler.filled().clone();
+            workers[1].port().send(CommMsg::ContributePart { tag: tag(0), node: *node, data });
+            // Worker 1 sends the first half to its owner, and then the sums of the second.
+            let least = 4 * (part.end as u64 - 5_000);
+            until(&workers[1], |stats| stats.links.iter().any(|link| link.bytes_sent >= least));
+        }
+        assert!(filler.append(&values[ELEMENTS - 1..]));
+        workers[1].port().send(CommMsg::Contribute {
+            tag: tag(0),
+            node: *node,
+            data: filler.finish(),
+        });
+        for answer in answers {
+            assert!(bits(answer.get().unwrap().as_slice()) == bits(&step.expected()));
+        }
+    }
+}
+
+#[test]
+fn a_subtree_that_is_not_the_rest_of_its_first_part_is_refused() {
+    let workers = cluster(1, Transport::Auto);
+    let step = Step::even(&workers, |_| vec![1.0; 10]);
+    let answer = step.submit(&workers, 0).remove(0);
+    let data = Filler::new(workers[0].pool().take(40).unwrap()).filled().clone();
+    workers[0].port().send(CommMsg::ContributePart { tag: tag(0), node: Node::leaf(0), data });
+    step.contribute(&workers, 0, 0);
+    assert!(answer.get().unwrap_err().to_string().contains("does not go on from its earlier part"));
 }
 
 #[test]

@@ -32,6 +32,17 @@ pub enum CommMsg {
         /// Its sum, as `f32` values.
         data: Arc<Buffer>,
     },
+    /// Supplies the start of a subtree that is still leaving its device, so that it can travel
+    /// meanwhile. Longer prefixes may follow, and a `Contribute` of the same buffer must. So an
+    /// actor may ignore this.
+    ContributePart {
+        /// The task.
+        tag: Tag,
+        /// The subtree.
+        node: Node,
+        /// The first values of its sum.
+        data: crate::Prefix,
+    },
     /// Ends a task with [`CommError::Cancelled`], here and on its peers, if it has not ended.
     Cancel {
         /// The task.

@@ -8,6 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::Digest;
 
+/// A gradient crosses between a device and its host in about this many transfers,
+const BUCKETS: usize = 8;
+/// of from 1 to 64 MiB. A smaller one is mostly latency, and a larger one takes device memory.
+const BUCKET_ELEMENTS: (usize, usize) = (1 << 18, 1 << 24);
+
 /// What the runtime knows of a workload.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -24,6 +29,9 @@ pub struct Spec {
     pub frozen: Option<Digest>,
     /// Whether the workload obeys [`Update::rate`](super::Update::rate), so that `lr` can be patched.
     pub takes_rate: bool,
+    /// Whether its slots are outside host memory, and leave through
+    /// [`export_part`](super::Workload::export_part).
+    pub on_device: bool,
 }
 
 /// As much of a [`Spec`] as the scheduler needs.
@@ -45,8 +53,8 @@ pub struct Outline {
 impl Spec {
     /// A spec with no validation data, clipping or frozen parameters.
     pub fn new(layout: Layout, train: Dataset) -> Self {
-        let validation = Vec::new();
-        Self { layout, train, validation, clip_norm: None, frozen: None, takes_rate: false }
+        let (validation, takes_rate, on_device) = (Vec::new(), false, false);
+        Self { layout, train, validation, clip_norm: None, frozen: None, takes_rate, on_device }
     }
 
     /// What the scheduler is told.
@@ -210,11 +218,49 @@ impl Layout {
         self.elements() - self.parameters().last().map_or(0, |entry| entry.range.end)
     }
 
+    /// The entries in runs that are each worth one transfer. A large entry is never cut.
+    pub fn buckets(&self) -> Vec<Range<usize>> {
+        let size = (self.elements() / BUCKETS).clamp(BUCKET_ELEMENTS.0, BUCKET_ELEMENTS.1);
+        let (mut buckets, mut first) = (Vec::new(), 0);
+        for end in 1..=self.entries.len() {
+            if end == self.entries.len() || self.span(first..end).len() >= size {
+                buckets.push(std::mem::replace(&mut first, end)..end);
+            }
+        }
+        buckets
+    }
+
+    /// Where the values of `entries` lie among the layout's.
+    pub fn span(&self, entries: Range<usize>) -> Range<usize> {
+        let start =
+            |index| self.entries.get(index).map_or(self.elements(), |e: &Entry| e.range.start);
+        start(entries.start)..start(entries.end)
+    }
+
     pub(super) fn digest(&self) -> Digest {
         Digest::of_parts(self.entries.iter().enumerate().map(|(index, entry)| {
             let role = if index < self.parameters { "parameter" } else { "buffer" };
             let shape: Vec<_> = entry.shape.iter().map(usize::to_string).collect();
             format!("{role} {} {}", entry.name, shape.join("x"))
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn buckets(sizes: &[usize]) -> Vec<Range<usize>> {
+        Layout::new(sizes.iter().map(|&size| (String::new(), vec![size])), []).buckets()
+    }
+
+    #[test]
+    fn buckets_are_few_and_large_and_cover_every_entry() {
+        assert_eq!(buckets(&[10; 1000]), [Range { start: 0, end: 1000 }]);
+        assert_eq!(
+            buckets(&[1 << 16; 800]),
+            Vec::from_iter((0..8).map(|n| n * 100..n * 100 + 100))
+        );
+        assert_eq!(buckets(&[5, 1 << 30, 1 << 24, 0, 5]), [0..2, 2..3, 3..5]);
     }
 }

@@ -6,7 +6,6 @@ use flockstep_core::config::NonFinite;
 use flockstep_core::message::checkpoint::{Capture, CheckpointError};
 use flockstep_core::message::control::Commit;
 use flockstep_core::patch::{InForce, Settings};
-use flockstep_core::tree::Node;
 use flockstep_core::workload::{Built, Measure, MicroBatch, PendingSnapshot, Update};
 use flockstep_core::{Buffer, Config, Pool, Snapshot, Tally, Tensors, WorkloadError};
 use flockstep_data::SampleOrder;
@@ -65,12 +64,11 @@ impl Replica {
     ) -> Result<Option<Measure>, WorkloadError> {
         let Built { workload, spec, .. } = &mut self.built;
         let (workload, layout) = (workload.as_mut(), &spec.layout);
-        let alone = subtree::Step { workload, layout, pool, batch: &|_| batch.clone(), leaves: 1 };
-        let computed = self.sum.compute(alone, Node::leaf(0), 0)?;
-        let Some(Subtree { tally, sum, .. }) = computed.filter(|leaf| leaf.tally.culprit.is_none())
-        else {
+        let Subtree { tally, sum, .. } =
+            subtree::Step { workload, spec, pool, batch: &|_| batch.clone(), leaves: 1 }.alone()?;
+        if tally.culprit.is_some() {
             return Ok(None);
-        };
+        }
         if tally.micro_batches == 0 {
             return Ok(Some(Measure::default()));
         }

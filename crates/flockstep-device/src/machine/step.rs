@@ -13,14 +13,15 @@ use flockstep_core::{Buffer, Round};
 
 use super::io::Channel;
 use super::{Action, Machine, link_failure};
-use crate::executor::{Job, Subtree};
+use crate::executor::{Job, Landed, Subtree};
 
 #[derive(Debug, Default)]
 pub(super) struct Step {
     attempt: Option<Attempt>,
     /// The complete subtrees. A later attempt contributes them again without computing.
     held: BTreeMap<Node, Subtree>,
-    /// The subtree in progress, and the index of its next micro-batch.
+    /// The subtree in progress, and the index of its next micro-batch. At the subtree's end, its
+    /// sum is leaving the device.
     cursor: Option<(Node, u32)>,
 }
 
@@ -107,8 +108,11 @@ impl Machine {
             .cursor
             .filter(|cursor| cursor.0 == node)
             .map_or(node.start, |cursor| cursor.1);
-        self.step.cursor = Some((node, index + 1));
         let Attempt { leaves, lease, .. } = self.step.attempt.as_ref()?;
+        if index == node.end {
+            return Some(Job::Land { head, leaves: *leaves, node });
+        }
+        self.step.cursor = Some((node, index + 1));
         Some(Job::Compute { head, leaves: *leaves, lease: Arc::clone(lease), node, index })
     }
 
@@ -123,6 +127,22 @@ impl Machine {
             if leased {
                 self.contribute(node);
             }
+        }
+        leased
+    }
+
+    /// The same for a bucket, which starts its way to the peers while the next one is copied.
+    pub(super) fn landed(&mut self, landed: Landed) -> bool {
+        let data = match landed {
+            Landed::Whole(subtree) => return self.computed(Some(subtree)),
+            Landed::Part(data) => data,
+        };
+        let leased = self.computed(None);
+        if let (true, Some(attempt), Some((node, _))) =
+            (leased, &self.step.attempt, self.step.cursor)
+        {
+            let tag = Channel::Gradient.tag(attempt.round);
+            self.actions.push(Action::Comm(CommMsg::ContributePart { tag, node, data }));
         }
         leased
     }

@@ -133,6 +133,11 @@ impl Machine {
                     return Ok(());
                 }
             }
+            Done::Landed(landed) => {
+                if job.wanted && self.landed(landed) {
+                    return Ok(());
+                }
+            }
             Done::Trained(lease, window) => {
                 metrics::counter!("flockstep_device_micro_batches_total").increment(1);
                 self.work.record_time(self.now - job.started);

@@ -69,12 +69,12 @@ class Backend:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def describe(self) -> str:
+    def describe(self) -> Message:
+        hardware, memory = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}", None
         if self.device.type == "cuda":
-            hardware = torch.cuda.get_device_name(self.device)
-        else:
-            hardware = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-        return f"{self.device} ({hardware}, torch {torch.__version__})"
+            hardware, memory = _gpu(self.device.index)
+        kind = f"{hardware}, torch {torch.__version__}"
+        return {"device": f"{self.device} ({kind})", "kind": kind, "memory": memory}
 
     def not_reproducible(self, why: str) -> None:
         if self._deterministic == "strict":
@@ -96,6 +96,25 @@ class Backend:
         warnings.showwarning = note
 
 
+def survey() -> Message:
+    gpus = [_gpu(index) for index in range(torch.cuda.device_count())]
+    note = None if gpus else f"cuda: {_shortage(0)}"
+    return {"backend": f"torch {torch.__version__}", "gpus": gpus, "note": note}
+
+
+def _gpu(index: int) -> tuple[str, int]:
+    properties = torch.cuda.get_device_properties(index)
+    return properties.name, properties.total_memory
+
+
+def _shortage(found: int) -> str:
+    """Why there are no more than `found` CUDA devices, and what to do."""
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} was built without CUDA; install a CUDA build of it"
+    advice = "check the NVIDIA driver (nvidia-smi) and CUDA_VISIBLE_DEVICES"
+    return f"torch {torch.__version__} finds {found} CUDA devices; {advice}"
+
+
 def _find_device(name: str) -> torch.device:
     if name == "cpu":
         return torch.device(name)
@@ -104,6 +123,5 @@ def _find_device(name: str) -> torch.device:
     # Counting makes no CUDA context, so loaders can still be forked.
     index, found = torch.device(name).index or 0, torch.cuda.device_count()
     if index >= found:
-        why = f"finds {found} CUDA devices" if torch.version.cuda else "was built without CUDA"
-        raise UsageError(f"--device {name}: torch {torch.__version__} {why}")
+        raise UsageError(f"--device {name}: {_shortage(found)}")
     return torch.device("cuda", index)

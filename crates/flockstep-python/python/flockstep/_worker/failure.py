@@ -6,6 +6,12 @@ from flockstep._errors import UsageError
 from flockstep._worker.channel import Message
 
 _MOST_CHARACTERS = 12_000
+# By name, as torch has moved and added these between its versions.
+_DEVICE_FAULTS = {
+    "OutOfMemoryError": "the device is out of memory: lower --micro-batch-size, and raise "
+    "--micro-batches to match. ",
+    "AcceleratorError": "the device has failed, and this process cannot use it again. ",
+}
 
 
 class RemoteError(Exception):
@@ -22,6 +28,7 @@ def describe(error: BaseException) -> Message:
     ours = type(error).__module__.startswith("flockstep.")
     usage = isinstance(error, UsageError) or (ours and getattr(error, "usage", False) is True)
     text = str(error) if usage else _traceback(error)
+    text = _DEVICE_FAULTS.get(type(error).__name__, "") + text
     if len(text) > _MOST_CHARACTERS:
         text = f"{text[: _MOST_CHARACTERS // 2]}\n[...]\n{text[-_MOST_CHARACTERS // 2 :]}"
     return {"error": text.encode(errors="backslashreplace").decode(), "usage": usage}

@@ -53,6 +53,14 @@ class Buffer:
                 offset += 4 * shape.numel()
         return self._entries
 
+    def entries_on(self, device: torch.device, shapes: Sequence[torch.Size]) -> list[Tensor]:
+        """The same on `device`, after one transfer."""
+        if device.type == "cpu":
+            return self.entries(shapes)
+        sizes = [shape.numel() for shape in shapes]
+        parts = view(self.bytes, 0, torch.float32, [sum(sizes)]).to(device).split(sizes)
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
 
 class Buffers:
     """The buffers mapped so far. The runtime reuses a few, and sends each one's file once."""

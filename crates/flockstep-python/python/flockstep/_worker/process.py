@@ -15,7 +15,7 @@ from flockstep._worker.channel import Channel
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_STOPS = (signal.SIGTERM, signal.SIGINT)
+_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 _libc = ctypes.CDLL(None)
 

@@ -38,7 +38,7 @@ class Replica:
         self._move_to(self._backend.device)
         self._parameters = list(built.inventory.parameters.values())
         self._buffers = ModelBuffers(built.inventory)
-        self.slots, self.state = Slots(built.inventory), built.state
+        self.slots, self.state = Slots(built.inventory, self._backend.device), built.state
 
     def compute(self, order: Order, ahead: list[Order], slot: int, home: Buffer | None) -> Message:
         self.slots.clear(slot)
@@ -80,7 +80,8 @@ class Replica:
 
     def apply(self, update: Message, buffer: Buffer) -> None:
         built, step, count = self._built, update["step"], len(self._parameters)
-        values, touched = buffer.entries(built.inventory.shapes), update["touched"]
+        values = buffer.entries_on(self._backend.device, built.inventory.shapes)
+        touched = update["touched"]
         self._buffers.assign({i - count: values[i] for i in touched if i >= count}, update["exact"])
         self._backend.seed(update["seed"])
         with _context.at(step, update["epoch"]):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from flockstep._worker import codec, failure, memory, observer, process
+from flockstep._worker import backend, codec, failure, memory, observer, process
 from flockstep._worker.build import Built
 from flockstep._worker.channel import Channel, Message
 from flockstep._worker.copier import Copier
@@ -61,6 +61,9 @@ class Server:
         """Made at the first request that needs the device, which a mere check never makes."""
         return Replica(self._built)
 
+    def hardware(self) -> Message:
+        return backend.survey()
+
     def build(self, **settings: Any) -> Message:
         self._built = Built(settings, self._total_steps)
         description = self._built.describe()
@@ -71,7 +74,7 @@ class Server:
 
     def probe(self, batch: Message, buffer: Buffer | None = None) -> Message:
         seconds = self._replica.probe(Order.of(batch), buffer)
-        return {"device": self._built.backend.describe(), "seconds": seconds}
+        return self._built.backend.describe() | {"seconds": seconds}
 
     def compute(
         self, batch: Message, ahead: list[Message], slot: int, buffer: Buffer | None = None
@@ -83,6 +86,9 @@ class Server:
 
     def export(self, slot: int, buffer: Buffer) -> None:
         self._replica.slots.export(slot, buffer)
+
+    def export_part(self, slot: int, first: int, end: int, buffer: Buffer) -> None:
+        self._replica.slots.export_part(slot, range(first, end), buffer)
 
     def apply(self, buffer: Buffer, **update: Any) -> None:
         self._replica.apply(update, buffer)

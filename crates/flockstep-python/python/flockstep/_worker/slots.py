@@ -2,7 +2,8 @@
 
 On a CPU, the slot that will be exported lives in one of the runtime's buffers, and each gradient
 is moved there as the backward pass produces it. Any other slot holds autograd's own tensors. So
-`m` micro-batches cost one copy and `m - 1` additions, and an export costs nothing.
+`m` micro-batches cost one copy and `m - 1` additions, and an export costs nothing. On a GPU every
+slot stays there, and leaves in a few buckets.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from flockstep._worker import memory
 from flockstep._worker.inventory import Inventory
 from flockstep._worker.memory import Buffer
 
@@ -25,8 +27,9 @@ class Slot:
 
 
 class Slots:
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, device: torch.device) -> None:
         self._shapes = inventory.shapes
+        self._zero = torch.zeros(1, dtype=torch.float32, device=device)
         self._slots: dict[int, Slot] = {}
         self._filling: Slot | None = None
         for index, parameter in enumerate(inventory.parameters.values()):
@@ -84,6 +87,17 @@ class Slots:
                     place.zero_()
                 else:
                     place.copy_(entry)
+
+    def export_part(self, number: int, part: range, buffer: Buffer) -> None:
+        """Joins the entries of `part` where they are, so that they make one transfer."""
+        entries, flat = self._slots[number].entries, []
+        for index in part:
+            entry, entries[index] = entries[index], None
+            size = self._shapes[index].numel()
+            flat.append(self._zero.expand(size) if entry is None else entry.reshape(size))
+        joined = flat[0] if len(flat) == 1 else torch.cat(flat)
+        start = 4 * sum(shape.numel() for shape in self._shapes[: part.start])
+        memory.view(buffer.bytes, start, torch.float32, joined.shape).copy_(joined)
 
     def _collect(self, index: int, parameter: Tensor) -> None:
         slot, gradient = self._filling, parameter.grad
