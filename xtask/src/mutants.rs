@@ -20,7 +20,7 @@ struct Mutant {
     wrong: &'static str,
 }
 
-const MUTANTS: [Mutant; 13] = [
+const MUTANTS: [Mutant; 14] = [
     Mutant {
         name: "the device has no fence on commands",
         file: "device/src/machine/mod.rs",
@@ -50,6 +50,12 @@ const MUTANTS: [Mutant; 13] = [
         file: "scheduler/src/machine/check.rs",
         correct: "if digest == verdict.digest",
         wrong: "if true",
+    },
+    Mutant {
+        name: "another kind of device keeps its own state",
+        file: "scheduler/src/machine/check.rs",
+        correct: "self.align(worker)",
+        wrong: "self.confirm(worker)",
     },
     Mutant {
         name: "a worker may fall behind without bound",

@@ -22,6 +22,9 @@ pub enum Event {
     WorkerJoined { worker: WorkerId, pid: u32, rank: u32 },
     /// A worker that has joined said what it runs on, and how fast.
     WorkerProbed { worker: WorkerId, device: String, workload: String, samples_per_second: f64 },
+    /// Devices of two `kinds` have joined. They will be given one state at each check, and the
+    /// result depends on who computed what.
+    MixedDevices { kinds: Vec<String> },
     /// A worker was turned away, and the run goes on without it.
     WorkerRefused { worker: WorkerId, reason: String },
     /// A worker is no longer a member.

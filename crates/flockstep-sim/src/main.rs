@@ -133,6 +133,7 @@ mod tests {
             "TransferStarted",
             "LeaseTakenOver",
             "ReplicaDiverged",
+            "MixedDevices",
             "CheckpointRestored",
             "CheckpointFailed",
             "ShareMoved",

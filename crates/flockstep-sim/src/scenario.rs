@@ -25,6 +25,8 @@ pub(crate) struct Scenario {
     pub(crate) bulk: Duration,
     /// How many times slower than the others worker 1 is from the start.
     pub(crate) straggler: u32,
+    /// Whether every other worker is a device of another kind, whose sums leave it in parts.
+    pub(crate) mixed: bool,
     /// What one of the run's micro-batches does, wherever it goes.
     pub(crate) curse: Option<Curse>,
     /// The share of control messages that arrive a second time, later.
@@ -162,6 +164,7 @@ impl Scenario {
             latency,
             bulk,
             straggler: 1,
+            mixed: seed % 4 == 3 && kind != Kind::Corruption,
             curse: None,
             duplicates: random.f64().powi(2) / 4.0,
             faults,
@@ -267,6 +270,7 @@ impl Scenario {
             latency,
             bulk: pace,
             straggler: 1,
+            mixed: false,
             curse: None,
             duplicates: 0.0,
             faults: Vec::new(),
@@ -283,7 +287,8 @@ impl Scenario {
         let mut config = self.config.clone();
         (config.workers, config.min_workers, config.keep_best) = (1, 1, None);
         config.eval_every = Some(Interval::Steps(1));
-        Self { config, kind: Kind::Anything, duplicates: 0.0, faults: Vec::new(), patches, ..*self }
+        let (kind, mixed) = (Kind::Anything, false);
+        Self { config, kind, mixed, duplicates: 0.0, faults: Vec::new(), patches, ..*self }
     }
 }
 

@@ -1,14 +1,18 @@
 //! A tiny model whose bits betray any wrong sample, seed, order of addition or missed update.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use flockstep_core::config::Mode;
 use flockstep_core::window::Delta;
 use flockstep_core::workload::{
-    Dataset, EvalBatch, Hot, Layout, Measure, MicroBatch, Outcome, Slot, Spec, Split, Update,
+    Dataset, EvalBatch, Hot, Layout, Measure, MicroBatch, Outcome, Probe, Slot, Spec, Split, Update,
 };
-use flockstep_core::{Buffer, Context, Factory, Pool, Snapshot, Tensor, Workload, WorkloadError};
+use flockstep_core::{
+    Buffer, Context, Factory, Filler, Pool, Snapshot, Tensor, Workload, WorkloadError,
+};
 
 use crate::scenario::{Curse, Scenario};
 
@@ -45,10 +49,14 @@ struct Model {
     slots: [Values; 16],
     /// The optimizer's state, which with windows differs from worker to worker.
     updates: f32,
+    /// Whether this is the second kind of device, and the rounding errors that it has piled up. No
+    /// gradient reads them, so the losses of a mixed run can still be checked.
+    accelerated: bool,
+    rounding: f32,
     sabotage: Arc<Sabotage>,
 }
 
-pub(crate) fn factory(scenario: &Scenario, sabotage: Arc<Sabotage>) -> Factory {
+pub(crate) fn factory(scenario: &Scenario, sabotage: Arc<Sabotage>, accelerated: bool) -> Factory {
     let (samples, mode, curse) = (scenario.samples, scenario.config.mode, scenario.curse);
     let named = |name, samples, sabotage: Arc<Sabotage>| {
         Factory::new(name, move |context: &Context| {
@@ -65,6 +73,8 @@ pub(crate) fn factory(scenario: &Scenario, sabotage: Arc<Sabotage>) -> Factory {
                 state,
                 slots: [[0.0; _]; _],
                 updates: 0.0,
+                accelerated,
+                rounding: 0.0,
                 sabotage: Arc::clone(&sabotage),
             })
         })
@@ -112,7 +122,7 @@ impl Workload for Model {
             Layout::new([("parameters".into(), vec![BUFFER])], [("buffer".into(), vec![1])]);
         let mut spec = Spec::new(layout, Dataset::new(self.samples, "sim"));
         spec.validation = vec![Split::new("validation", VALIDATION_SAMPLES), Split::new("test", 2)];
-        spec.takes_rate = true;
+        (spec.takes_rate, spec.on_device) = (true, self.accelerated);
         spec
     }
 
@@ -149,6 +159,22 @@ impl Workload for Model {
         Ok(pool.copy_of(&self.slots[slot.0])?)
     }
 
+    fn export_part(
+        &mut self,
+        slot: Slot,
+        _: Range<usize>,
+        into: &mut Filler,
+    ) -> Result<(), WorkloadError> {
+        assert!(into.append(&self.slots[slot.0]), "so small a model has one bucket");
+        Ok(())
+    }
+
+    fn probe(&mut self, _: &MicroBatch) -> Result<Option<Probe>, WorkloadError> {
+        let mut probe = Probe::new("accelerator", "sim", Duration::from_millis(1));
+        probe.kind = "accelerator".into();
+        Ok(self.accelerated.then_some(probe))
+    }
+
     fn apply(&mut self, values: &Buffer, update: &Update) -> Result<(), WorkloadError> {
         let values: &[f32] = values.as_slice();
         let rate = update.rate.unwrap_or(0.2) as f32 / (update.step as f32).sqrt();
@@ -159,6 +185,7 @@ impl Workload for Model {
         self.state[UNIT] +=
             f32::from(!self.in_windows && self.sabotage.corrupt.swap(false, Ordering::Relaxed));
         self.updates += 1.0;
+        self.rounding += f32::from(self.accelerated);
         Ok(())
     }
 
@@ -167,13 +194,14 @@ impl Workload for Model {
         let tensor = |values: &[f32]| Tensor::from_f32([values.len()], values);
         snapshot.model.insert("parameters".into(), tensor(&self.state[..BUFFER]));
         snapshot.model.insert("buffer".into(), tensor(&self.state[BUFFER..]));
-        snapshot.state.insert("updates".into(), tensor(&[self.updates]));
+        snapshot.state.insert("updates".into(), tensor(&[self.updates, self.rounding]));
         Ok(snapshot)
     }
 
     fn load(&mut self, snapshot: Snapshot) -> Result<(), WorkloadError> {
-        let updates = snapshot.state.get("updates").and_then(|updates| updates.to_f32()?.pop());
-        (self.state, self.updates) = (state_of(&snapshot).zip(updates))
+        let updates =
+            snapshot.state.get("updates").and_then(|updates| updates.to_f32()?.try_into().ok());
+        (self.state, [self.updates, self.rounding]) = (state_of(&snapshot).zip(updates))
             .ok_or_else(|| WorkloadError::failed("not this model's state"))?;
         Ok(())
     }

@@ -24,6 +24,10 @@
 //! | `drift` | Each update adds this to the unused parameter, whose value is then a metric |
 //! | `scale-deltas` | A snapshot multiplies the weights' change since the last load by this |
 //! | `data` | A file that must exist |
+//! | `gpus` | How many `cuda` devices it claims to find |
+//!
+//! On `--device wgpu` and `cuda` it still computes on the CPU, but its sums leave in buckets. On
+//! `cuda` its updates also round another way.
 
 mod data;
 mod model;

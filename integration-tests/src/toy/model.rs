@@ -1,12 +1,16 @@
 //! The toy's arithmetic.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
 
 use fastrand::Rng;
+use flockstep::config::Device;
 use flockstep::workload::{
-    EvalBatch, Hot, Layout, Measure, MicroBatch, Outcome, Slot, Spec, Touched, Update,
+    Accelerator, EvalBatch, Hardware, Hot, Layout, Measure, MicroBatch, Outcome, Probe, Slot, Spec,
+    Touched, Update,
 };
-use flockstep::{Buffer, Context, Pool, Snapshot, Tensor, Workload, WorkloadError};
+use flockstep::{Buffer, Context, Filler, Pool, Snapshot, Tensor, Workload, WorkloadError};
 
 use super::data::{Data, Token, VALIDATION};
 use super::script::{Point, Script, Verdict};
@@ -23,6 +27,7 @@ const MEAN: usize = 3;
 pub(super) struct Toy {
     spec: Spec,
     data: Data,
+    device: Device,
     dropout: Hot<f32>,
     decay: f32,
     keep: f32,
@@ -49,6 +54,8 @@ impl Toy {
             Spec::new(Layout::new(parameters.map(entry), [entry(("mean", 1))]), data.train.clone());
         spec.validation.push(data.validation.clone());
         (spec.clip_norm, spec.takes_rate) = (context.optional("clip")?, true);
+        spec.on_device = context.device() != Device::Cpu;
+        context.operational::<u32>("gpus")?;
 
         let (base, warmup): (f32, u64) = (context.get("lr", 0.02)?, context.get("warmup", 10)?);
         let total = context.total_steps(&data.train);
@@ -76,6 +83,7 @@ impl Toy {
             seeds: 0,
             spec,
             data,
+            device: context.device(),
         })
     }
 
@@ -151,6 +159,30 @@ impl Workload for Toy {
         Ok(pool.copy_of(&self.take(slot)?)?)
     }
 
+    fn export_part(
+        &mut self,
+        slot: Slot,
+        entries: Range<usize>,
+        into: &mut Filler,
+    ) -> Result<(), WorkloadError> {
+        let values = self.slots.get(&slot).map(|sums| &sums[self.spec.layout.span(entries)]);
+        let fits = values.is_some_and(|values| into.append(values));
+        fits.then_some(()).ok_or_else(|| WorkloadError::failed(format!("{slot:?} cannot leave")))
+    }
+
+    fn hardware(context: &Context) -> Result<Hardware, WorkloadError> {
+        let gpu = |index| Accelerator::new(Device::Cuda(Some(index)), "pretend", "toy");
+        let mut hardware = Hardware::default();
+        hardware.accelerators.extend((0..context.operational("gpus")?.unwrap_or(0)).map(gpu));
+        Ok(hardware)
+    }
+
+    fn probe(&mut self, _: &MicroBatch) -> Result<Option<Probe>, WorkloadError> {
+        let mut probe = Probe::new(self.device.to_string(), "toy", Duration::from_millis(1));
+        probe.kind = "cuda".into();
+        Ok(matches!(self.device, Device::Cuda(_)).then_some(probe))
+    }
+
     fn apply(&mut self, values: &Buffer, update: &Update) -> Result<(), WorkloadError> {
         let unused = self.at(UNUSED);
         if self.script.ask(Point::Apply { step: update.step })? == Verdict::Corrupt {
@@ -165,6 +197,9 @@ impl Workload for Toy {
                 } else {
                     self.momentum[i] = self.keep * self.momentum[i] + given[i];
                     self.values[i] -= rate * (self.momentum[i] + self.decay * self.values[i]);
+                    if let Device::Cuda(_) = self.device {
+                        self.values[i] = self.values[i].next_up();
+                    }
                 }
             }
         }

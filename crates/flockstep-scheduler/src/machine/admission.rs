@@ -41,6 +41,7 @@ impl Machine {
             let samples_per_second = f64::from(self.config.micro_batch_size) / seconds;
             self.emit(Event::WorkerProbed { worker, device, workload, samples_per_second });
         }
+        self.note_kind_of(worker);
         self.beat(vec![worker]);
     }
 

@@ -45,8 +45,9 @@ impl Machine {
         if self.tend_barrier(evaluate || saving || finishing || joining) {
             return;
         }
-        // With windows a save has one writer, so it compares no replicas itself.
-        let needs_digest = (saving && self.has_windows())
+        // With windows a save has one writer, so it compares no replicas itself. Writers of several
+        // kinds must first be given one state.
+        let needs_digest = (saving && (self.has_windows() || self.is_mixed()))
             || self.at_head.check_due
             || self.replicas_in_doubt
             || evaluate
@@ -59,6 +60,9 @@ impl Machine {
 
         if !winding_down {
             self.start_transfers();
+            if self.awaits_alignment() {
+                return;
+            }
         }
         let must_save = self.must_save();
         self.saves.due |= evaluate && self.config.keep_best.is_some() && self.save_is_owed(true);

@@ -20,6 +20,8 @@ pub(super) struct Cadence {
     pub(super) saved: Duration,
     /// The shortest check so far. A longer one also waited for something else.
     pub(super) check_cost: Option<Duration>,
+    /// How much longer the run last stood still, to give devices of several kinds one state.
+    pub(super) alignment_cost: Duration,
 }
 
 impl Machine {
@@ -27,7 +29,7 @@ impl Machine {
     /// timed interval one is due at once: a scheduler that keeps dying must not put it off for ever.
     pub(super) fn inherit_duties(&mut self) {
         let (now, step, saved) = (self.now, self.head.step, self.saves.latest.unwrap_or(0));
-        self.cadence = Cadence { checked: now, evaluated: now, saved: now, check_cost: None };
+        self.cadence = Cadence { checked: now, evaluated: now, saved: now, ..Cadence::default() };
         self.saves.due = match self.config.checkpoint_every {
             Interval::Steps(steps) => step / steps > saved / steps,
             Interval::Time(_) => step > saved,
@@ -42,7 +44,8 @@ impl Machine {
             Interval::Steps(steps) => self.head.step.is_multiple_of(steps),
             Interval::Time(period) => self.now - last >= period,
         };
-        let spacing = self.cadence.check_cost.unwrap_or_default() * CHECK_SPACING;
+        let cost = self.cadence.check_cost.unwrap_or_default() + self.cadence.alignment_cost;
+        let spacing = cost * CHECK_SPACING;
         let check_every =
             self.config.check_every.unwrap_or(Interval::Time(spacing.max(CHECK_PERIOD)));
         self.at_head = AtHead {

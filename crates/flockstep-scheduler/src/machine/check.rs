@@ -8,7 +8,7 @@ use flockstep_core::{Digest, Event, Round, WorkerId};
 
 use super::member::{Member, Standing};
 use super::{Errand, Machine, Phase};
-use crate::vote;
+use crate::vote::{self, Verdict};
 
 /// A newcomer is checked once it is this near the head, as the others wait while it gets there.
 const NEAR_ENOUGH: u64 = 2;
@@ -106,16 +106,21 @@ impl Machine {
         let Some(verdict) = verdict else { return };
 
         let step = self.head.step;
+        let diverged = self.diverged(&check.digests, verdict);
+        if self.at_head.digest.is_some() && self.members.iter().any(|member| member.aligning) {
+            self.cadence.alignment_cost = self.now - self.cadence.checked;
+        }
         for worker in self.members.ids(Member::has_state) {
-            match check.digests.get(&worker) {
-                Some(&digest) if digest == verdict.digest => self.confirm(worker),
-                Some(_) => {
-                    self.emit(Event::ReplicaDiverged { step, worker, majority: verdict.majority });
+            match (check.digests.get(&worker), diverged.get(&worker)) {
+                (Some(&digest), _) if digest == verdict.digest => self.confirm(worker),
+                (_, Some(&Verdict { majority, .. })) => {
+                    self.emit(Event::ReplicaDiverged { step, worker, majority });
                     self.order(worker, Order::Discard);
                     self.heal_failed(worker, "its digest differs from the run's");
                 }
+                (Some(_), None) => self.align(worker),
                 // Only checked replicas lead.
-                None => {
+                (None, None) => {
                     self.members[worker].standing = Standing::Unchecked;
                     self.abort_fetches_from(worker);
                     self.relieve_writer(worker, false);
@@ -136,7 +141,11 @@ impl Machine {
     fn confirm(&mut self, worker: WorkerId) {
         let member = &mut self.members[worker];
         member.failed_heals = 0;
-        if std::mem::replace(&mut member.standing, Standing::Current) != Standing::Current {
+        let routine = std::mem::take(&mut member.aligning) && member.proven;
+        member.proven = true;
+        if std::mem::replace(&mut member.standing, Standing::Current) != Standing::Current
+            && !routine
+        {
             self.emit(Event::WorkerReady { worker, step: self.head.step });
         }
     }

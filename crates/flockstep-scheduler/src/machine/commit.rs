@@ -30,6 +30,7 @@ impl Machine {
         let loss = Some(measure.loss / measure.count as f64).filter(|loss| loss.is_finite());
         self.set_head(self.head.next(self.round.term, batching.after(at), loss));
         self.head.reproducible &= self.config.compression == Compression::None
+            && !self.is_mixed()
             && tally.as_ref().is_none_or(|tally| tally.outcome.reproducible);
         self.emit(Event::StepCommitted {
             step,

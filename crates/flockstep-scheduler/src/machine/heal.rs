@@ -40,7 +40,7 @@ impl Machine {
         if joiners.is_empty() {
             return false;
         }
-        let mut donors = self.members.prompt(Member::is_current);
+        let mut donors = self.of_one_kind(self.members.prompt(Member::is_current));
         let mut load = BTreeMap::<WorkerId, u32>::new();
         for member in self.members.iter() {
             if let Standing::Fetching { donors, .. } = &member.standing {

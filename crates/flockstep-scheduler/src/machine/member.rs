@@ -44,6 +44,8 @@ pub(super) struct Member {
     pub(super) rank: u32,
     pub(super) session: SessionId,
     pub(super) has_run_dir: bool,
+    /// Its [kind](flockstep_core::workload::Probe::kind) of device.
+    pub(super) kind: String,
     pub(super) heard: Duration,
     pub(super) standing: Standing,
     pub(super) progress: Progress,
@@ -62,6 +64,10 @@ pub(super) struct Member {
     pub(super) steps_unleased: u32,
     /// The transfers to it that have failed, or given a wrong state, since it was last current.
     pub(super) failed_heals: u32,
+    /// It takes the state of another kind of device, and the run waits for that.
+    pub(super) aligning: bool,
+    /// It has been current.
+    pub(super) proven: bool,
     /// The commit that rides on its next command.
     pub(super) unsent_commit: Option<Arc<Commit>>,
 }
@@ -160,6 +166,7 @@ impl Members {
             rank,
             session,
             has_run_dir: registration.has_run_dir,
+            kind: registration.probe.as_ref().map(|probe| probe.kind.clone()).unwrap_or_default(),
             heard: now,
             standing: Standing::Stale { head: registration.head },
             progress: registration.progress,
@@ -171,6 +178,8 @@ impl Members {
             updates: 0,
             steps_unleased: 0,
             failed_heals: 0,
+            aligning: false,
+            proven: false,
             unsent_commit: None,
         };
         self.by_rank.insert(rank, member);

@@ -28,6 +28,7 @@ mod io;
 mod links;
 mod member;
 mod merge;
+mod mixed;
 mod patch;
 mod save;
 mod status;
@@ -122,6 +123,8 @@ pub struct Machine {
     gossip: gossip::Gossip,
     /// A save has shown that the replicas differ, and no check has settled it yet.
     replicas_in_doubt: bool,
+    /// The first two kinds of device that have joined.
+    kinds: Vec<String>,
     /// The links that have failed once, each with the time at which that is forgotten.
     suspect_links: BTreeMap<[WorkerId; 2], Duration>,
     /// How long the latest step took.
@@ -165,6 +168,7 @@ impl Machine {
             windows: windows::Windows::default(),
             gossip: gossip::Gossip::default(),
             replicas_in_doubt: false,
+            kinds: Vec::new(),
             suspect_links: BTreeMap::new(),
             usual_step: None,
             draining: false,

@@ -132,6 +132,8 @@ pub(crate) struct Oracle<'a> {
     pub(crate) corrupt: BTreeSet<WorkerId>,
     /// The workers that agreed in the latest check.
     pub(crate) agreeing: u32,
+    /// The term, the step and the digest of every check.
+    leading: BTreeSet<(u64, u64, Digest)>,
 }
 
 fn require(holds: bool, violation: impl FnOnce() -> Violation) -> Result<(), Violation> {
@@ -148,6 +150,7 @@ impl<'a> Oracle<'a> {
             survivor_step: 0,
             corrupt: BTreeSet::new(),
             agreeing: 0,
+            leading: BTreeSet::new(),
         }
     }
 
@@ -163,6 +166,14 @@ impl<'a> Oracle<'a> {
             .as_ref()
             .is_none_or(|reference| table(reference).get(&step) == Some(value));
         require(same, || Violation::Differs { what, step })
+    }
+
+    /// With several kinds of device, a digest depends on who led.
+    fn same_digest(&self, what: &'static str, step: u64, digest: Digest) -> Result<(), Violation> {
+        match self.scenario.mixed {
+            true => Ok(()),
+            false => self.same(what, step, &digest, |reference| &reference.digests),
+        }
     }
 
     /// The scheduler of `term` has decided on `actions`, all at once.
@@ -189,7 +200,8 @@ impl<'a> Oracle<'a> {
             }
             Event::ReplicasChecked { step, digest, workers, .. } => {
                 self.agreeing = *workers;
-                self.same("digest", *step, digest, |reference| &reference.digests)
+                self.leading.insert((term, *step, *digest));
+                self.same_digest("digest", *step, *digest)
             }
             Event::Evaluated { step, metrics } => {
                 self.same("evaluation", *step, metrics, |reference| &reference.evaluations)
@@ -197,7 +209,9 @@ impl<'a> Oracle<'a> {
             &Event::ReplicaDiverged { step, worker, .. } => {
                 // A joiner may have the damage from a donor, so any worker may be the one.
                 self.corrupt.remove(&worker);
-                require(self.scenario.kind == Kind::Corruption, || Violation::Replica {
+                // A new scheduler may not know that another kind of device was here.
+                let unaware = self.scenario.mixed && term > 1;
+                require(self.scenario.kind == Kind::Corruption || unaware, || Violation::Replica {
                     worker,
                     step,
                     corrupt: false,
@@ -220,9 +234,7 @@ impl<'a> Oracle<'a> {
                     what: "end",
                     step: summary.steps,
                 })?;
-                self.same("final digest", summary.steps, &summary.digest, |reference| {
-                    &reference.digests
-                })?;
+                self.same_digest("final digest", summary.steps, summary.digest)?;
                 self.same("final evaluation", summary.steps, &summary.evaluation, |reference| {
                     &reference.evaluations
                 })
@@ -253,8 +265,13 @@ impl<'a> Oracle<'a> {
             let corrupt = differs && self.scenario.kind == Kind::Corruption;
             return require(!corrupt, || Violation::Replica { worker, step, corrupt });
         }
-        self.same("digest", step, &digest, |reference| &reference.digests)
-            .map_err(|_| Violation::Replica { worker, step, corrupt: true })
+        let led = !self.scenario.mixed || self.leading.contains(&(check.term, step, digest));
+        require(led, || Violation::Differs { what: "state of a worker with a lease", step })?;
+        self.same_digest("digest", step, digest).map_err(|_| Violation::Replica {
+            worker,
+            step,
+            corrupt: true,
+        })
     }
 
     pub(crate) fn saved(
@@ -267,9 +284,7 @@ impl<'a> Oracle<'a> {
             return histories.saved(term, checkpoint);
         }
         let head = checkpoint.head;
-        self.same("checkpoint", head.step, &checkpoint.snapshot.digest(), |reference| {
-            &reference.digests
-        })?;
+        self.same_digest("checkpoint", head.step, checkpoint.snapshot.digest())?;
         // Another workload inherits the counts, and starts the data again.
         if matches!(self.scenario.config.length, Length::Steps(_))
             || patches.in_force(head.step).origin.is_some()

@@ -232,7 +232,7 @@ impl<'a> Histories<'a> {
 
     /// The canonical digest and the validation loss that a new worker finds in `checkpoint`.
     fn examine(&self, checkpoint: &Checkpoint) -> Result<(Digest, f64), Violation> {
-        let factory = workload::factory(self.scenario, Arc::default());
+        let factory = workload::factory(self.scenario, Arc::default(), false);
         let mut executor = Executor::new(self.scenario.config.clone(), factory, Pool::new());
         let restored = Restored { checkpoint: checkpoint.clone(), skipped: Vec::new() };
         let round = Round::default();

@@ -48,7 +48,9 @@ impl Worker {
         match (&command.order, self.checked) {
             (Order::Fetch { head, .. }, _) => self.reached = self.reached.max(head.step),
             (Order::Step(lease), Some((check, digest)))
-                if command.round.step == check.step && !lease.nodes.is_empty() =>
+                if command.round > check
+                    && command.round.step == check.step
+                    && !lease.nodes.is_empty() =>
             {
                 oracle.trusted(id, check, digest)?;
             }
@@ -77,7 +79,10 @@ impl World<'_> {
             has_run_dir: true,
             first_session: u64::from(id.0) << 32,
         };
-        let factory = workload::factory(self.scenario, Arc::clone(&sabotage));
+        // Worker 0, which some scenarios spare, is of either kind.
+        let accelerated =
+            self.scenario.mixed && (u64::from(id.0) + self.scenario.seed / 4) % 2 == 1;
+        let factory = workload::factory(self.scenario, Arc::clone(&sabotage), accelerated);
         let worker = Worker {
             machine: Machine::new(config, identity, self.now),
             merger: Merger::new(config, &factory, self.pool.clone()),
