@@ -23,6 +23,9 @@ pub(crate) fn run() -> Result<()> {
         ];
         shell::run(cargo().args(clippy).env("CARGO_TARGET_DIR", shell::target_dir()))?;
     }
+    // With this variable, CUDA's build scripts download nothing and need no toolkit.
+    let mut gpus = shell::cargo_for_burn("clippy", &["wgpu", "cuda"]);
+    shell::run(gpus.args(["--all-targets", "--", "-D", "warnings"]).env("DOCS_RS", "1"))?;
     shell::run(
         cargo()
             .args(["doc", "--locked", "--workspace", "--no-deps"])

@@ -6,8 +6,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-/// The packages that need Burn. They are built together and only in release, so that Burn is
-/// compiled once.
+/// The packages that need Burn. They are built together, and for the CPU only in release, so that
+/// Burn is compiled once.
 pub(crate) const BURN_PACKAGES: [&str; 3] = ["flockstep-burn", "digits", "gpt"];
 
 /// The workspace's root.
@@ -44,6 +44,17 @@ pub(crate) fn build_release(packages: &[&str]) -> Result<PathBuf> {
         .args(["build", "--release"])
         .args(packages.iter().flat_map(|package| ["-p", package])))?;
     Ok(target_dir().join("release"))
+}
+
+/// Cargo's `subcommand` for the packages that need Burn, with the GPU `backends` compiled in.
+pub(crate) fn cargo_for_burn(subcommand: &str, backends: &[&str]) -> Command {
+    let mut command = cargo();
+    command.args([subcommand, "--locked"]);
+    for package in BURN_PACKAGES {
+        command.args(["-p", package]);
+        command.args(backends.iter().map(|backend| format!("--features={package}/{backend}")));
+    }
+    command
 }
 
 /// Runs `command` to a successful end.

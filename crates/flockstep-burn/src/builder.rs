@@ -1,20 +1,24 @@
 //! Puts a workload together from what a Burn user already has.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use burn::module::{Module, ParamGroup};
 use burn::optim::ModuleOptimizer;
 use burn::tensor::Device;
 use flockstep_core::WorkloadError;
+use flockstep_core::job::JobBatch;
 use flockstep_core::workload::{Spec, Split};
 
 use crate::error::SetupError;
 use crate::rates::Rates;
+use crate::replica::Replica;
 use crate::{BurnWorkload, Dataset, Loss, Model};
 
 type Batcher<I, B> = Box<dyn Fn(Vec<I>, &Device) -> B>;
 type Criterion<M, B> = Box<dyn Fn(&M, B) -> Result<Loss, WorkloadError>>;
 type Finish<M> = Box<dyn Fn(&M, &Path) -> Result<Option<String>, WorkloadError>>;
+type Task<M> = Box<dyn Fn(&M, &JobBatch, &Device) -> Result<Vec<Vec<u8>>, WorkloadError>>;
 
 /// The user's data and functions.
 pub(crate) struct Recipe<M, I, B> {
@@ -26,6 +30,7 @@ pub(crate) struct Recipe<M, I, B> {
     pub(crate) eval_loss: Option<Criterion<M, B>>,
     pub(crate) rates: Rates,
     pub(crate) finish: Option<Finish<M>>,
+    pub(crate) tasks: BTreeMap<String, Task<M>>,
 }
 
 /// Builds the workload of a module `M`, whose samples `I` are made into batches `B`.
@@ -58,6 +63,7 @@ impl<M: Module, I, B> Builder<M, I, B> {
             eval_loss: None,
             rates: Rates::default(),
             finish: None,
+            tasks: BTreeMap::new(),
         };
         Self { model, recipe, optimizer: None, clip_norm: None }
     }
@@ -121,6 +127,17 @@ impl<M: Module, I, B> Builder<M, I, B> {
         self
     }
 
+    /// Lets [jobs](flockstep_core::job) that name the task `name` run `work(model, batch, device)`,
+    /// with the model in evaluation mode. It returns an output for each of the batch's items.
+    pub fn task(
+        mut self,
+        name: impl Into<String>,
+        work: impl Fn(&M, &JobBatch, &Device) -> Result<Vec<Vec<u8>>, WorkloadError> + 'static,
+    ) -> Self {
+        self.recipe.tasks.insert(name.into(), Box::new(work));
+        self
+    }
+
     /// Checks the description, and makes the workload.
     pub fn build(self) -> Result<BurnWorkload<M, I, B>, WorkloadError> {
         let Self { model, recipe, optimizer, clip_norm } = self;
@@ -129,6 +146,7 @@ impl<M: Module, I, B> Builder<M, I, B> {
 
         let mut spec = Spec::new(model.inventory.layout(), recipe.train.spec.clone());
         (spec.clip_norm, spec.takes_rate) = (clip_norm, true);
+        spec.on_device = model.backend.is_gpu();
         spec.frozen = model.frozen_digest();
         for (name, data) in &recipe.validation {
             let bad =
@@ -142,6 +160,6 @@ impl<M: Module, I, B> Builder<M, I, B> {
                 Some(len) => spec.validation.push(Split::new(name, len)),
             }
         }
-        Ok(BurnWorkload::new(spec, model, optimizer, recipe))
+        Ok(BurnWorkload::new(Replica::new(spec, model, optimizer, recipe)))
     }
 }

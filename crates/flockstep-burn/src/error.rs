@@ -8,10 +8,10 @@ use crate::ConversionError;
 /// A workload cannot be built as it was described. Trying again will not help.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum SetupError {
-    #[error(
-        "--device {0}: this build of flockstep-burn has only the CPU backend; use --device cpu"
-    )]
-    NoBackend(config::Device),
+    #[error("--device {wanted}: {cause}")]
+    NoDevice { wanted: config::Device, cause: String },
+    #[error("--device {wanted} cannot be opened: {cause}")]
+    Unopened { wanted: config::Device, cause: String },
     #[error(
         "--threads is {wanted}, but this thread already belongs to a Rayon pool of {found}: \
          build the workload on a thread of its own"
@@ -39,6 +39,8 @@ pub(crate) enum SetupError {
         "{0} is on a device without autodiff: build the model on the device that Model::init passes"
     )]
     NoAutodiff(String),
+    #[error("the function given to Model::init builds other tensors on a GPU than on the CPU")]
+    Unlike,
     #[error("the workload has no optimizer: call Builder::optimizer")]
     NoOptimizer,
     #[error("{what} is {value}, but must be finite and at least 0")]
@@ -47,6 +49,8 @@ pub(crate) enum SetupError {
     EmptyGroup(String),
     #[error("the validation set {name:?} {problem}")]
     BadValidation { name: String, problem: &'static str },
+    #[error("the workload has no task {name:?}; Builder::task has given it {known:?}")]
+    NoTask { name: String, known: Vec<String> },
     #[error("sample {index} cannot be hashed: {cause}; give the identity to Dataset::from_fn")]
     Unhashable { index: usize, cause: serde_json::Error },
 }
@@ -66,6 +70,10 @@ pub(crate) enum RunError {
     NoSplit(usize),
     #[error("gradient slot {0} is empty")]
     EmptySlot(usize),
+    #[error("cannot read from the device: {0}")]
+    Device(String),
+    #[error("a bucket does not fit its buffer")]
+    BucketSize,
     #[error("the update has {found} values, but the model has {expected}")]
     UpdateSize { found: usize, expected: usize },
     #[error("the update's integer buffers are not this model's")]

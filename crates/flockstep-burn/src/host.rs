@@ -62,9 +62,9 @@ pub fn to_buffer<const D: usize, K: Basic>(
     tensor: Tensor<D, K>,
     pool: &Pool,
 ) -> Result<(Buffer, HostType), ConversionError> {
-    let dtype = host_type(tensor.dtype())?;
-    let data =
-        tensor.try_into_data().map_err(|error| ConversionError::Device(error.to_string()))?;
+    let data = tensor.try_into_data().map_err(|error| ConversionError::Device(error.to_string()));
+    let data = portable(data?);
+    let dtype = host_type(data.dtype())?;
     Ok((pool.copy_of(data.as_bytes())?, dtype))
 }
 
@@ -85,7 +85,15 @@ pub fn from_buffer<const D: usize, K: Basic>(
     if !fits {
         return Err(ConversionError::Kind { kind, dtype });
     }
+    if element.is_bool() {
+        return Ok(Tensor::from_data(data, device));
+    }
     Ok(Tensor::from_data(data, (device, element)))
+}
+
+/// `data` as the CPU backend would have it. A GPU keeps booleans in wider types.
+pub(crate) fn portable(data: TensorData) -> TensorData {
+    if data.dtype().is_bool() { data.convert_dtype(DType::Bool(BoolStore::Native)) } else { data }
 }
 
 /// `data` as a snapshot holds it.

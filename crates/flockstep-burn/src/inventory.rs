@@ -77,9 +77,9 @@ impl Inventory {
         let mut roles = roles(module).into_iter();
         let (mut sites, mut lossy) = (Vec::new(), None);
         walk::visit(module, |path, site| {
-            let (id, dtype, shape) = (site.id(), site.dtype(), site.shape());
             let role = roles.next().unwrap_or(Role::Frozen);
             let (data, saved) = (site.data(), site.saved());
+            let (id, dtype, shape) = (site.id(), data.dtype(), site.shape());
             let saved_shape = saved.shape().to_vec();
             if role != Role::Frozen
                 && (saved.dtype() != dtype || site.loaded(saved).as_bytes() != data.as_bytes())
@@ -119,6 +119,13 @@ impl Inventory {
         items.sort_by_key(|item| item.role);
         let index = items.iter().enumerate().map(|(index, item)| (item.id, index)).collect();
         Ok(Self { items, index })
+    }
+
+    /// Checks that another build of the module, the `first`, had the same tensors.
+    pub(crate) fn check_like(&self, first: &Self) -> Result<(), SetupError> {
+        let key = |item: &Item| (item.path.clone(), item.role, item.shape.clone());
+        let alike = self.items.iter().map(key).eq(first.items.iter().map(key));
+        alike.then_some(()).ok_or(SetupError::Unlike)
     }
 
     pub(crate) fn items(&self) -> &[Item] {

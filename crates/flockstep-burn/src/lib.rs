@@ -29,6 +29,8 @@
 //!
 //! A [`data::Pipeline`] may stand wherever a [`Dataset`] does, to train on files of any size.
 //!
+//! The features `wgpu` and `cuda` add the GPU backends that `--device` chooses among.
+//!
 //! Burn's derive macros name the path `burn`, so a module that uses them needs
 //! `use flockstep_burn::burn;`, and no dependency on Burn.
 
@@ -36,6 +38,7 @@ mod backend;
 mod builder;
 mod dataset;
 mod error;
+mod fused;
 mod host;
 mod integers;
 mod inventory;
@@ -43,6 +46,7 @@ mod loss;
 mod model;
 mod optimizer_state;
 mod rates;
+mod replica;
 mod schedule;
 mod slots;
 mod walk;
@@ -52,6 +56,7 @@ pub use builder::Builder;
 pub use burn;
 pub use dataset::Dataset;
 pub use flockstep_data as data;
+pub use fused::{Fuse, FusedAdamW, FusedSgd};
 pub use host::{ConversionError, from_buffer, to_buffer};
 pub use loss::Loss;
 pub use model::Model;

@@ -5,13 +5,16 @@
 //!
 //! 1. An entry with no tensor stands for zeros, bit for bit: adding it turns -0.0 into 0.0, as it
 //!    does on a worker that adds the exported values.
+//! 2. Between a GPU and its host, entries travel joined, one transfer for each bucket.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Device, Tensor};
 use flockstep_core::workload::{Layout, Slot};
-use flockstep_core::{Buffer, Pool, WorkloadError};
+use flockstep_core::{Buffer, Filler, Pool, WorkloadError};
 
+use crate::backend::Backend;
 use crate::error::RunError;
 
 /// A flat `f32` tensor, or none, for each entry of the layout.
@@ -58,7 +61,56 @@ impl Slots {
         Ok(buffer)
     }
 
+    pub(crate) fn export_part(
+        &mut self,
+        slot: Slot,
+        part: Range<usize>,
+        (layout, device): (&Layout, &Device),
+        into: &mut Filler,
+    ) -> Result<(), WorkloadError> {
+        let tensors = self.0.get_mut(&slot).ok_or(RunError::EmptySlot(slot.0))?;
+        let entries = layout.entries().iter().zip(tensors).take(part.end).skip(part.start);
+        let entries = entries.filter(|(entry, _)| !entry.range.is_empty());
+        let tensors = Vec::from_iter(entries.map(|(entry, tensor)| {
+            tensor
+                .take()
+                .unwrap_or_else(|| Tensor::zeros([entry.range.len()], (device, DType::F32)))
+        }));
+        if tensors.is_empty() {
+            return Ok(());
+        }
+        let data =
+            Tensor::cat(tensors, 0).try_into_data_as::<f32>().map_err(WorkloadError::failed)?;
+        Ok(into.append(data.as_bytes()).then_some(()).ok_or(RunError::BucketSize)?)
+    }
+
     fn take(&mut self, slot: Slot) -> Result<Entries, RunError> {
         self.0.remove(&slot).ok_or(RunError::EmptySlot(slot.0))
     }
+}
+
+/// The `wanted` entries of `values` on `backend`'s device.
+pub(crate) fn import(
+    values: &[f32],
+    layout: &Layout,
+    backend: &Backend,
+    wanted: impl Fn(usize) -> bool,
+) -> Entries {
+    let upload =
+        |span: Range<usize>| Tensor::<1>::from_data(&values[span], (&backend.plain, DType::F32));
+    let mut tensors = Vec::new();
+    for bucket in layout.buckets() {
+        let (span, mut joined) = (layout.span(bucket.clone()), None);
+        tensors.extend(bucket.map(|index| {
+            let own = layout.entries()[index].range.clone();
+            wanted(index).then(|| match backend.is_gpu() && !own.is_empty() {
+                true => {
+                    let joined = joined.get_or_insert_with(|| upload(span.clone()));
+                    joined.clone().narrow(0, own.start - span.start, own.len())
+                }
+                false => upload(own),
+            })
+        }));
+    }
+    tensors
 }

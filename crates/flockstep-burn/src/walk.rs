@@ -8,8 +8,10 @@ use std::collections::HashMap;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId, Parameter};
 use burn::optim::GradientsParams;
-use burn::tensor::kind::Basic;
-use burn::tensor::{Bool, DType, Gradients, Int, Tensor, TensorData};
+use burn::tensor::kind::{self, Basic};
+use burn::tensor::{Bool, DType, Gradients, Int, Tensor, TensorData, Transaction};
+
+use crate::host::portable;
 
 /// One of a module's tensors.
 pub(crate) trait Site {
@@ -25,6 +27,8 @@ pub(crate) trait Site {
     fn has_autodiff(&self) -> bool;
     /// A copy of the elements.
     fn data(&self) -> TensorData;
+    /// Adds the elements to those that `transaction` will read.
+    fn enlist(&self, transaction: Transaction) -> Transaction;
     /// A copy of the elements as Burn would save them, which for some layouts is transposed.
     fn saved(&self) -> TensorData;
     /// The elements that it would have after Burn had loaded `saved`, which has its saved shape.
@@ -36,7 +40,7 @@ pub(crate) trait Site {
 }
 
 /// What only tensors of floats can do.
-trait Kind: Basic + Sized + 'static {
+trait Kind: Basic + kind::Transaction + Sized + 'static {
     fn plain<const D: usize>(tensor: Tensor<D, Self>) -> Tensor<D, Self> {
         tensor
     }
@@ -85,17 +89,21 @@ where
     }
 
     fn data(&self) -> TensorData {
-        self.base().into_data()
+        portable(self.base().into_data())
+    }
+
+    fn enlist(&self, transaction: Transaction) -> Transaction {
+        transaction.register(self.base())
     }
 
     fn saved(&self) -> TensorData {
-        K::plain(self.transform_for_save().base()).into_data()
+        portable(K::plain(self.transform_for_save().base()).into_data())
     }
 
     fn loaded(&self, saved: TensorData) -> TensorData {
-        let dtype = saved.dtype();
+        let dtype = if saved.dtype().is_bool() { self.dtype() } else { saved.dtype() };
         let saved = Tensor::from_data(saved, (&self.base().device(), dtype));
-        self.clone().transform_for_load(saved, self.id).base().into_data()
+        portable(self.clone().transform_for_load(saved, self.id).base().into_data())
     }
 
     fn take_gradient(&self, gradients: &mut Gradients) -> Option<Tensor<1>> {
@@ -144,7 +152,8 @@ impl ModuleVisitor for Visitor<'_> {
 
 /// A tensor's new contents.
 pub(crate) struct Value {
-    pub(crate) data: TensorData,
+    /// With none it keeps its elements, and lays them out in row-major order.
+    pub(crate) data: Option<TensorData>,
     pub(crate) trainable: bool,
 }
 
@@ -172,10 +181,18 @@ impl Replacer<'_> {
             if let Some(first) = self.first.get(&id).and_then(|first| first.downcast_ref()) {
                 return Tensor::clone(first);
             }
-            let tensor = (self.new)(id).map_or(old.clone(), |Value { data, trainable }| {
-                let tensor = Tensor::from_data(data, (&old.device(), old.dtype()));
-                Parameter::set_require_grad(tensor, trainable)
-            });
+            let tensor = match (self.new)(id) {
+                None => old,
+                Some(Value { data, trainable }) => {
+                    let (device, dtype) = (old.device(), old.dtype());
+                    // The CPU backend copies nothing of a tensor that is in order and not shared.
+                    let data = data.unwrap_or_else(|| old.into_data());
+                    Parameter::set_require_grad(
+                        Tensor::from_data(data, (&device, dtype)),
+                        trainable,
+                    )
+                }
+            };
             self.first.insert(id, Box::new(tensor.clone()));
             tensor
         })

@@ -1,196 +1,128 @@
-//! The runtime's [`Workload`], for a Burn module.
-//!
-//! # Invariants
-//!
-//! 1. Whatever runs the user's forward pass then rewinds the model's buffers, even if it failed.
-//! 2. `apply` and `load` check their input before they change anything.
+//! The runtime's [`Workload`], for a Burn module. Every call that reaches the device is watched for
+//! the device's own failures.
 
+use std::ops::Range;
 use std::path::Path;
+use std::time::Duration;
 
 use burn::module::Module;
-use burn::optim::{GradientsParams, ModuleOptimizer};
-use burn::tensor::{Tensor, TensorData};
-use flockstep_core::workload::{EvalBatch, Measure, MicroBatch, Outcome, Slot, Spec, Update};
+use flockstep_core::job::JobBatch;
+use flockstep_core::workload::{
+    EvalBatch, Hardware, Measure, MicroBatch, Outcome, Probe, Slot, Spec, Update,
+};
 use flockstep_core::{
-    Buffer, Constants, Pool, Snapshot, Tensors, Workload, WorkloadError, derive_seed,
+    Buffer, Constants, Context, Filler, Pool, Snapshot, Tensors, Workload, WorkloadError,
 };
 
-use crate::builder::Recipe;
-use crate::error::RunError;
-use crate::inventory::Role;
-use crate::slots::{Entries, Slots};
-use crate::{Model, integers, optimizer_state};
+use crate::backend;
+use crate::replica::Replica;
 
 /// The micro-batches whose shards are fetched ahead.
 const LOOKAHEAD: usize = 8;
+/// A probe that takes less is run again, as the first run pays for filling caches.
+const QUICK: Duration = Duration::from_millis(200);
 
 /// One replica of a Burn module with its optimizer and its data, as a [`Builder`](crate::Builder)
 /// makes it.
-pub struct BurnWorkload<M, I, B> {
-    spec: Spec,
-    model: Model<M>,
-    optimizer: ModuleOptimizer,
-    recipe: Recipe<M, I, B>,
-    slots: Slots,
-}
+pub struct BurnWorkload<M, I, B>(Replica<M, I, B>);
 
 impl<M: Module, I, B> BurnWorkload<M, I, B> {
-    pub(crate) fn new(
-        spec: Spec,
-        model: Model<M>,
-        optimizer: ModuleOptimizer,
-        recipe: Recipe<M, I, B>,
-    ) -> Self {
-        Self { spec, model, optimizer, recipe, slots: Slots::default() }
+    pub(crate) fn new(replica: Replica<M, I, B>) -> Self {
+        Self(replica)
     }
 
-    /// Runs `batch` forward and backward, and puts the parameters' gradients in `entries`.
-    fn differentiate(
-        &self,
-        batch: &MicroBatch,
-        entries: &mut Entries,
-    ) -> Result<Measure, WorkloadError> {
-        let Self { model, recipe, .. } = self;
-        let loss = model.backend.seeded(batch.seed, || {
-            let items = recipe.train.items(&batch.samples)?;
-            (recipe.loss)(model, (recipe.batcher)(items, &model.backend.training))
-        })?;
-        let (measure, sum) = loss.summed(batch.samples.len())?;
-        // A loss that depends on no parameter touches none, which the runtime reports.
-        if let Some(sum) = sum.filter(Tensor::is_tracked) {
-            // Burn's backward pass draws no random numbers, so it need not wait for a turn.
-            let mut gradients = sum.backward();
-            model.inventory.visit(&**model, |index, item, site| {
-                if item.role == Role::Parameter {
-                    entries[index] = site.take_gradient(&mut gradients);
-                }
-            });
-        }
-        Ok(measure)
+    fn watch<T>(
+        &mut self,
+        work: impl FnOnce(&mut Replica<M, I, B>) -> Result<T, WorkloadError>,
+    ) -> Result<T, WorkloadError> {
+        self.0.model.backend.clone().watch(|| work(&mut self.0))
     }
 }
 
 impl<M: Module, I, B> Workload for BurnWorkload<M, I, B> {
     fn spec(&self) -> Spec {
-        self.spec.clone()
+        self.0.spec.clone()
     }
 
     fn compute(&mut self, batch: &MicroBatch, slot: Slot) -> Result<Outcome, WorkloadError> {
-        let mut entries = vec![None; self.spec.layout.entries().len()];
-        let measure = self.differentiate(batch, &mut entries);
-        let changed = self.model.rewind()?;
-
-        let touched = entries.iter().enumerate().filter(|(_, entry)| entry.is_some());
-        let mut outcome = Outcome::new(measure?, touched.map(|(index, _)| index).collect());
-        outcome.reproducible = self.model.backend.reproducible;
-        if outcome.measure.count > 0 {
-            let Model { inventory, backend, .. } = &self.model;
-            for (index, _) in inventory.with_role(Role::FloatBuffer) {
-                let value = changed.get(&index).inspect(|_| outcome.touched.insert(index));
-                let value = value.unwrap_or_else(|| self.model.buffer(index));
-                let flat = TensorData::new(value.iter::<f32>().collect(), [value.num_elements()]);
-                entries[index] = Some(Tensor::from_data(flat, &backend.plain));
-            }
-            outcome.integer_buffers = integers::encode(inventory, &changed);
-        }
-        self.slots.put(slot, entries);
-        Ok(outcome)
+        self.watch(|replica| replica.compute(batch, slot))
     }
 
     fn add(&mut self, into: Slot, from: Slot) -> Result<(), WorkloadError> {
-        Ok(self.slots.add(into, from)?)
+        self.watch(|replica| Ok(replica.slots.add(into, from)?))
     }
 
     fn export(&mut self, slot: Slot, pool: &Pool) -> Result<Buffer, WorkloadError> {
-        self.slots.export(slot, &self.spec.layout, pool)
+        self.watch(|replica| replica.slots.export(slot, &replica.spec.layout, pool))
+    }
+
+    fn export_part(
+        &mut self,
+        slot: Slot,
+        entries: Range<usize>,
+        into: &mut Filler,
+    ) -> Result<(), WorkloadError> {
+        self.watch(|Replica { slots, spec, model, .. }| {
+            slots.export_part(slot, entries, (&spec.layout, &model.backend.plain), into)
+        })
     }
 
     fn apply(&mut self, values: &Buffer, update: &Update) -> Result<(), WorkloadError> {
-        let (values, layout) = (values.as_slice::<f32>(), &self.spec.layout);
-        if values.len() != layout.elements() {
-            let (found, expected) = (values.len(), layout.elements());
-            return Err(RunError::UpdateSize { found, expected }.into());
-        }
-        let rates = self.recipe.rates.at(update.step, update.rate)?;
-        let mut buffers = integers::decode(&self.model.inventory, &update.integer_buffers)?;
-
-        let backend = self.model.backend.clone();
-        let mut gradients = GradientsParams::new();
-        self.model.inventory.visit(&*self.model, |index, item, site| {
-            let entry = layout.entries().get(index).filter(|_| update.touched.contains(index));
-            let Some(values) = entry.map(|entry| &values[entry.range.clone()]) else { return };
-            if item.role == Role::Parameter {
-                site.give_gradient(Tensor::from_data(values, &backend.plain), &mut gradients);
-            } else {
-                let data = TensorData::new(values.to_vec(), item.shape.clone());
-                buffers.insert(index, data.convert_dtype(item.dtype));
-            }
-        });
-        // Burn leaves a parameter with no gradient alone, and its state too.
-        backend.seeded(derive_seed(self.model.seed, "optimizer", &[update.step]), || {
-            self.model.optimize(|module| self.optimizer.step(rates, module, gradients));
-        });
-        self.model.commit(buffers);
-        Ok(())
+        self.watch(|replica| replica.apply(values, update))
     }
 
     fn snapshot(&mut self) -> Result<Snapshot, WorkloadError> {
-        let mut snapshot = optimizer_state::save(&self.optimizer, &self.model.inventory)?;
-        snapshot.model = self.model.save(false)?;
-        Ok(snapshot)
+        self.watch(Replica::snapshot)
     }
 
-    fn load(&mut self, mut snapshot: Snapshot) -> Result<(), WorkloadError> {
-        let values = self.model.parse(std::mem::take(&mut snapshot.model), false)?;
-        let inventory = &self.model.inventory;
-        self.optimizer = optimizer_state::load(self.optimizer.clone(), inventory, &snapshot)?;
-        self.model.commit(values);
-        Ok(())
+    fn load(&mut self, snapshot: Snapshot) -> Result<(), WorkloadError> {
+        self.watch(|replica| replica.load(snapshot))
     }
 
     fn evaluate(&mut self, batch: &EvalBatch) -> Result<Measure, WorkloadError> {
-        let Self { model, recipe, .. } = self;
-        let (_, data) = recipe.validation.get(batch.split).ok_or(RunError::NoSplit(batch.split))?;
-        let batcher = recipe.eval_batcher.as_ref().unwrap_or(&recipe.batcher);
-        let criterion = recipe.eval_loss.as_ref().unwrap_or(&recipe.loss);
-        let loss = model.backend.seeded(batch.seed, || {
-            criterion(&model.valid(), batcher(data.items(&batch.samples)?, &model.backend.plain))
-        });
-        model.rewind()?;
-        Ok(loss?.summed(batch.samples.len())?.0)
+        self.watch(|replica| replica.evaluate(batch))
+    }
+
+    fn process(&mut self, batch: &JobBatch) -> Result<Vec<Vec<u8>>, WorkloadError> {
+        self.watch(|replica| replica.process(batch))
     }
 
     fn lookahead(&self) -> usize {
-        if self.spec.train.shards.is_some() { LOOKAHEAD } else { 0 }
+        if self.0.spec.train.shards.is_some() { LOOKAHEAD } else { 0 }
     }
 
     fn prefetch(&mut self, upcoming: &[MicroBatch]) -> Result<(), WorkloadError> {
-        upcoming.iter().for_each(|batch| self.recipe.train.prefetch(&batch.samples));
+        upcoming.iter().for_each(|batch| self.0.recipe.train.prefetch(&batch.samples));
         Ok(())
+    }
+
+    fn hardware(_: &Context) -> Result<Hardware, WorkloadError> {
+        Ok(backend::hardware())
+    }
+
+    fn probe(&mut self, batch: &MicroBatch) -> Result<Option<Probe>, WorkloadError> {
+        // A GPU compiles its kernels in the first run, however long that takes.
+        let time = self.watch(|replica| match replica.time(batch)? {
+            first if first < QUICK || replica.spec.on_device => replica.time(batch),
+            first => Ok(first),
+        });
+        // If the micro-batch fails, the step that needs it will say why.
+        Ok(time.ok().map(|time| self.0.model.backend.probe(time)))
     }
 
     fn constants(&mut self) -> Result<Constants, WorkloadError> {
-        let mut constants = Constants::default();
-        (constants.frozen, constants.aliases) = (self.model.save(true)?, self.model.aliases());
-        Ok(constants)
+        self.watch(Replica::constants)
     }
 
     fn load_frozen(&mut self, frozen: Tensors) -> Result<(), WorkloadError> {
-        self.model.commit(self.model.parse(frozen, true).map_err(WorkloadError::usage)?);
-        self.spec.frozen = self.model.frozen_digest();
-        Ok(())
+        self.watch(|replica| replica.load_frozen(frozen))
     }
 
     fn weights(&mut self) -> Result<Tensors, WorkloadError> {
-        Ok(self.model.weights()?)
+        self.watch(|replica| Ok(replica.model.weights()?))
     }
 
     fn finish(&mut self, run_dir: &Path) -> Result<Option<String>, WorkloadError> {
-        let Self { model, recipe, .. } = self;
-        let Some(finish) = &recipe.finish else { return Ok(None) };
-        let seed = derive_seed(model.seed, "finish", &[]);
-        let note = model.backend.seeded(seed, || finish(&model.valid(), run_dir));
-        model.rewind()?;
-        note
+        self.watch(|replica| replica.finish(run_dir))
     }
 }

@@ -1,14 +1,13 @@
 //! The digits: the 1,797 that are built in, or those in `--set train=FILE --set test=FILE`.
 
 use flockstep::{Context, WorkloadError};
-use flockstep_burn::Dataset;
 use flockstep_burn::data::{Csv, DataError, Pipeline, Record};
 
 /// 64 pixel counts, and the digit that they show.
 pub(crate) type Digit = (Vec<f32>, i32);
 
 /// The training set and the test set. Without a file to test on, every fifth digit is held out.
-pub(crate) fn load(context: &Context) -> Result<[Dataset<Digit>; 2], WorkloadError> {
+pub(crate) fn load(context: &Context) -> Result<[Vec<Digit>; 2], WorkloadError> {
     let read = |location: String| Pipeline::scan(location, Csv::new())?.map(parse).all();
     let digits = context.operational("train")?.map_or_else(|| Ok(built_in()), read)?;
     let (train, test) = match context.operational("test")? {
@@ -18,7 +17,7 @@ pub(crate) fn load(context: &Context) -> Result<[Dataset<Digit>; 2], WorkloadErr
             (rest, digits.into_iter().step_by(5).collect())
         }
     };
-    Ok([Dataset::from_items(train)?, Dataset::from_items(test)?])
+    Ok([train, test])
 }
 
 fn built_in() -> Vec<Digit> {

@@ -1,5 +1,7 @@
 //! The `digits` binary as a user runs it, with a process for each worker.
 
+#[cfg(feature = "wgpu")]
+mod gpu;
 mod modes;
 
 use std::path::Path;
@@ -51,6 +53,20 @@ fn signal(pid: u64, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
 
+fn output(command: &mut Command) -> String {
+    let output = command.stdin(Stdio::null()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn devices(flags: &str) -> Value {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_digits"));
+    serde_json::from_str(&output(
+        command.args(["devices", "--json"]).args(flags.split_whitespace()),
+    ))
+    .unwrap()
+}
+
 /// A run directory.
 struct Run(TempDir);
 
@@ -73,6 +89,11 @@ impl Run {
         // A replica that differs is healed, which would hide it from the digest.
         assert!(!self.read("events.jsonl").contains("replica_diverged"), "{flags}");
         serde_json::from_str(&self.read("summary.json")).unwrap()
+    }
+
+    /// What batch inference with the run's checkpoint reports.
+    fn predict(&self, devices: &str) -> String {
+        output(Command::new(env!("CARGO_BIN_EXE_predict")).arg(self.0.path()).arg(devices))
     }
 
     /// Waits for an event of `kind` that is `wanted`.
@@ -99,9 +120,29 @@ impl Run {
 
 #[test]
 fn the_defaults_reach_97_percent_on_held_out_digits() {
-    let evaluation = &Run::new().finish("--workers 2")["evaluation"];
+    let run = Run::new();
+    let evaluation = &run.finish("--workers 2")["evaluation"];
     assert_eq!(evaluation["count"].as_f64(), Some(360.0));
-    assert!(evaluation["accuracy"].as_f64().unwrap() >= 0.97, "{evaluation}");
+    let accuracy = evaluation["accuracy"].as_f64().unwrap();
+    assert!(accuracy >= 0.97, "{evaluation}");
+
+    let report = run.predict("cpu,cpu");
+    assert!(report.contains(&format!("{:.0} of 360 are right", accuracy * 360.0)), "{report}");
+}
+
+#[test]
+fn devices_lists_the_cpu_and_measures_the_workload_on_it() {
+    let cpu = &devices("--measure")["devices"][0];
+    assert_eq!(cpu["device"], "cpu");
+    assert!(cpu["memory"].as_u64() > Some(0) && cpu["samples_per_second"].as_f64() > Some(0.0));
+}
+
+#[test]
+#[cfg(not(any(feature = "wgpu", feature = "cuda")))]
+fn auto_takes_the_cpu_where_there_is_no_gpu() {
+    let run = Run::new();
+    run.finish("--device auto --steps 1");
+    assert!(run.read("config.toml").contains("device = \"cpu\""));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The training step of `gpt` with Burn alone, which `cargo xtask bench burn` measures Flockstep
-//! against. It takes a text file, a number of steps, the micro-batches in a step and the sequences
-//! in each, and prints each step's seconds on a line.
+//! against, as `bench gpu` does. It takes a device, a text file, a number of steps, the
+//! micro-batches in a step and the sequences in each, and prints each step's seconds on a line.
 
 use std::error::Error;
 use std::time::Instant;
@@ -16,32 +16,40 @@ use gpt::text::Text;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let [_, path, steps, parts, sequences] = &Vec::from_iter(std::env::args())[..] else {
-        return Err("usage: plain_loop TEXT STEPS MICRO_BATCHES SEQUENCES".into());
+    let [_, device, path, steps, parts, sequences] = &Vec::from_iter(std::env::args())[..] else {
+        return Err("usage: plain_loop DEVICE TEXT STEPS MICRO_BATCHES SEQUENCES".into());
     };
     let (steps, parts): (usize, usize) = (steps.parse()?, parts.parse()?);
     let sequences: usize = sequences.parse()?;
     // One compute thread, and no hand-over to it: the same as a worker has.
     rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build_global()?;
 
+    let plain = match device.as_str() {
+        "cpu" => Device::flex(),
+        #[cfg(feature = "wgpu")]
+        "wgpu" => Device::wgpu(Default::default()),
+        #[cfg(feature = "cuda")]
+        "cuda" => Device::cuda(0),
+        other => return Err(format!("this build has no device {other}").into()),
+    };
     let (text, size, device) =
-        (Text::read(path.as_ref())?, Size::default(), Device::flex().autodiff());
+        (Text::read(path.as_ref())?, Size::default(), plain.clone().autodiff());
     let mut windows = text.tokens.chunks_exact(size.context + 1).map(<[_]>::to_vec).cycle();
     let mut gpt = Gpt::new(size, text.alphabet.len(), &device);
     let mut optimizer = optimizer();
     for step in 1..=steps {
         let start = Instant::now();
-        let (mut sum, mut total) = (GradientsAccumulator::new(), 0.0_f32);
+        let (mut sum, mut total) = (GradientsAccumulator::new(), Tensor::<1>::zeros([1], &plain));
         for _ in 0..parts {
             let batch = batch(windows.by_ref().take(sequences).collect(), &device);
             let loss = gpt.loss(batch) / parts as f32;
             sum.accumulate(&gpt, GradientsParams::from_grads(loss.backward(), &gpt));
-            total += loss.into_scalar::<f32>();
+            total = total + loss.inner();
         }
         let mut gradients = sum.grads();
         clip(&gpt, &mut gradients, 1.0);
         gpt = optimizer.step(1e-3 * (step as f64 / 101.0).min(1.0), gpt, gradients);
-        if !total.is_finite() {
+        if !total.into_scalar::<f32>().is_finite() {
             return Err(format!("the loss of step {step} is not finite").into());
         }
         println!("{}", start.elapsed().as_secs_f64());
@@ -51,20 +59,20 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 /// Limits the norm of the whole gradient. Burn's own clipping limits each tensor by itself.
 fn clip(gpt: &Gpt, gradients: &mut GradientsParams, limit: f32) {
-    let mut squares = Squares(gradients, 0.0);
+    let mut squares = Squares(gradients, Vec::new());
     gpt.visit(&mut squares);
-    let norm = squares.1.sqrt();
+    let norm = Tensor::cat(squares.1, 0).sum().into_scalar::<f32>().sqrt();
     if norm > limit {
         gpt.visit(&mut Scale(gradients, limit / norm));
     }
 }
 
-struct Squares<'a>(&'a GradientsParams, f32);
+struct Squares<'a>(&'a GradientsParams, Vec<Tensor<1>>);
 
 impl ModuleVisitor for Squares<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         if let Some(gradient) = self.0.get::<D>(param.id) {
-            self.1 += gradient.square().sum().into_scalar::<f32>();
+            self.1.push(gradient.square().sum());
         }
     }
 }

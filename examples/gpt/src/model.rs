@@ -10,7 +10,7 @@ use burn::tensor::Distribution;
 use burn::tensor::activation::gelu;
 use burn::tensor::module::{attention, linear};
 use burn::tensor::ops::AttentionModuleOptions;
-use flockstep_burn::burn;
+use flockstep_burn::{Fuse, burn};
 
 /// The size of a [`Gpt`].
 #[derive(Debug, Clone, Copy)]
@@ -142,7 +142,8 @@ pub fn batch(windows: Vec<Vec<i32>>, device: &Device) -> Tensor<2, Int> {
 pub fn optimizer() -> ModuleOptimizer {
     let adamw =
         |decay| AdamWConfig::new().with_beta_2(0.99).with_epsilon(1e-8).with_weight_decay(decay);
-    adamw(0.1).init().with_group(ParamGroup::from_predicate("gamma"), adamw(0.0).build(), None)
+    let gains = ParamGroup::from_predicate("gamma");
+    adamw(0.1).init_fused().with_group(gains, adamw(0.0).build_fused(), None)
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 //! in a plain Burn loop. Both have one compute thread, the same allocator and the same micro-batches.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -16,34 +16,52 @@ const ROUNDS: usize = 10;
 const STEPS: usize = 16;
 /// The steps at the start of each run that are left out, while allocators and caches fill.
 const WARM_UP: usize = 4;
-const SEQUENCES: usize = 12;
+
+/// One device, and the programs that train on it.
+pub(super) struct Contest<'a> {
+    pub(super) device: &'a str,
+    pub(super) binaries: PathBuf,
+    pub(super) rounds: usize,
+}
 
 pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
-    let cases = [("gpt step, 1 micro-batch of 12", 1), ("gpt step, 2 micro-batches of 6", 2)];
+    let cases =
+        [("gpt step, 1 micro-batch of 12", [1, 12]), ("gpt step, 2 micro-batches of 6", [2, 6])];
     let cases: Vec<_> = cases.into_iter().filter(|(name, _)| options.wants(name)).collect();
     if cases.is_empty() {
         return Ok(Vec::new());
     }
-    let packages = shell::BURN_PACKAGES.iter().flat_map(|package| ["-p", package]);
-    shell::run(shell::cargo().args(["build", "--release", "--bins", "--examples"]).args(packages))?;
-    let binaries = shell::target_dir().join("release");
+    let contest = Contest { device: "cpu", binaries: build(&[], true)?, rounds: ROUNDS };
+    let row = |(name, shape)| {
+        let (ours, plain) = contest.step_ms(shape)?;
+        Ok(Row::new(name, ours, plain, "ms", Bar::AtMost(1.05)))
+    };
+    cases.into_iter().map(row).collect()
+}
 
-    // Times depend on the size of the alphabet, which is tiny Shakespeare's, and not on the words.
-    let text = shell::target_dir().join("bench-burn.txt");
-    fs::write(&text, Vec::from_iter((0..4000_u32).map(|i| b'0' + ((i + i * i / 97) % 65) as u8)))?;
+/// Builds the Burn programs with the GPU `backends`, and returns their folder.
+pub(super) fn build(backends: &[&str], release: bool) -> Result<PathBuf> {
+    let mut build = shell::cargo_for_burn("build", backends);
+    shell::run(build.args(["--bins", "--examples"]).args(release.then_some("--release")))?;
+    Ok(shell::target_dir().join(if release { "release" } else { "debug" }))
+}
 
-    let mut times = vec![(Vec::new(), Vec::new()); cases.len()];
-    for _ in 0..ROUNDS {
-        for (&(_, micro_batches), (ours, plain)) in cases.iter().zip(&mut times) {
-            plain.extend(plain_steps(&binaries, &text, micro_batches)?);
-            ours.extend(our_steps(&binaries, &text, micro_batches)?);
+impl Contest<'_> {
+    /// Our step and the plain loop's, for a `shape` of so many micro-batches of so many sequences.
+    pub(super) fn step_ms(&self, shape: [usize; 2]) -> Result<(f64, f64)> {
+        // Times depend on the size of the alphabet, which is tiny Shakespeare's, and not on the words.
+        let text = shell::target_dir().join("bench-burn.txt");
+        fs::write(
+            &text,
+            Vec::from_iter((0..4000_u32).map(|i| b'0' + ((i + i * i / 97) % 65) as u8)),
+        )?;
+        let (mut ours, mut plain) = (Vec::new(), Vec::new());
+        for _ in 0..self.rounds {
+            plain.extend(plain_steps(self, &text, shape)?);
+            ours.extend(our_steps(self, &text, shape)?);
         }
+        Ok((quick_ms(ours), quick_ms(plain)))
     }
-    let mut rows = Vec::new();
-    for ((name, _), (ours, plain)) in cases.into_iter().zip(times) {
-        rows.push(Row::new(name, quick_ms(ours), quick_ms(plain), "ms", Bar::AtMost(1.05)));
-    }
-    Ok(rows)
 }
 
 /// The first decile of `seconds`. Where a core is shared with another tenant, steps come at two
@@ -54,24 +72,32 @@ fn quick_ms(mut seconds: Vec<f64>) -> f64 {
 }
 
 /// The seconds of each warm step of the plain loop.
-fn plain_steps(binaries: &Path, text: &Path, micro_batches: usize) -> Result<Vec<f64>> {
-    let mut plain = Command::new(binaries.join("examples/plain_loop"));
-    let numbers = [STEPS, micro_batches, SEQUENCES / micro_batches].map(|n| n.to_string());
-    let output = shell::output(plain.arg(text).args(numbers))?;
+fn plain_steps(
+    contest: &Contest<'_>,
+    text: &Path,
+    [micro_batches, size]: [usize; 2],
+) -> Result<Vec<f64>> {
+    let mut plain = Command::new(contest.binaries.join("examples/plain_loop"));
+    let numbers = [STEPS, micro_batches, size].map(|n| n.to_string());
+    let output = shell::output(plain.arg(contest.device).arg(text).args(numbers))?;
     Ok(output.lines().skip(WARM_UP).map(str::parse).collect::<Result<_, _>>()?)
 }
 
 /// The seconds from commit to commit of each warm step of a run.
-fn our_steps(binaries: &Path, text: &Path, micro_batches: usize) -> Result<Vec<f64>> {
-    let (dir, size) = (shell::target_dir().join("bench-burn"), SEQUENCES / micro_batches);
+fn our_steps(
+    contest: &Contest<'_>,
+    text: &Path,
+    [micro_batches, size]: [usize; 2],
+) -> Result<Vec<f64>> {
+    let (dir, device) = (shell::target_dir().join("bench-burn"), contest.device);
     if dir.exists() {
         fs::remove_dir_all(&dir)?;
     }
     let flags = format!(
-        "run --workers 1 --steps {STEPS} --micro-batches {micro_batches} \
+        "run --workers 1 --device {device} --steps {STEPS} --micro-batches {micro_batches} \
          --micro-batch-size {size} --set sample=0 --set"
     );
-    let output = Command::new(binaries.join("gpt"))
+    let output = Command::new(contest.binaries.join("gpt"))
         .args(flags.split_whitespace())
         .args([format!("data={}", text.display()), format!("--run-dir={}", dir.display())])
         .stdin(Stdio::null())

@@ -1,6 +1,9 @@
 //! Every test of this crate, in one binary because each binary links Burn.
 
 mod data;
+mod fused;
+#[cfg(feature = "wgpu")]
+mod gpu;
 mod gradients;
 mod modules;
 mod optimizers;

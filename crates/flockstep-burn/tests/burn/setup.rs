@@ -5,10 +5,13 @@ use burn::nn::{Linear, LinearConfig};
 use burn::optim::SgdConfig;
 use burn::prelude::*;
 use burn::tensor::{DType, Distribution};
+use flockstep::jobs::JobBatch;
 use flockstep::{Config, Context, Event, Workload, WorkloadError};
 use flockstep_burn::{Builder, Dataset, Model, burn};
 
-use crate::support::{Job, Net, assert_says, column, context, floats, net, numbers, step};
+use crate::support::{
+    Job, Net, assert_says, column, context, floats, micro_batch, net, numbers, step,
+};
 
 /// Burn's `Config` derive works through the re-export too.
 #[derive(burn::config::Config, Debug)]
@@ -110,11 +113,48 @@ fn a_model_may_be_built_while_another_is() {
 }
 
 #[test]
-fn a_device_with_no_backend_is_refused() {
-    for device in ["wgpu", "cuda:1"] {
+#[cfg(not(any(feature = "wgpu", feature = "cuda")))]
+fn a_backend_that_is_not_compiled_in_is_refused_with_its_feature() {
+    let notes = flockstep::Factory::from(|context: &Context| net(context)?.build())
+        .hardware(&Config::default())
+        .unwrap()
+        .notes;
+    for (device, feature) in [("wgpu", "feature `wgpu`"), ("cuda:1", "feature `cuda`")] {
         let context = with(|config| config.device = device.parse().unwrap());
         assert_refused(Model::init(&context, Net::new), &format!("--device {device}: this build"));
+        assert_refused(Model::init(&context, Net::new), feature);
+        assert_says(&notes.join("\n"), feature);
     }
+}
+
+#[test]
+fn a_probe_measures_the_device_and_changes_nothing() {
+    let mut workload = net(&context()).unwrap().build().unwrap();
+    let before = workload.digest().unwrap();
+    let probe = workload.probe(&micro_batch(1, &[1, 2, 4])).unwrap().unwrap();
+    assert!(!probe.micro_batch_time.is_zero() && probe.memory > Some(1 << 20));
+    assert_says(&probe.kind, "Burn flex");
+    assert_eq!(workload.digest().unwrap(), before);
+}
+
+#[test]
+fn a_task_gets_the_model_for_inference_and_an_unknown_one_is_refused() {
+    let task = |net: &Net, batch: &JobBatch, _: &Device| {
+        Ok(batch
+            .items
+            .clone()
+            .map(|item| format!("{item} {}", net.dropout.training.val()).into())
+            .collect())
+    };
+    let mut workload = net(&context()).unwrap().task("mode", task).build().unwrap();
+    let mut batch = JobBatch::default();
+    (batch.task, batch.items) = ("mode".into(), 3..5);
+    assert_eq!(workload.process(&batch).unwrap(), [b"3 disabled", b"4 disabled"]);
+    batch.task = "mdoe".into();
+    assert_refused(
+        workload.process(&batch),
+        r#"no task "mdoe"; Builder::task has given it ["mode"]"#,
+    );
 }
 
 #[test]

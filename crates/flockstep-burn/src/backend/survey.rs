@@ -1,0 +1,84 @@
+//! Which devices there are, and what to do about those that there are not.
+
+use flockstep_core::config::Device;
+use flockstep_core::workload::Hardware;
+
+use super::Opened;
+use super::gpu::{self, Gpu};
+use crate::error::SetupError;
+
+/// One of Burn's GPU backends.
+struct Family {
+    /// Its name in `--device`, and that of its Cargo feature.
+    name: &'static str,
+    compiled: bool,
+    needs: &'static str,
+    device: fn(Option<u32>) -> Device,
+}
+
+const CUDA: Family = Family {
+    name: "cuda",
+    compiled: cfg!(feature = "cuda"),
+    needs: "check the NVIDIA driver (nvidia-smi) and CUDA_VISIBLE_DEVICES",
+    device: Device::Cuda,
+};
+
+const WGPU: Family = Family {
+    name: "wgpu",
+    compiled: cfg!(feature = "wgpu"),
+    needs: "install Vulkan's loader and the GPU's driver (Debian: libvulkan1, and \
+            mesa-vulkan-drivers or the vendor's)",
+    device: Device::Wgpu,
+};
+
+impl Family {
+    fn count(&self, all: &[Gpu]) -> usize {
+        (0..)
+            .take_while(|&index| all.iter().any(|gpu| gpu.name == (self.device)(Some(index))))
+            .count()
+    }
+
+    /// Why there are no more than `found`, and what to do.
+    fn shortage(&self, found: usize) -> String {
+        let Self { name, needs, .. } = self;
+        match found {
+            _ if !self.compiled => format!(
+                "this build has no {name} backend; build it with flockstep-burn's feature `{name}`"
+            ),
+            0 => format!("no {name} device was found; {needs}"),
+            _ => format!("the last one here is {name}:{}; `devices` lists them", found - 1),
+        }
+    }
+}
+
+/// Opens every GPU, to ask it what it is.
+pub(crate) fn hardware() -> Hardware {
+    let (all, mut hardware, mut seen) = (gpu::all(), Hardware::default(), Vec::new());
+    for gpu in &all {
+        match gpu.open() {
+            Ok(Opened { device, mut about }) => {
+                about.auto &= !seen.iter().any(|other| gpu::same_card(other, &device));
+                hardware.accelerators.push(about);
+                seen.push(device);
+            }
+            Err(cause) => hardware.notes.push(format!("{} cannot be opened: {cause}", gpu.name)),
+        }
+    }
+    let empty = [CUDA, WGPU].into_iter().filter(|family| family.count(&all) == 0);
+    hardware.notes.extend(empty.map(|family| format!("{}: {}", family.name, family.shortage(0))));
+    hardware
+}
+
+/// Opens the GPU that `--device` names.
+pub(super) fn open(wanted: Device) -> Result<Opened, SetupError> {
+    let refuse = |cause| SetupError::NoDevice { wanted, cause };
+    let (family, index) = match wanted {
+        Device::Cuda(index) => (CUDA, index),
+        Device::Wgpu(index) => (WGPU, index),
+        _ => return Err(refuse("Burn workloads run on cpu, wgpu[:N] or cuda[:N]".into())),
+    };
+    let (all, name) = (gpu::all(), (family.device)(index.or(Some(0))));
+    let gpu = all.iter().find(|gpu| gpu.name == name);
+    let gpu = gpu.ok_or_else(|| refuse(family.shortage(family.count(&all))))?;
+    gpu.open().map_err(|cause| SetupError::Unopened { wanted, cause })
+}

@@ -1,0 +1,193 @@
+//! What a Burn module, its optimizer and its data do for the runtime.
+//!
+//! # Invariants
+//!
+//! 1. Whatever runs the user's forward pass then rewinds the model's buffers, even if it failed.
+//! 2. `apply` and `load` check their input before they change anything.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use burn::module::Module;
+use burn::optim::{GradientsParams, ModuleOptimizer};
+use burn::tensor::{Tensor, TensorData};
+use flockstep_core::job::JobBatch;
+use flockstep_core::workload::{EvalBatch, Measure, MicroBatch, Outcome, Slot, Spec, Update};
+use flockstep_core::{Buffer, Constants, Snapshot, Tensors, WorkloadError, derive_seed};
+
+use crate::builder::Recipe;
+use crate::error::{RunError, SetupError};
+use crate::inventory::Role;
+use crate::slots::{self, Entries, Slots};
+use crate::{Model, integers, optimizer_state};
+
+pub(crate) struct Replica<M, I, B> {
+    pub(crate) spec: Spec,
+    pub(crate) recipe: Recipe<M, I, B>,
+    pub(crate) slots: Slots,
+    optimizer: ModuleOptimizer,
+    /// Dropped last, as it gives the device's memory back.
+    pub(crate) model: Model<M>,
+}
+
+impl<M: Module, I, B> Replica<M, I, B> {
+    pub(crate) fn new(
+        spec: Spec,
+        model: Model<M>,
+        optimizer: ModuleOptimizer,
+        recipe: Recipe<M, I, B>,
+    ) -> Self {
+        Self { spec, model, optimizer, recipe, slots: Slots::default() }
+    }
+
+    /// Runs `batch` forward and backward, and puts the parameters' gradients in `entries`.
+    fn differentiate(
+        &self,
+        batch: &MicroBatch,
+        entries: &mut Entries,
+    ) -> Result<Measure, WorkloadError> {
+        let Self { model, recipe, .. } = self;
+        let loss = model.backend.seeded(batch.seed, || {
+            let items = recipe.train.items(&batch.samples)?;
+            (recipe.loss)(model, (recipe.batcher)(items, &model.backend.training))
+        })?;
+        let (measure, sum) = loss.summed(batch.samples.len())?;
+        // A loss that depends on no parameter touches none, which the runtime reports.
+        if let Some(sum) = sum.filter(Tensor::is_tracked) {
+            // Burn's backward pass draws no random numbers, so it need not wait for a turn.
+            let mut gradients = sum.backward();
+            model.inventory.visit(&**model, |index, item, site| {
+                if item.role == Role::Parameter {
+                    entries[index] = site.take_gradient(&mut gradients);
+                }
+            });
+        }
+        Ok(measure)
+    }
+
+    pub(crate) fn compute(
+        &mut self,
+        batch: &MicroBatch,
+        slot: Slot,
+    ) -> Result<Outcome, WorkloadError> {
+        let mut entries = vec![None; self.spec.layout.entries().len()];
+        let measure = self.differentiate(batch, &mut entries);
+        let changed = self.model.rewind()?;
+
+        let touched = entries.iter().enumerate().filter(|(_, entry)| entry.is_some());
+        let mut outcome = Outcome::new(measure?, touched.map(|(index, _)| index).collect());
+        outcome.reproducible = self.model.backend.reproducible;
+        if outcome.measure.count > 0 {
+            let Model { inventory, backend, .. } = &self.model;
+            for (index, _) in inventory.with_role(Role::FloatBuffer) {
+                let value = changed.get(&index).inspect(|_| outcome.touched.insert(index));
+                let value = value.unwrap_or_else(|| self.model.buffer(index));
+                let flat = TensorData::new(value.iter::<f32>().collect(), [value.num_elements()]);
+                entries[index] = Some(Tensor::from_data(flat, &backend.plain));
+            }
+            outcome.integer_buffers = integers::encode(inventory, &changed);
+        }
+        self.slots.put(slot, entries);
+        Ok(outcome)
+    }
+
+    pub(crate) fn apply(&mut self, values: &Buffer, update: &Update) -> Result<(), WorkloadError> {
+        let (values, layout) = (values.as_slice::<f32>(), &self.spec.layout);
+        if values.len() != layout.elements() {
+            let (found, expected) = (values.len(), layout.elements());
+            return Err(RunError::UpdateSize { found, expected }.into());
+        }
+        let rates = self.recipe.rates.at(update.step, update.rate)?;
+        let mut buffers = integers::decode(&self.model.inventory, &update.integer_buffers)?;
+
+        let backend = self.model.backend.clone();
+        let wanted = |index| index < layout.parameters().len() && update.touched.contains(index);
+        let mut tensors = slots::import(values, layout, &backend, wanted);
+        let mut gradients = GradientsParams::new();
+        self.model.inventory.visit(&*self.model, |index, item, site| {
+            let entry = layout.entries().get(index).filter(|_| update.touched.contains(index));
+            let Some(values) = entry.map(|entry| &values[entry.range.clone()]) else { return };
+            if let Some(tensor) = tensors[index].take() {
+                site.give_gradient(tensor, &mut gradients);
+            } else {
+                let data = TensorData::new(values.to_vec(), item.shape.clone());
+                buffers.insert(index, data.convert_dtype(item.dtype));
+            }
+        });
+        // Burn leaves a parameter with no gradient alone, and its state too.
+        backend.seeded(derive_seed(self.model.seed, "optimizer", &[update.step]), || {
+            self.model.optimize(|module| self.optimizer.step(rates, module, gradients));
+        });
+        self.model.commit(buffers);
+        Ok(())
+    }
+
+    pub(crate) fn snapshot(&mut self) -> Result<Snapshot, WorkloadError> {
+        let mut snapshot = optimizer_state::save(&self.optimizer, &self.model.inventory)?;
+        snapshot.model = self.model.save(false)?;
+        Ok(snapshot)
+    }
+
+    pub(crate) fn load(&mut self, mut snapshot: Snapshot) -> Result<(), WorkloadError> {
+        let values = self.model.parse(std::mem::take(&mut snapshot.model), false)?;
+        let inventory = &self.model.inventory;
+        self.optimizer = optimizer_state::load(self.optimizer.clone(), inventory, &snapshot)?;
+        self.model.commit(values);
+        Ok(())
+    }
+
+    pub(crate) fn evaluate(&mut self, batch: &EvalBatch) -> Result<Measure, WorkloadError> {
+        let Self { model, recipe, .. } = self;
+        let (_, data) = recipe.validation.get(batch.split).ok_or(RunError::NoSplit(batch.split))?;
+        let batcher = recipe.eval_batcher.as_ref().unwrap_or(&recipe.batcher);
+        let criterion = recipe.eval_loss.as_ref().unwrap_or(&recipe.loss);
+        let loss = model.backend.seeded(batch.seed, || {
+            criterion(&model.valid(), batcher(data.items(&batch.samples)?, &model.backend.plain))
+        });
+        model.rewind()?;
+        Ok(loss?.summed(batch.samples.len())?.0)
+    }
+
+    pub(crate) fn process(&mut self, batch: &JobBatch) -> Result<Vec<Vec<u8>>, WorkloadError> {
+        let Self { model, recipe, .. } = self;
+        let task = recipe.tasks.get(&batch.task).ok_or_else(|| SetupError::NoTask {
+            name: batch.task.clone(),
+            known: recipe.tasks.keys().cloned().collect(),
+        })?;
+        let seed = derive_seed(model.seed, "job", &[batch.items.start]);
+        let outputs =
+            model.backend.seeded(seed, || task(&model.valid(), batch, &model.backend.plain));
+        model.rewind()?;
+        outputs
+    }
+
+    /// The time of one micro-batch, to the end of its last kernel.
+    pub(crate) fn time(&mut self, batch: &MicroBatch) -> Result<Duration, WorkloadError> {
+        let started = Instant::now();
+        self.compute(batch, Slot(0))?;
+        self.slots = Slots::default();
+        self.model.backend.plain.sync().map_err(WorkloadError::failed)?;
+        Ok(started.elapsed())
+    }
+
+    pub(crate) fn constants(&mut self) -> Result<Constants, WorkloadError> {
+        let mut constants = Constants::default();
+        (constants.frozen, constants.aliases) = (self.model.save(true)?, self.model.aliases());
+        Ok(constants)
+    }
+
+    pub(crate) fn load_frozen(&mut self, frozen: Tensors) -> Result<(), WorkloadError> {
+        self.model.commit(self.model.parse(frozen, true).map_err(WorkloadError::usage)?);
+        self.spec.frozen = self.model.frozen_digest();
+        Ok(())
+    }
+
+    pub(crate) fn finish(&mut self, run_dir: &Path) -> Result<Option<String>, WorkloadError> {
+        let Self { model, recipe, .. } = self;
+        let Some(finish) = &recipe.finish else { return Ok(None) };
+        let seed = derive_seed(model.seed, "finish", &[]);
+        let note = model.backend.seeded(seed, || finish(&model.valid(), run_dir));
+        model.rewind()?;
+        note
+    }
+}
