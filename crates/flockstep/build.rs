@@ -1,7 +1,8 @@
-//! Generates the control plane's gRPC code, without a system `protoc`.
+//! Generates the gRPC code of the control plane and of etcd's client, without a system `protoc`.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors = protox::compile(["control.proto"], ["proto"])?;
-    Ok(tonic_prost_build::configure().compile_fds(descriptors)?)
+    let compile = |file| protox::compile([file], ["proto"]);
+    tonic_prost_build::configure().compile_fds(compile("control.proto")?)?;
+    Ok(tonic_prost_build::configure().build_server(false).compile_fds(compile("etcd.proto")?)?)
 }

@@ -4,7 +4,11 @@ use std::io;
 
 use flockstep_core::WorkloadError;
 use flockstep_core::message::admin::Refusal;
+use flockstep_security::SecurityError;
 
+use crate::etcd::EtcdError;
+use crate::network::NetworkError;
+use crate::rank::RankError;
 use crate::rpc::RpcError;
 use crate::run_dir::RunDirError;
 use crate::settings::SettingsError;
@@ -41,8 +45,16 @@ impl Error {
     /// What a caller can do about it.
     pub fn kind(&self) -> ErrorKind {
         match &*self.0 {
-            Cause::Stopped { .. } | Cause::Unstarted | Cause::Left => ErrorKind::Stopped,
+            Cause::Stopped { .. } | Cause::Unstarted | Cause::Left | Cause::StoodDown => {
+                ErrorKind::Stopped
+            }
+            Cause::Security(SecurityError::Serve(_) | SecurityError::Generate(_))
+            | Cause::Etcd(EtcdError::Unreachable { .. }) => ErrorKind::Failed,
             Cause::Settings(_)
+            | Cause::Security(_)
+            | Cause::Network(_)
+            | Cause::Rank(_)
+            | Cause::Etcd(_)
             | Cause::Refused(_)
             | Cause::Patch(_)
             | Cause::Workload(WorkloadError::Usage(_)) => ErrorKind::Usage,
@@ -56,6 +68,14 @@ impl Error {
     pub fn is_usage(&self) -> bool {
         self.kind() == ErrorKind::Usage
     }
+
+    pub(crate) fn is_deposed(&self) -> bool {
+        matches!(*self.0, Cause::RunDir(RunDirError::Deposed(_)))
+    }
+
+    pub(crate) fn into_cause(self) -> Cause {
+        *self.0
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -66,6 +86,14 @@ pub(crate) enum Cause {
     RunDir(#[from] RunDirError),
     #[error(transparent)]
     Rpc(#[from] RpcError),
+    #[error("{}", crate::cli::explain(.0))]
+    Security(#[from] SecurityError),
+    #[error(transparent)]
+    Network(#[from] NetworkError),
+    #[error(transparent)]
+    Rank(#[from] RankError),
+    #[error(transparent)]
+    Etcd(#[from] EtcdError),
     #[error(transparent)]
     Workload(#[from] WorkloadError),
     #[error(transparent)]
@@ -87,6 +115,8 @@ pub(crate) enum Cause {
     Unstarted,
     #[error("this worker has left the run")]
     Left,
+    #[error("this standby scheduler has left the run")]
+    StoodDown,
 }
 
 /// Names the `action` that an I/O error prevented.
@@ -106,3 +136,4 @@ macro_rules! from_cause {
 }
 
 from_cause!(Cause, SettingsError, RunDirError, RpcError, WorkloadError, Refusal);
+from_cause!(SecurityError, NetworkError, RankError, EtcdError);

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::future::pending;
-use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -12,6 +11,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::error::{Cause, os};
+use crate::network::Network;
 use crate::node::{Notice, Scheduler, Worker};
 use crate::restarts::{Action, Exit, Restarts, until};
 use crate::rpc::Served;
@@ -136,7 +136,7 @@ impl Run {
             factory: factory.clone(),
             run,
             id,
-            host: Ipv4Addr::LOCALHOST.into(),
+            network: Network::loopback(),
             has_run_dir: true,
             store: store.clone(),
             scheduler: port.clone(),

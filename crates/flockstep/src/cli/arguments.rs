@@ -1,13 +1,17 @@
 //! The command line's grammar, with a flag for each entry of the table of settings.
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use flockstep_core::config::Python;
 use flockstep_core::{Config, WorkloadError};
 
-use super::{checkpoint, coordinator, devices, patch, status};
+use super::{
+    JOB, access, checkpoint, coordinator, credentials, devices, election, launch, patch, site,
+    status,
+};
 use crate::Error;
 use crate::launcher::{EXPECTED_WORKERS, LAUNCHED_BY, SETTINGS_VARIABLE, WORKER_ID};
 use crate::settings::{self, GROUPS, Layer, Setting, SettingsError, Source};
@@ -29,18 +33,30 @@ pub(super) fn command(name: &str, defaults: &Config) -> Command {
     let numbered = |name| {
         Arg::new(name).long(name).value_parser(value_parser!(u32)).requires(LAUNCHED_BY).hide(true)
     };
+    let job = Arg::new(JOB).long(JOB).requires(LAUNCHED_BY).hide(true);
     let run =
         Command::new("run").about("Train on a local cluster: a scheduler and worker processes");
     let scheduler = Command::new("scheduler")
         .about("Run only the scheduler, for workers that are started apart")
-        .args([launched.clone().hide(true), numbered(EXPECTED_WORKERS)]);
+        .args([launched.clone().hide(true), numbered(EXPECTED_WORKERS), job.clone()]);
     let worker = Command::new("worker")
         .about("Run one worker, which takes the run's settings from its scheduler")
-        .args([launched.hide(true), numbered(WORKER_ID)]);
-    let commands = [with_run_settings(run, defaults), with_run_settings(scheduler, defaults)];
-    let commands = commands.into_iter().chain([with_worker_settings(worker, defaults)]);
-    let commands =
-        commands.chain([devices::command(|command| with_run_settings(command, defaults))]);
+        .args([launched.hide(true), numbered(WORKER_ID), job]);
+    let placed = |command: Command| command.arg(site::advertise()).args(access::arguments());
+    let listening = |command: Command| {
+        placed(command.arg(listen("Where the scheduler listens; port 0 picks a free one")))
+    };
+    let elected =
+        |command: Command| command.args(election::arguments()).arg(election::lease_argument());
+    let commands = [
+        with_run_settings(listening(run), defaults),
+        with_run_settings(elected(placed(launch::command())), defaults),
+        with_run_settings(elected(listening(scheduler)), defaults),
+        with_worker_settings(placed(worker).args(election::arguments()), defaults),
+    ];
+    let commands = commands
+        .into_iter()
+        .chain([devices::command(|command| with_run_settings(listening(command), defaults))]);
     let hide = |arg: Arg| {
         let foreign = |s: &Setting| s.is_python() && arg.get_id() == s.key;
         if name != Python::FACTORY && Setting::all().any(foreign) { arg.hide(true) } else { arg }
@@ -63,6 +79,7 @@ pub(super) fn command(name: &str, defaults: &Config) -> Command {
             status::command(),
             patch::command(),
             checkpoint::command(),
+            credentials::command(),
             coordinator::command(),
         ])
 }
@@ -74,7 +91,6 @@ fn with_run_settings(command: Command, defaults: &Config) -> Command {
     let mut command = command.after_help(format!("{LAYERS}\n\n{STATUSES}")).args([
         file.env(CONFIG_VARIABLE).value_parser(value_parser!(PathBuf)),
         option("set", "KEY=VALUE", set).action(ArgAction::Append),
-        listen("Where the scheduler listens; port 0 picks a free one"),
     ]);
     for (heading, settings) in GROUPS {
         let flags = settings.iter().map(|setting| flag(setting, Some(defaults)));
@@ -85,6 +101,11 @@ fn with_run_settings(command: Command, defaults: &Config) -> Command {
 
 fn with_worker_settings(command: Command, defaults: &Config) -> Command {
     let join = option("join", "ADDR|DIR", "The scheduler's HOST:PORT, or the run directory");
+    let listen = option(
+        "listen",
+        "IP:PORT",
+        "Where peers connect [default: a free port, on the way to the scheduler]",
+    );
     let set = "One of the workload's settings that does not affect the result, such as a path";
     // The run's own settings are known here too, so that they can be refused with a reason.
     let flags = Setting::all().map(|setting| {
@@ -92,7 +113,8 @@ fn with_worker_settings(command: Command, defaults: &Config) -> Command {
         flag(setting, defaults).hide(!setting.is_per_worker())
     });
     command
-        .arg(join.env(JOIN_VARIABLE).required(true))
+        .arg(join.env(JOIN_VARIABLE).required_unless_present("etcd"))
+        .arg(listen.value_parser(value_parser!(SocketAddr)))
         .next_help_heading("For this worker, in place of the run's")
         .arg(option("set", "KEY=VALUE", set).action(ArgAction::Append))
         .args(flags)
@@ -106,6 +128,20 @@ pub(super) fn listen(help: &'static str) -> Arg {
 pub(super) fn option(name: &'static str, value_name: &'static str, help: impl Into<String>) -> Arg {
     let option = Arg::new(name).long(name).value_name(value_name).help(help.into());
     option.allow_negative_numbers(true).hide_env(true)
+}
+
+/// An option that its `FLOCKSTEP_*` variable gives too, and that is no setting of the run.
+pub(super) fn with_variable(name: &'static str, value_name: &'static str, help: &str) -> Arg {
+    option(name, value_name, help).env(variable_of(name))
+}
+
+pub(super) fn variable_of(name: &str) -> String {
+    format!("FLOCKSTEP_{}", name.to_uppercase().replace('-', "_"))
+}
+
+/// The value of the option `name`. An empty one, as an unset shell variable leaves, is none.
+pub(super) fn text<'a>(arguments: &'a ArgMatches, name: &str) -> Option<&'a str> {
+    arguments.get_one::<String>(name).map(String::as_str).filter(|text| !text.is_empty())
 }
 
 fn flag(setting: &Setting, defaults: Option<&Config>) -> Arg {
@@ -172,7 +208,12 @@ pub(super) fn worker_layers(
 fn variables(
     environment: impl IntoIterator<Item = (OsString, OsString)>,
 ) -> Result<Layer, SettingsError> {
-    let others = [CONFIG_VARIABLE, LISTEN_VARIABLE, JOIN_VARIABLE, SETTINGS_VARIABLE];
+    let options = launch::command().arg(site::advertise()).args(access::arguments());
+    let options = options.args(election::arguments()).arg(election::lease_argument());
+    let mut others =
+        Vec::from_iter(options.get_arguments().filter_map(|arg| arg.get_env()?.to_str()));
+    others.extend([CONFIG_VARIABLE, LISTEN_VARIABLE, JOIN_VARIABLE, SETTINGS_VARIABLE]);
+    others.push(access::SECRET_VARIABLE);
     Layer::from_variables(environment, &others)
 }
 

@@ -4,11 +4,9 @@ use std::time::Duration;
 
 use clap::{ArgMatches, Command};
 use flockstep_coordinator::{Coordinator, Server};
-use flockstep_core::{Config, Port};
+use flockstep_core::Config;
 
-use super::{Signals, arguments, listen, progress, tool, warn_if_exposed};
-use crate::error::os;
-use crate::node::Notice;
+use super::{Access, Signals, access, arguments, progress, site, tool};
 use crate::settings::{self, Layer, Setting, Source};
 use crate::{Error, rpc};
 
@@ -23,6 +21,7 @@ pub(super) fn command() -> Command {
         .after_help("SIGTERM or SIGINT stops it gracefully, and a second SIGINT at once.")
         .arg(arguments::listen("Where it listens; port 0 picks a free one"))
         .arg(timeout.env("FLOCKSTEP_HEARTBEAT_TIMEOUT").default_value("10s"))
+        .args(access::arguments())
 }
 
 pub(super) async fn run(arguments: &ArgMatches) -> Result<(), Error> {
@@ -32,17 +31,16 @@ pub(super) async fn run(arguments: &ArgMatches) -> Result<(), Error> {
         flags.insert(setting, text.clone())?;
     }
     let timeout = settings::resolve(Config::default(), [&flags])?.heartbeat_timeout;
-    let ((listener, address), signals) = (listen(arguments)?, Signals::install()?);
+    let (access, signals) = (Access::given(arguments)?, Signals::install()?);
+    let listen = arguments::text(arguments, "listen").unwrap_or_default();
+    let (listener, address) = rpc::listen(listen, &access.security)?;
     let coordinator = Coordinator::new(timeout);
     let with_status = |routes| rpc::add_admin(routes, coordinator.clone(), None);
-    let server = Server::start(listener, &coordinator, with_status).map_err(os("serve gRPC"))?;
+    let server = Server::start(listener, &coordinator, &access.security, with_status)?;
     tool::print(format_args!("listening on {address}"))?;
-    let warn = |notice| {
-        if let Notice::Warning(warning) = notice {
-            progress::print(&format!("warning: {warning}"));
-        }
-    };
-    warn_if_exposed(address, &Port::new(warn));
+    if let Some(warning) = site::openness(address, &access) {
+        progress::print(&format!("warning: {warning}"));
+    }
 
     let (drain, abort) = signals.split();
     let graceful = async {

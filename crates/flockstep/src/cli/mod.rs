@@ -1,13 +1,19 @@
 //! The command line that a training binary gets, with a module for each command.
 
+mod access;
 mod arguments;
 mod checkpoint;
 mod coordinator;
+mod credentials;
 mod devices;
+mod election;
+mod launch;
 mod patch;
 mod progress;
 mod scheduler;
 mod signals;
+mod site;
+mod standby;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -16,7 +22,6 @@ mod wording;
 mod worker;
 
 use std::io::{self, IsTerminal, Write};
-use std::net::{SocketAddr, TcpListener};
 use std::process::ExitCode;
 
 use clap::ArgMatches;
@@ -24,14 +29,15 @@ use flockstep_core::{Config, Factory, Port};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
+pub(crate) use access::{Access, explain};
 pub(crate) use signals::{Request, Signals};
+pub(crate) use site::{JOB, Site};
 
 use crate::error::{Cause, os};
 use crate::launcher::{self, LAUNCHED_BY};
 use crate::node::Notice;
 use crate::run_dir::{Claim, Record};
-use crate::settings::SettingsError;
-use crate::{Error, ErrorKind, rpc, settings};
+use crate::{Error, ErrorKind, settings};
 
 /// Gives a binary the whole command line for `factory`'s workload. Return its result from `main`.
 ///
@@ -69,6 +75,8 @@ fn dispatch(factory: Factory) -> Result<(), Error> {
         ("checkpoint", _) => block_on(checkpoint::run(arguments)),
         ("coordinator", _) => block_on(coordinator::run(arguments)),
         ("devices", _) => devices::run(&factory, &settings(defaults)?, arguments),
+        ("credentials", _) => credentials::run(arguments),
+        ("launch", _) => launch::run(settings(defaults)?, &factory, arguments),
         ("worker", _) => block_on(worker::run(factory.clone(), defaults, arguments)),
         ("scheduler", Some(_)) => block_on(scheduler::run_launched(arguments)),
         ("scheduler", None) => block_on(scheduler::run(settings(defaults)?, &factory, arguments)),
@@ -81,17 +89,7 @@ fn run(mut config: Config, factory: &Factory, arguments: &ArgMatches) -> Result<
     factory.place(&mut config)?;
     let named = config.run_dir.clone();
     let mut claim = Claim::new(config)?;
-    let address = arguments.get_one::<String>("listen").and_then(|text| text.parse().ok());
-    if let Some(address) = address.filter(|address: &SocketAddr| address.ip().is_unspecified()) {
-        return Err(SettingsError::Value {
-            given: format!("--listen {address}"),
-            expected: "the run's own workers would give their peers a loopback address; \
-                       name the address of this host that the other hosts reach"
-                .into(),
-        }
-        .into());
-    }
-    let listener = listen(arguments)?;
+    let site = Site::given(arguments)?;
     block_on(async {
         let mut signals = Signals::install()?;
         let factory = factory.clone();
@@ -106,7 +104,7 @@ fn run(mut config: Config, factory: &Factory, arguments: &ArgMatches) -> Result<
         let (_lock, config) = claim.commit()?;
         observer.follow(&config.run_dir);
         let notices = progress::show(named);
-        warn_if_exposed(listener.1, &notices);
+        site.warn_if_open(&notices);
         warn_of_patches(&config, &notices)?;
         if let Some(length) = config.schedule_length.map(settings::spell_length) {
             let warning =
@@ -117,15 +115,11 @@ fn run(mut config: Config, factory: &Factory, arguments: &ArgMatches) -> Result<
             notices.send(Notice::Warning(format!(
                 "--min-workers is {} and --workers only {}, so the run waits for more: \
                  start each with `worker --join {}`",
-                config.min_workers, config.workers, listener.1
+                config.min_workers, config.workers, site.address
             )));
         }
-        launcher::launch(config, listener, signals, notices).await.map(drop)
+        launcher::launch(config, site, 0, signals, notices).await.map(drop)
     })
-}
-
-fn listen(arguments: &ArgMatches) -> Result<(TcpListener, SocketAddr), Error> {
-    Ok(rpc::listen(arguments.get_one::<String>("listen").map_or("", String::as_str))?)
 }
 
 /// Recorded patches override this launch's flags, which must not come as a surprise.
@@ -138,15 +132,6 @@ fn warn_of_patches(config: &Config, notices: &Port<Notice>) -> Result<(), Error>
         )));
     }
     Ok(())
-}
-
-fn warn_if_exposed(address: SocketAddr, notices: &Port<Notice>) {
-    if !address.ip().is_loopback() {
-        notices.send(Notice::Warning(format!(
-            "{address} is not a loopback address, and there is no authentication: \
-             anyone who reaches this host can join the run, read its model and change it"
-        )));
-    }
 }
 
 /// Runs a command with all of its actors on this thread. They only pass messages, so one thread is

@@ -1,5 +1,6 @@
 //! The `scheduler` command, as a user starts it and as a launcher does.
 
+use std::convert::Infallible;
 use std::io;
 use std::net::TcpListener;
 use std::os::fd::AsFd;
@@ -13,7 +14,7 @@ use flockstep_core::message::control::SchedulerMsg;
 use flockstep_core::{Config, Factory, Port, Summary};
 use tokio::time::MissedTickBehavior;
 
-use super::{Signals, listen, progress, warn_if_exposed, warn_of_patches};
+use super::{Access, JOB, Signals, Site, election, progress, site, standby, warn_of_patches};
 use crate::error::os;
 use crate::launcher::{EXPECTED_WORKERS, SETTINGS_VARIABLE, Uplink};
 use crate::node::{Notice, Scheduler};
@@ -22,28 +23,37 @@ use crate::rpc::{self, Description, Server};
 use crate::run_dir::Claim;
 use crate::{Error, settings};
 
-/// A scheduler that holds the run directory itself. It trains whether or not this host can build
-/// the workload, and builds only a PyTorch one, meanwhile, for its `on_event`.
+/// A scheduler that holds the run directory itself.
 pub(super) async fn run(
     config: Config,
     factory: &Factory,
     arguments: &ArgMatches,
 ) -> Result<(), Error> {
+    if let Some(etcd) = election::etcd(arguments, &config.run_dir)? {
+        let (lease, site) = (election::lease(arguments)?, Site::given(arguments)?);
+        return standby::run(config, factory, site, (etcd, lease), 0).await;
+    }
     let named = config.run_dir.clone();
     let claim = Claim::new(config)?;
-    let (listener, address) = listen(arguments)?;
-    let signals = Signals::install()?;
+    let site = Site::given(arguments)?;
+    let (drain, abort) = Signals::install()?.split();
     let (_lock, config) = claim.commit()?;
+    let _observer = observe(factory, &config)?;
+    let notices = progress::show(named);
+    site.warn_if_open(&notices);
+    warn_of_patches(&config, &notices)?;
+    let mut scheduler = Scheduler::start(&config, Some(site.address), 0, notices).await?;
+    let result = serve(&mut scheduler, &config, &site, drain, abort).await;
+    result.or_else(|error| scheduler.fail(error)).map(drop)
+}
+
+/// A scheduler trains whether or not its host can build the workload. It builds only a PyTorch one,
+/// meanwhile, for its `on_event`.
+pub(super) fn observe(factory: &Factory, config: &Config) -> Result<Option<Observer>, Error> {
     let mut on_host = config.clone();
     on_host.device = Device::Cpu.into();
     let observer = config.python.target.as_ref().map(|_| Observer::start(factory, &on_host));
-    let _observer = observer.transpose()?.inspect(|observer| observer.follow(&config.run_dir));
-    let notices = progress::show(named);
-    warn_if_exposed(address, &notices);
-    warn_of_patches(&config, &notices)?;
-    let mut scheduler = Scheduler::start(&config, Some(address), 0, notices).await?;
-    let result = serve(&mut scheduler, &config, listener, signals).await;
-    result.or_else(|error| scheduler.fail(error)).map(drop)
+    Ok(observer.transpose()?.inspect(|observer| observer.follow(&config.run_dir)))
 }
 
 /// A launcher's scheduler: its standard input is the listening socket, and its standard output the
@@ -55,47 +65,61 @@ pub(super) async fn run_launched(arguments: &ArgMatches) -> Result<(), Error> {
     let config = settings::from_toml("the launcher's settings", &text)?;
     let inherit = os("take over the launcher's socket and pipe");
     let listener = TcpListener::from(io::stdin().as_fd().try_clone_to_owned().map_err(&inherit)?);
-    let address = listener.local_addr().map_err(&inherit)?;
+    let (bound, advertised) =
+        (listener.local_addr().map_err(&inherit)?, site::advertised(arguments)?);
+    let address =
+        advertised.map_or(bound, |given| (given.ip, given.port.unwrap_or(bound.port())).into());
+    let (access, job) = (Access::given(arguments)?, arguments.get_one(JOB).cloned());
+    let site = Site { listener, bound, address, advertised, access, job };
     let uplink = Arc::new(Uplink::new(io::stdout()).map_err(&inherit)?);
     let notices = Arc::clone(&uplink);
     let notices = Port::new(move |notice| notices.send(&notice));
 
     let expected = arguments.get_one(EXPECTED_WORKERS).copied().unwrap_or(0);
-    let mut scheduler = Scheduler::start(&config, Some(address), expected, notices.clone()).await?;
-    let (port, period) = (scheduler.served().scheduler, config.heartbeat_interval());
-    tokio::spawn(async move {
-        // The sign of life goes through the actor, so that a stuck one is silent too.
-        let alive = Port::new(move |_| notices.send(Notice::Alive));
-        let mut ticks = tokio::time::interval(period);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
-            ticks.tick().await;
-            port.send(SchedulerMsg::Admin(Request::Status(alive.clone())));
-        }
-    });
-    let result = serve(&mut scheduler, &config, listener, signals).await;
+    let mut scheduler =
+        Scheduler::start(&config, Some(site.address), expected, notices.clone()).await?;
+    let alive = pulse(&scheduler, &config, move || notices.send(Notice::Alive));
+    let (drain, abort) = signals.split();
+    let result = tokio::select! {
+        result = serve(&mut scheduler, &config, &site, drain, abort) => result,
+        never = alive => match never {},
+    };
     uplink.finish().map_err(os("reach the launcher"))?;
     result.map(drop)
 }
 
-async fn serve(
+/// Gives a `sign` of life at each heartbeat. It goes through the actor, so a stuck one is silent.
+pub(super) fn pulse<F: Fn() + Send + Sync + 'static>(
+    scheduler: &Scheduler,
+    config: &Config,
+    sign: F,
+) -> impl Future<Output = Infallible> + use<F> {
+    let (port, alive) = (scheduler.served().scheduler, Port::new(move |_| sign()));
+    let mut ticks = tokio::time::interval(config.heartbeat_interval());
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    async move {
+        loop {
+            ticks.tick().await;
+            port.send(SchedulerMsg::Admin(Request::Status(alive.clone())));
+        }
+    }
+}
+
+pub(super) async fn serve(
     scheduler: &mut Scheduler,
     config: &Config,
-    listener: TcpListener,
-    signals: Signals,
+    site: &Site,
+    drain: impl Future<Output = ()>,
+    abort: impl Future<Output = ()>,
 ) -> Result<Summary, Error> {
     let served = scheduler.served();
-    let description = Description {
-        run: served.run,
-        settings: settings::to_toml(config),
-        working_directory: std::env::current_dir().unwrap_or_default().display().to_string(),
-    };
+    let description =
+        Description { job: site.job.clone(), ..Description::new(served.run, config, site.address) };
     let (port, coordinator) =
         (served.scheduler.clone(), Coordinator::new(config.heartbeat_timeout));
     let others = rpc::add_admin(coordinator.routes(), coordinator, Some(served));
-    let server = Server::start(listener, description, port, others);
-    let server = server.map_err(os("serve the control plane"))?;
-    let (drain, abort) = signals.split();
+    let listener = site.listener.try_clone().map_err(os("serve the control plane"))?;
+    let server = Server::start(listener, &site.access.security, description, port, others)?;
     let result = tokio::select! {
         result = scheduler.wait(drain) => result,
         () = abort => return scheduler.abandon(),

@@ -1,11 +1,12 @@
-//! SIGTERM and SIGINT, as requests to stop.
+//! SIGTERM, SIGINT and SIGUSR1, as requests to stop. The last is what Slurm is usually told to send
+//! ahead of a job's time limit.
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::Error;
 use crate::error::os;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Request {
     /// Save and stop. It may come often: a launcher passes on what the whole group may have got.
     Drain,
@@ -16,6 +17,7 @@ pub(crate) enum Request {
 #[derive(Debug)]
 pub(crate) struct Signals {
     terminate: Signal,
+    warning: Signal,
     interrupt: Signal,
     interrupted: bool,
 }
@@ -24,13 +26,20 @@ impl Signals {
     pub(crate) fn install() -> Result<Self, Error> {
         let install = |kind| signal(kind).map_err(os("handle signals"));
         let terminate = install(SignalKind::terminate())?;
-        Ok(Self { terminate, interrupt: install(SignalKind::interrupt())?, interrupted: false })
+        let warning = install(SignalKind::user_defined1())?;
+        Ok(Self {
+            terminate,
+            warning,
+            interrupt: install(SignalKind::interrupt())?,
+            interrupted: false,
+        })
     }
 
     /// The next request. It is safe to cancel.
     pub(crate) async fn next(&mut self) -> Request {
         tokio::select! {
             _ = self.terminate.recv() => Request::Drain,
+            _ = self.warning.recv() => Request::Drain,
             _ = self.interrupt.recv() => match std::mem::replace(&mut self.interrupted, true) {
                 false => Request::Drain,
                 true => Request::Abort,

@@ -6,52 +6,69 @@ use std::time::Duration;
 
 use clap::{Arg, ArgMatches};
 use flockstep_checkpoint::Store;
+use flockstep_security::Security;
 
+use super::{Access, access, election};
 use crate::Error;
 use crate::error::os;
+use crate::etcd::Finder;
 use crate::rpc::{Remote, Target};
 use crate::run_dir::{Lock, Record, RunDirError, stored_config};
 
 /// The arguments that name a run, and say how long to wait for its scheduler.
-pub(super) fn run_arguments(timeout: &'static str) -> [Arg; 2] {
+pub(super) fn run_arguments(timeout: &'static str) -> impl Iterator<Item = Arg> {
     let wait = Arg::new("timeout").long("timeout").value_name("TIME").default_value(timeout);
-    [
-        Arg::new("RUN").required(true).help("A run directory, or a scheduler's HOST:PORT"),
+    let named = "A run directory, a scheduler's HOST:PORT, or with --etcd the run's name there";
+    let own = [
+        Arg::new("RUN").required(true).help(named),
         wait.value_parser(humantime::parse_duration).help("How long a live run may take to answer"),
-    ]
+    ];
+    own.into_iter().chain(access::arguments()).chain(election::arguments())
 }
 
 /// The run that a command names.
 pub(super) struct Run {
     target: Target,
+    /// The run's leader, if it has an election.
+    leader: Option<Finder>,
+    security: Security,
     timeout: Duration,
 }
 
 impl Run {
     pub(super) fn named(arguments: &ArgMatches) -> Result<Self, Error> {
-        let target = Target::parse(arguments.get_one::<String>("RUN").map_or("", String::as_str))?;
-        Ok(Self { target, timeout: arguments.get_one("timeout").copied().unwrap_or_default() })
+        let given = arguments.get_one::<String>("RUN").map_or("", String::as_str);
+        let leader = election::etcd(arguments, Path::new(given))?.map(Finder::start);
+        let target =
+            Target::parse(given).or_else(|error| leader.clone().map(Target::Etcd).ok_or(error))?;
+        let timeout = arguments.get_one("timeout").copied().unwrap_or_default();
+        Ok(Self { target, leader, security: Access::given(arguments)?.security, timeout })
     }
 
     /// Its directory, if it was named by that.
     pub(super) fn dir(&self) -> Option<&Path> {
         match &self.target {
             Target::RunDir { path, .. } => Some(path),
-            Target::Address(_) => None,
+            Target::Address(_) | Target::Etcd(_) => None,
         }
     }
 
     /// Its scheduler.
     pub(super) fn remote(&self) -> Result<Remote, RunDirError> {
-        let remote = |run| Remote { target: self.target.clone(), run, timeout: self.timeout };
-        let Target::RunDir { path, run } = &self.target else { return Ok(remote(None)) };
+        let (security, timeout) = (self.security.clone(), self.timeout);
+        let remote = |target, run| Remote { target, security, run, timeout };
+        let Target::RunDir { path, run } = &self.target else {
+            return Ok(remote(self.target.clone(), None));
+        };
         let out_of_reach = |why| Err(RunDirError::OutOfReach { path: path.clone(), why });
         if !Lock::is_held(path) {
             out_of_reach("is not live")
+        } else if let Some(leader) = &self.leader {
+            Ok(remote(Target::Etcd(leader.clone()), Some(*run)))
         } else if Record::read(path)?.and_then(|record| record.address).is_none() {
             out_of_reach("has no scheduler that listens: it is starting, or runs inside a program")
         } else {
-            Ok(remote(Some(*run)))
+            Ok(remote(self.target.clone(), Some(*run)))
         }
     }
 
@@ -67,7 +84,11 @@ impl Run {
                 let lock = changes.then(|| Lock::take(dir)).transpose()?;
                 (Store::open(&stored_config(dir)?).map_err(RunDirError::from)?, lock)
             }
-            None => (self.remote()?.store(), None),
+            None => {
+                let remote = self.remote()?;
+                remote.greet().await?;
+                (remote.store(), None)
+            }
         };
         tokio::task::spawn_blocking(move || work(store)).await.map_err(os("use the store"))?
     }

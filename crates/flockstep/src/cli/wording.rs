@@ -15,6 +15,11 @@ pub(super) fn describe(event: &Event, training: bool) -> Option<String> {
         Event::WorkerJoined { worker, pid, .. } if training => {
             format!("{worker} joined (pid {pid})")
         }
+        Event::MixedDevices { kinds } => format!(
+            "the devices differ ({}), so the run is not reproducible; \
+             their replicas are made equal at each check",
+            kinds.join("; ")
+        ),
         Event::WorkerRefused { worker, reason } => format!("{worker} was refused: {reason}"),
         Event::WorkerLeft { worker, reason } => format!("{worker} left: {reason}"),
         Event::CheckpointRestored { step: 0, skipped } if skipped.is_empty() => return None,

@@ -1,5 +1,6 @@
 //! The `worker` command: learn the run from its scheduler, and work until dismissed.
 
+use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -10,15 +11,17 @@ use flockstep_core::message::control::Ending;
 use flockstep_core::{Config, Factory, WorkerId};
 use toml::Value;
 
-use super::{Signals, arguments, progress};
+use super::{Access, JOB, Signals, arguments, election, progress, site};
 use crate::Error;
 use crate::error::{Cause, os};
-use crate::launcher::WORKER_ID;
+use crate::etcd::Finder;
+use crate::launcher::{LAUNCHED_BY, SETTINGS_VARIABLE, WORKER_ID};
+use crate::network::Network;
 use crate::node::Worker;
 use crate::restarts::FIRST_OUTSIDE_ID;
-use crate::rpc::{self, Proxy, Remote, Target};
+use crate::rpc::{self, Proxy, Remote, RpcError, Target};
 use crate::run_dir::{Record, RunDirError};
-use crate::settings::{self, Layer};
+use crate::settings::{self, Layer, SettingsError};
 
 /// How long a worker waits for its scheduler before it says that it does.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
@@ -30,11 +33,15 @@ pub(super) async fn run(
 ) -> Result<(), Error> {
     let mut signals = Signals::install()?;
     let numbered = arguments.get_one::<u32>(WORKER_ID).copied();
-    // A launcher has read the variables already, and its flags may have overridden them.
-    let environment = std::env::vars_os().filter(|_| numbered.is_none());
-    let mut layers = arguments::worker_layers(arguments, environment)?;
-    let join_timeout = settings::resolve(defaults, &layers)?.join_timeout;
-    let target = Target::parse(arguments.get_one::<String>("join").map_or("", String::as_str))?;
+    let mut layers = own_settings(arguments)?;
+    let own = settings::resolve(defaults, &layers)?;
+    let (target, join_timeout) = (target(arguments, &own.run_dir)?, own.join_timeout);
+    let (security, advertised) = (Access::given(arguments)?.security, site::advertised(arguments)?);
+    let listen = arguments.get_one::<SocketAddr>("listen").copied();
+    if advertised.is_some_and(|advertised| advertised.port.is_some()) && listen.is_none() {
+        let expected = "a port needs --listen too, with the one that it leads to".into();
+        return Err(SettingsError::Value { given: "--advertise".into(), expected }.into());
+    }
     let say_why = async {
         tokio::time::sleep(QUIET_WAIT).await;
         progress::print(&format!("waiting for a scheduler at {target}"));
@@ -42,9 +49,17 @@ pub(super) async fn run(
     };
     let (description, scheduler) = tokio::select! {
         never = say_why => never,
-        described = rpc::describe(&target, join_timeout) => described?,
+        described = rpc::describe(&target, &security, join_timeout) => described?,
         _ = signals.next() => return Err(Cause::Left.into()),
     };
+
+    if let Some(job) = arguments.get_one(JOB).filter(|job| description.job.as_ref() != Some(job)) {
+        return Err(RpcError::WrongJob { target: target.to_string(), job: job.clone() }.into());
+    }
+    let route = rpc::local_address(scheduler).map_err(os("find a route to the scheduler"))?;
+    let network =
+        Network::towards(description.address, route, listen, advertised, security.clone())?;
+    security.check_listen(network.listen.ip())?;
 
     let mut config = settings::from_toml("the scheduler's settings", &description.settings)?;
     if let Target::RunDir { path, .. } = &target {
@@ -68,19 +83,19 @@ pub(super) async fn run(
 
     let id =
         WorkerId(numbered.unwrap_or_else(|| fastrand::u32(FIRST_OUTSIDE_ID..=i32::MAX as u32)));
-    let host = rpc::local_address(scheduler).map_err(os("find a route to the scheduler"))?;
     let apart = if has_run_dir { "" } else { ", without access to its run directory" };
     progress::print(&format!("{id} joins run {run} at {scheduler}{apart}"));
     // Only a launcher's own workers are sure to see what their scheduler sees.
     let store = if numbered.is_some() {
         Store::open(&config).map_err(RunDirError::from)?
     } else {
-        let timeout = config.checkpoint_timeout;
-        Remote { target: target.clone(), run: Some(run), timeout }.store().or_direct(&config)
+        let (target, security, timeout) =
+            (target.clone(), security.clone(), config.checkpoint_timeout);
+        Remote { target, security, run: Some(run), timeout }.store().or_direct(&config)
     };
-    let proxy = Proxy::new(target);
+    let proxy = Proxy::new(target, security);
     let worker =
-        Worker { config, factory, run, id, host, has_run_dir, store, scheduler: proxy.port() };
+        Worker { config, factory, run, id, network, has_run_dir, store, scheduler: proxy.port() };
     let (drain, abort) = signals.split();
     let ending = tokio::select! {
         ending = worker.run(drain) => ending,
@@ -96,6 +111,34 @@ pub(super) async fn run(
         Ending::Refused(cause) => Err(Cause::Refused(cause).into()),
         Ending::Failed(cause) => Err(Cause::Failed(cause).into()),
         other => Err(Cause::Failed(format!("dismissed as {other:?}")).into()),
+    }
+}
+
+/// What this worker lays over the run's settings.
+fn own_settings(arguments: &ArgMatches) -> Result<[Layer; 2], SettingsError> {
+    // A launcher has read the variables already, and its flags may have overridden them.
+    let is_launched = arguments.contains_id(LAUNCHED_BY);
+    let mut layers =
+        arguments::worker_layers(arguments, std::env::vars_os().filter(|_| !is_launched))?;
+    if let Some(text) = std::env::var(SETTINGS_VARIABLE).ok().filter(|_| is_launched) {
+        layers[0] = Layer::from_toml("the launcher's settings", &text)?;
+        layers[0].keep_per_worker();
+    }
+    Ok(layers)
+}
+
+/// `--join` or `--etcd`. Of the two, a flag beats a variable.
+fn target(arguments: &ArgMatches, run_dir: &Path) -> Result<Target, Error> {
+    let [join, etcd] = ["join", "etcd"]
+        .map(|name| arguments::text(arguments, name).and(arguments.value_source(name)));
+    if join.is_some() && join == etcd {
+        return Err(
+            SettingsError::Exclusive { first: "--join".into(), second: "--etcd".into() }.into()
+        );
+    }
+    match if etcd > join { election::etcd(arguments, run_dir)? } else { None } {
+        Some(etcd) => Ok(Target::Etcd(Finder::start(etcd))),
+        None => Target::parse(arguments::text(arguments, "join").unwrap_or_default()),
     }
 }
 

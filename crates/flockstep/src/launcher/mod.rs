@@ -8,25 +8,26 @@
 //!   [`launch`] must run on a thread that lasts as long as the run.
 //! - However the run ends, the journal gets a last event, unless the launcher is killed.
 
+mod outpost;
 mod process;
 mod scheduler;
 mod uplink;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
 use flockstep_core::{Config, Event, Port, Summary, WorkerId};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
+pub(crate) use outpost::{Join, Outpost};
 use process::Process;
 pub(crate) use process::{LAUNCHED_BY, die_with};
 use scheduler::SchedulerProcess;
 pub(crate) use scheduler::{EXPECTED_WORKERS, SETTINGS_VARIABLE};
 pub(crate) use uplink::Uplink;
 
-use crate::cli::{Request, Signals};
+use crate::cli::{Request, Signals, Site};
 use crate::error::{Cause, os};
 use crate::node::{Notice, outcome, step_of};
 use crate::restarts::{Action, Exit, Restarts, until};
@@ -38,22 +39,23 @@ pub(crate) const WORKER_ID: &str = "id";
 /// How long dismissed workers get to exit by themselves. A frozen one is then killed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Runs a local cluster to its end, in a run directory that the caller has locked.
+/// Runs a local cluster to its end, in a run directory that the caller has locked. It expects
+/// some workers from `elsewhere`.
 pub(crate) async fn launch(
     config: Config,
-    (listener, address): (TcpListener, SocketAddr),
+    site: Site,
+    elsewhere: u32,
     signals: Signals,
     notices: Port<Notice>,
 ) -> Result<Summary, Error> {
     let exits = signal(SignalKind::child()).map_err(os("watch child processes"))?;
-    let scheduler = SchedulerProcess::spawn(&config, &listener, config.workers)
+    let scheduler = SchedulerProcess::spawn(&config, &site, config.workers + elsewhere)
         .map_err(os("start the scheduler"))?;
     let mut launcher = Launcher {
         restarts: Restarts::new(&config),
         step: newest_checkpoint(&config)?.unwrap_or(0),
         config,
-        listener,
-        address: rpc::reachable(address),
+        site,
         scheduler,
         workers: BTreeMap::new(),
         members: BTreeSet::new(),
@@ -84,8 +86,7 @@ enum End {
 
 struct Launcher {
     config: Config,
-    listener: TcpListener,
-    address: SocketAddr,
+    site: Site,
     scheduler: SchedulerProcess,
     workers: BTreeMap<WorkerId, Process>,
     /// The workers that the scheduler will dismiss at the end.
@@ -158,10 +159,13 @@ impl Launcher {
         let name = format!("worker-{}", id.0);
         let timeout = humantime::format_duration(self.config.join_timeout);
         let device = self.config.device.of_worker(self.restarts.slot(id));
-        let spawned = Process::spawn(&self.config.run_dir, &name, "worker", |command| {
+        let Site { bound, advertised, access, .. } = &self.site;
+        let (command, address) = (process::command("worker", access), rpc::reachable(*bound));
+        let spawned = Process::spawn(&self.config.run_dir, &name, command, |command| {
+            command.args(advertised.map(|advertised| format!("--advertise={}", advertised.ip)));
             command.arg(format!("--{WORKER_ID}={}", id.0));
             command.arg(format!("--device={device}"));
-            command.args([format!("--join={}", self.address), format!("--join-timeout={timeout}")])
+            command.args([format!("--join={address}"), format!("--join-timeout={timeout}")])
         });
         match spawned {
             Ok(process) => drop(self.workers.insert(id, process)),
@@ -185,7 +189,7 @@ impl Launcher {
     fn restart_scheduler(&mut self, cause: &str) -> Result<(), Error> {
         self.restarts.scheduler_exited(cause)?;
         let expected = self.restarts.expected_workers();
-        self.scheduler = SchedulerProcess::spawn(&self.config, &self.listener, expected)
+        self.scheduler = SchedulerProcess::spawn(&self.config, &self.site, expected)
             .map_err(os("restart the scheduler"))?;
         if self.drain_by.is_some() {
             self.scheduler.drain();

@@ -9,6 +9,7 @@ use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use rustix::process::{Pid, Signal};
 
 use crate::ErrorKind;
+use crate::cli::Access;
 use crate::restarts::Exit;
 use crate::run_dir::LOGS;
 
@@ -28,11 +29,11 @@ pub(super) struct Process {
 }
 
 impl Process {
-    /// Runs this program's `subcommand`, with its output added to the log called `name`.
+    /// Runs `command`, with its output added to the log called `name`.
     pub(super) fn spawn(
         run_dir: &Path,
         name: &str,
-        subcommand: &str,
+        mut command: Command,
         prepare: impl FnOnce(&mut Command) -> &mut Command,
     ) -> io::Result<Self> {
         let log = run_dir.join(LOGS).join(format!("{name}.log"));
@@ -40,11 +41,7 @@ impl Process {
             .and_then(|()| File::options().append(true).create(true).open(&log))
             .map_err(|error| io::Error::other(format!("{}: {error}", log.display())))?;
         let log_start = output.metadata()?.len();
-        // This link still leads to the running program after a rebuild has replaced its file.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0(std::env::args_os().next().unwrap_or_default());
-        command.arg(subcommand).arg(format!("--{LAUNCHED_BY}={}", std::process::id()));
-        command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+        command.stdout(output.try_clone()?).stderr(output);
         Ok(Self { child: prepare(&mut command).spawn()?, log, log_start })
     }
 
@@ -62,13 +59,11 @@ impl Process {
     /// How it ended, if it has.
     pub(super) fn exit(&mut self) -> Option<Exit> {
         let status = self.child.try_wait().ok()??;
-        let is = |kind: ErrorKind| status.code() == Some(kind.exit_status().into());
-        // One that is asked to stop before it has a handler dies of the signal.
-        let asked = [Signal::TERM, Signal::INT].map(|signal| Some(signal.as_raw()));
+        let is_usage = status.code() == Some(ErrorKind::Usage.exit_status().into());
         Some(match status.signal() {
-            signal if is(ErrorKind::Stopped) || asked.contains(&signal) => Exit::Drained,
+            _ if was_stopped(status) => Exit::Drained,
             Some(_) => Exit::Killed(self.cause(status)),
-            None if is(ErrorKind::Usage) => Exit::Refused(self.cause(status)),
+            None if is_usage => Exit::Refused(self.cause(status)),
             None => Exit::Failed(self.cause(status)),
         })
     }
@@ -108,6 +103,24 @@ impl Drop for Process {
         self.signal(Signal::KILL);
         drop(self.child.wait());
     }
+}
+
+/// This program's `subcommand`, as a child that dies with this process and has its `access`.
+pub(super) fn command(subcommand: &str, access: &Access) -> Command {
+    // This link still leads to the running program after a rebuild has replaced its file.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0(std::env::args_os().next().unwrap_or_default()).stdin(Stdio::null());
+    command.arg(subcommand).arg(format!("--{LAUNCHED_BY}={}", std::process::id()));
+    command.env_remove(super::SETTINGS_VARIABLE);
+    access.hand_down(&mut command);
+    command
+}
+
+/// Whether a child ended because it was asked to. Before it has a handler, it dies of the signal.
+pub(super) fn was_stopped(status: ExitStatus) -> bool {
+    let asked = [Signal::TERM, Signal::INT, Signal::USR1].map(|signal| Some(signal.as_raw()));
+    status.code() == Some(ErrorKind::Stopped.exit_status().into())
+        || asked.contains(&status.signal())
 }
 
 /// Makes this process die with its `launcher`, however that ends.

@@ -1,7 +1,6 @@
 //! The scheduler's process, as its launcher sees it.
 
 use std::io;
-use std::net::TcpListener;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -9,12 +8,13 @@ use flockstep_core::Config;
 use rustix::process::Signal;
 use tokio::time::{Interval, MissedTickBehavior};
 
-use super::process::Process;
+use super::process::{self, Process};
 use super::uplink::Downlink;
+use crate::cli::{JOB, Site};
 use crate::node::Notice;
 use crate::settings;
 
-/// The variable in which a launched scheduler gets the run's settings.
+/// The variable in which a launched scheduler, or the worker of a rank, gets the run's settings.
 pub(crate) const SETTINGS_VARIABLE: &str = "FLOCKSTEP_LAUNCHED_WITH";
 /// The hidden flag that tells it how many workers are coming.
 pub(crate) const EXPECTED_WORKERS: &str = "expected-workers";
@@ -35,14 +35,13 @@ pub(super) struct SchedulerProcess {
 }
 
 impl SchedulerProcess {
-    /// Starts a scheduler on `listener`, which it gets as its standard input.
-    pub(super) fn spawn(
-        config: &Config,
-        listener: &TcpListener,
-        expected_workers: u32,
-    ) -> io::Result<Self> {
-        let listener = std::os::fd::OwnedFd::from(listener.try_clone()?);
-        let mut process = Process::spawn(&config.run_dir, "scheduler", "scheduler", |command| {
+    /// Starts a scheduler at `site`, whose socket it gets as its standard input.
+    pub(super) fn spawn(config: &Config, site: &Site, expected_workers: u32) -> io::Result<Self> {
+        let listener = std::os::fd::OwnedFd::from(site.listener.try_clone()?);
+        let command = process::command("scheduler", &site.access);
+        let mut process = Process::spawn(&config.run_dir, "scheduler", command, |command| {
+            command.arg(format!("--advertise={}", site.address));
+            command.args(site.job.iter().map(|job| format!("--{JOB}={job}")));
             command.arg(format!("--{EXPECTED_WORKERS}={expected_workers}"));
             command.env(SETTINGS_VARIABLE, settings::to_toml(config));
             command.stdin(listener).stdout(Stdio::piped())

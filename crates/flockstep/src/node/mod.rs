@@ -16,7 +16,7 @@ mod worker;
 use flockstep_core::{Event, Summary};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use scheduler::Scheduler;
+pub(crate) use scheduler::{Office, Scheduler};
 pub(crate) use worker::Worker;
 
 use crate::Error;

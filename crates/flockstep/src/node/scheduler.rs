@@ -1,12 +1,13 @@
 //! A scheduler for one term, with its events on their way to the run directory and the user.
 
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use flockstep_checkpoint::{CheckpointActor, Store};
 use flockstep_core::message::admin::{Refusal, Request};
-use flockstep_core::message::control::SchedulerMsg;
+use flockstep_core::message::control::{DeviceMsg, SchedulerMsg};
 use flockstep_core::{Config, Event, Port, RunId, Summary};
 use flockstep_scheduler::{SchedulerActor, SchedulerArgs};
 use ractor::Actor;
@@ -16,6 +17,7 @@ use super::supervisor::Tree;
 use super::{Notice, outcome, step_of};
 use crate::Error;
 use crate::error::Cause;
+use crate::etcd::Tenure;
 use crate::rpc::Served;
 use crate::run_dir::{Journal, Recorder, RunDirError};
 
@@ -30,6 +32,14 @@ pub(crate) struct Scheduler {
     herald: Arc<Herald>,
 }
 
+/// What an elected scheduler acts under.
+#[derive(Debug)]
+pub(crate) struct Office {
+    pub tenure: Tenure,
+    /// Whether the last term's events are in this run directory, and not in another host's.
+    pub has_journal: bool,
+}
+
 impl Scheduler {
     /// Begins a new term. `address` is where the caller serves it, if workers are remote.
     pub(crate) async fn start(
@@ -38,27 +48,47 @@ impl Scheduler {
         expected_workers: u32,
         notices: Port<Notice>,
     ) -> Result<Self, Error> {
-        Self::start_actor(config, address, notices, SchedulerActor, |mut arguments| {
+        Self::start_actor(config, address, None, notices, SchedulerActor, |mut arguments| {
             arguments.expected_workers = expected_workers;
             arguments
         })
         .await
     }
 
+    /// Begins a term that lasts only as long as its `office`.
+    pub(crate) async fn start_elected(
+        config: &Config,
+        address: SocketAddr,
+        expected_workers: u32,
+        notices: Port<Notice>,
+        Office { tenure, has_journal }: Office,
+    ) -> Result<Self, Error> {
+        let complete = |mut arguments: SchedulerArgs| {
+            arguments.expected_workers = expected_workers;
+            arguments.committed = if has_journal { arguments.committed } else { 0 };
+            arguments
+        };
+        Self::start_actor(config, Some(address), Some(tenure), notices, SchedulerActor, complete)
+            .await
+    }
+
     pub(super) async fn start_actor<A: Actor<Msg: From<SchedulerMsg>>>(
         config: &Config,
         address: Option<SocketAddr>,
+        tenure: Option<Tenure>,
         notices: Port<Notice>,
         actor: A,
         complete: impl FnOnce(SchedulerArgs) -> A::Arguments,
     ) -> Result<Self, Error> {
         let store = Store::open(config).map_err(RunDirError::from)?;
+        tenure.as_ref().map_or(Ok(()), Tenure::check).map_err(RunDirError::Deposed)?;
         let checkpoint = store.claim().and_then(|()| store.latest_step());
         let checkpoint = checkpoint.map_err(RunDirError::from)?;
-        let recorder = Recorder::begin_term(config, address)?;
+        let recorder = Recorder::begin_term(config, address, tenure.clone())?;
         let record = recorder.record().clone();
         let state = State { recorder, step: checkpoint.unwrap_or(0), checkpoint, last: None };
-        let herald = Arc::new(Herald { state: state.into(), notices, failed: Notify::new() });
+        let (state, failed, has_failed) = (state.into(), Notify::new(), AtomicBool::new(false));
+        let herald = Arc::new(Herald { state, notices, failed, has_failed, tenure });
         herald.announce(Event::SchedulerStarted {
             address: address.map_or("in-process".into(), |address| address.to_string()),
             pid: std::process::id(),
@@ -68,6 +98,7 @@ impl Scheduler {
         let events = Port::new(move |event| events.announce(event));
         let mut tree = Tree::new().await?;
         let saves = tree.spawn("checkpoint", CheckpointActor, store.clone()).await?.into();
+        let saves = herald.fence(saves, |_| true);
         let mut arguments =
             SchedulerArgs::new(config.clone(), record.run, record.term, events, saves);
         arguments.patches = record.patches;
@@ -82,12 +113,15 @@ impl Scheduler {
     pub(crate) fn served(&self) -> Served {
         let (port, herald) = (self.port.clone(), Arc::clone(&self.herald));
         let scheduler = Port::new(move |mut message| {
+            if let SchedulerMsg::Connect { device, .. } = &mut message {
+                *device = herald.fence(device.clone(), |m| matches!(m, DeviceMsg::Command { .. }));
+            }
             if let SchedulerMsg::Admin(Request::Patch { reply, .. }) = &mut message {
                 // A patch that cannot be recorded ends the run, so a full disk is found beforehand.
-                if let Err(error) = herald.state().recorder.rewrite() {
+                if let Err(error) = herald.state().recorder.make_room() {
                     return reply.send(Err(Refusal::Rejected(error.to_string())));
                 }
-                let (user, herald) = (reply.clone(), Arc::clone(&herald));
+                let (user, herald) = (herald.fence(reply.clone(), |_| true), Arc::clone(&herald));
                 *reply = Port::new(move |verdict| {
                     herald.outcome().map_or_else(|| user.send(verdict), drop)
                 });
@@ -111,12 +145,14 @@ impl Scheduler {
         let death = tokio::select! {
             cause = self.tree.exit() => Some(cause),
             () = self.herald.failed.notified() => None,
+            () = self.herald.deposed() => None,
             () = overdue => None,
         };
         self.tree.kill();
-        self.herald.outcome().unwrap_or_else(|| match death {
-            Some(cause) => Err(Cause::Failed(cause).into()),
-            None => {
+        self.herald.outcome().unwrap_or_else(|| match (death, self.herald.check_tenure()) {
+            (_, Err(deposed)) => Err(deposed.into()),
+            (Some(cause), _) => Err(Cause::Failed(cause).into()),
+            (None, _) => {
                 self.herald.notices.send(Notice::overdue(self.config.drain_timeout));
                 self.abandon()
             }
@@ -155,6 +191,8 @@ struct Herald {
     notices: Port<Notice>,
     /// Rings when an event could not be made durable, so that the scheduler must not go on.
     failed: Notify,
+    has_failed: AtomicBool,
+    tenure: Option<Tenure>,
 }
 
 #[derive(Debug)]
@@ -175,9 +213,35 @@ impl Herald {
         self.state().last.as_ref().and_then(outcome)
     }
 
+    fn check_tenure(&self) -> Result<(), RunDirError> {
+        self.tenure.as_ref().map_or(Ok(()), Tenure::check).map_err(RunDirError::Deposed)
+    }
+
+    async fn deposed(&self) {
+        match &self.tenure {
+            Some(tenure) => tenure.lapsed().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// `port`, but shut to what `acts` once another scheduler may lead, or this one has acted on an
+    /// event that is not durable. The actor is killed then, but may have more actions in hand.
+    fn fence<T: Send + 'static>(self: &Arc<Self>, port: Port<T>, acts: fn(&T) -> bool) -> Port<T> {
+        if self.tenure.is_none() {
+            return port;
+        }
+        let herald = Arc::clone(self);
+        Port::new(move |message| {
+            let leads = !herald.has_failed.load(Ordering::SeqCst) && herald.check_tenure().is_ok();
+            if leads || !acts(&message) {
+                port.send(message);
+            }
+        })
+    }
+
     fn announce(&self, mut event: Event) {
         let mut state = self.state();
-        if state.last.is_some() {
+        if state.last.is_some() || self.check_tenure().is_err() {
             return;
         }
         if let Event::StepCommitted { metrics, .. } | Event::Evaluated { metrics, .. } = &mut event
@@ -185,9 +249,14 @@ impl Herald {
             // JSON has no NaN, and every line must read back.
             metrics.retain(|_, value| value.is_finite());
         }
-        if let Err(error) = state.recorder.persist(&event) {
-            event = Event::RunFailed { cause: error.to_string() };
-            self.failed.notify_one();
+        match state.recorder.persist(&event) {
+            Ok(()) => {}
+            Err(RunDirError::Deposed(_)) => return,
+            Err(error) => {
+                event = Event::RunFailed { cause: error.to_string() };
+                self.has_failed.store(true, Ordering::SeqCst);
+                self.failed.notify_one();
+            }
         }
         if let Some(warning) = state.recorder.log(&event) {
             self.notices.send(Notice::Warning(warning));

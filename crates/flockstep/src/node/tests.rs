@@ -120,12 +120,13 @@ async fn scheduler(dir: &Path, drain_timeout: Duration, react: fn(&Port<Event>))
     let (_lock, mut config) = Claim::new(testing::config(dir)).unwrap().commit().unwrap();
     config.drain_timeout = drain_timeout;
     let actor = Puppet::<SchedulerMsg>(PhantomData);
-    let started = Scheduler::start_actor(&config, None, Port::new(drop), actor, |arguments| {
-        Box::new(move || {
-            react(&arguments.events);
-            Ok(())
-        })
-    });
+    let started =
+        Scheduler::start_actor(&config, None, None, Port::new(drop), actor, |arguments| {
+            Box::new(move || {
+                react(&arguments.events);
+                Ok(())
+            })
+        });
     started.await.unwrap()
 }
 

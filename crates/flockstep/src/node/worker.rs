@@ -1,6 +1,5 @@
 //! A worker: a device, a communication and a checkpoint actor that live and die together.
 
-use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use tokio::sync::mpsc;
 
 use super::supervisor::Tree;
 use crate::error::Cause;
+use crate::network::Network;
 
 /// All that a worker is started with.
 #[derive(Debug)]
@@ -21,8 +21,7 @@ pub(crate) struct Worker {
     pub factory: Factory,
     pub run: RunId,
     pub id: WorkerId,
-    /// The address of this host on which peers reach the worker.
-    pub host: IpAddr,
+    pub network: Network,
     pub has_run_dir: bool,
     pub store: Store,
     pub scheduler: Port<SchedulerMsg>,
@@ -35,9 +34,11 @@ impl Worker {
     }
 
     async fn try_run(self, drain: impl Future<Output = ()>) -> Result<Ending, Cause> {
-        let Self { config, factory, run, id, host, has_run_dir, store, scheduler } = self;
+        let Self { config, factory, run, id, network, has_run_dir, store, scheduler } = self;
         let mut comm = CommConfig::new(run, id);
-        comm.listen = (host, 0).into();
+        (comm.listen, comm.security) = (network.listen, network.security);
+        comm.advertise = network.advertise.map(|advertised| advertised.ip);
+        comm.advertise_port = network.advertise.and_then(|advertised| advertised.port);
         comm.transport = config.transport;
         comm.bandwidth_limit = config.bandwidth_limit.map(|limit| limit.bytes);
         comm.link_timeout = config.heartbeat_timeout;

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use flockstep_core::message::control::{DeviceMsg, SchedulerMsg};
 use flockstep_core::{Port, RunId, SessionId};
+use flockstep_security::{HandshakeError, Security, grpc};
 use tokio::runtime::Handle;
 use tonic::metadata::MetadataValue;
-use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Request};
+use tonic::transport::Channel;
+use tonic::{Code, Request, Status};
 
-use super::proto::DescribeRequest;
 use super::proto::control_client::ControlClient;
+use super::proto::{DescribeRequest, DescribeResponse};
 use super::session::{End, InFlight, Outbox};
 use super::{
     Description, MAX_FRAME_BYTES, PROTOCOL, PROTOCOL_HEADER, RpcError, Target, root_cause,
@@ -23,25 +24,56 @@ use super::{
 const FIRST_RETRY: Duration = Duration::from_millis(5);
 const LONGEST_RETRY: Duration = Duration::from_millis(250);
 
-/// A connection to `target`, and the address that answered.
-pub(super) async fn channel(target: &Target) -> Result<(Channel, SocketAddr), String> {
-    let mut failure = "its name has no address".to_owned();
-    for address in target.resolve().await? {
-        let channel = async {
-            Endpoint::from_shared(format!("http://{address}"))?.tcp_nodelay(true).connect().await
-        };
-        match channel.await {
-            Ok(channel) => return Ok((channel, address)),
-            Err(error) => failure = root_cause(&error),
+/// Why a scheduler gave no answer.
+#[derive(Debug)]
+pub(super) enum Failure {
+    /// The two do not belong together, so it is no use to try again.
+    Refused(String),
+    Passing(String),
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        match status.code() {
+            Code::FailedPrecondition => Self::Refused(status.message().into()),
+            _ => Self::Passing(root_cause(&status)),
         }
     }
-    Err(failure)
+}
+
+/// A connection to `target`, and the address that answered.
+pub(super) async fn channel(
+    target: &Target,
+    security: &Security,
+) -> Result<(Channel, SocketAddr), Failure> {
+    let mut failure = "its name has no address".to_owned();
+    for address in target.resolve().await.map_err(Failure::Passing)? {
+        match grpc::connect(address, security).await {
+            Ok(channel) => return Ok((channel, address)),
+            Err(error) if error.is_refusal() => return Err(Failure::Refused(advise(&error))),
+            Err(error) => failure = error.to_string(),
+        }
+    }
+    Err(Failure::Passing(failure))
+}
+
+/// `refusal`, with the settings that would mend it.
+fn advise(refusal: &HandshakeError) -> String {
+    use HandshakeError::{LacksSecret, LacksTls, NeedsSecret, NeedsTls, WrongSecret};
+    match refusal {
+        NeedsSecret | LacksSecret | WrongSecret => {
+            format!("{refusal} (--credentials, --secret-file or FLOCKSTEP_SECRET)")
+        }
+        NeedsTls | LacksTls => format!("{refusal} (--credentials or --tls-dir)"),
+        _ => refusal.to_string(),
+    }
 }
 
 pub(super) async fn connect(
     target: &Target,
-) -> Result<(ControlClient<Channel>, SocketAddr), String> {
-    let (channel, address) = channel(target).await?;
+    security: &Security,
+) -> Result<(ControlClient<Channel>, SocketAddr), Failure> {
+    let (channel, address) = channel(target, security).await?;
     Ok((ControlClient::new(channel).max_decoding_message_size(MAX_FRAME_BYTES), address))
 }
 
@@ -54,6 +86,7 @@ pub(super) fn versioned<T>(message: T) -> Request<T> {
 /// Asks `target` about its run until it answers or `timeout` is over. Says where it answered.
 pub(crate) async fn describe(
     target: &Target,
+    security: &Security,
     timeout: Duration,
 ) -> Result<(Description, SocketAddr), RpcError> {
     let incompatible = |reason| RpcError::Incompatible { target: target.to_string(), reason };
@@ -61,17 +94,14 @@ pub(crate) async fn describe(
     let attempts = async {
         let mut pause = FIRST_RETRY;
         loop {
-            cause = match connect(target).await {
-                Ok((mut client, at)) => {
-                    match client.describe(versioned(DescribeRequest {})).await {
-                        Ok(answer) => return Ok((answer.into_inner(), at)),
-                        Err(status) if status.code() == Code::FailedPrecondition => {
-                            return Err(incompatible(status.message().into()));
-                        }
-                        Err(status) => root_cause(&status),
-                    }
-                }
-                Err(cause) => cause,
+            let attempt = async {
+                let (mut client, at) = connect(target, security).await?;
+                Ok((client.describe(versioned(DescribeRequest {})).await?.into_inner(), at))
+            };
+            cause = match target.while_it_leads(attempt).await {
+                Ok(Ok(answer)) => return Ok(answer),
+                Ok(Err(Failure::Refused(reason))) => return Err(incompatible(reason)),
+                Ok(Err(Failure::Passing(cause))) | Err(cause) => cause,
             };
             tracing::info!("waiting for a scheduler at {target}: {cause}");
             tokio::time::sleep(pause).await;
@@ -79,6 +109,7 @@ pub(crate) async fn describe(
         }
     };
     let Ok(answer) = tokio::time::timeout(timeout, attempts).await else {
+        let cause = target.absence().unwrap_or(cause);
         return Err(RpcError::Unreachable { target: target.to_string(), timeout, cause });
     };
     let (answer, address) = answer?;
@@ -91,23 +122,25 @@ pub(crate) async fn describe(
     {
         return Err(RpcError::WrongRun { target: target.to_string(), expected, found });
     }
-    let (settings, working_directory) = (answer.settings, answer.working_directory);
-    Ok((Description { run: found, settings, working_directory }, address))
+    let DescribeResponse { settings, working_directory, address: dialled, job, .. } = answer;
+    let dialled = dialled.parse().unwrap_or(address);
+    Ok((Description { run: found, settings, working_directory, address: dialled, job }, address))
 }
 
 /// Takes a device's messages to a scheduler in another process.
 #[derive(Debug)]
 pub(crate) struct Proxy {
     target: Target,
+    security: Security,
     runtime: Handle,
     open: Mutex<HashMap<SessionId, Arc<Outbox>>>,
     in_flight: InFlight,
 }
 
 impl Proxy {
-    pub(crate) fn new(target: Target) -> Arc<Self> {
+    pub(crate) fn new(target: Target, security: Security) -> Arc<Self> {
         let (runtime, open, in_flight) = (Handle::current(), Mutex::default(), InFlight::default());
-        Arc::new(Self { target, runtime, open, in_flight })
+        Arc::new(Self { target, security, runtime, open, in_flight })
     }
 
     /// The remote scheduler's mailbox.
@@ -142,16 +175,17 @@ impl Proxy {
         self.runtime.spawn(async move {
             let target = &proxy.target;
             let deliver = |command| device.send(DeviceMsg::Command { session, command });
-            let connection = async {
-                let commands = match connect(target).await {
+            let talk = async {
+                let commands = match connect(target, &proxy.security).await {
                     Ok((mut client, _)) => client.session(versioned(reports)).await,
-                    Err(cause) => return cause,
+                    Err(Failure::Refused(cause) | Failure::Passing(cause)) => return cause,
                 };
                 match commands {
                     Ok(commands) => outbox.read(commands.into_inner(), deliver).await,
                     Err(status) => root_cause(&status),
                 }
             };
+            let connection = async { target.while_it_leads(talk).await.unwrap_or_else(|why| why) };
             let lost = |cause| {
                 device
                     .send(DeviceMsg::Disconnected { session, cause: format!("{target}: {cause}") });

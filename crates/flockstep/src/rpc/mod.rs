@@ -6,6 +6,7 @@
 //! Invariants:
 //! - A session is one stream on a connection of its own. It delivers in order or ends.
 //! - When a session ends, the actor that did not end it is told, once.
+//! - No call is served, and none is made, before the handshake of `flockstep-security`.
 //! - Sending never waits. A session whose queue is full is closed.
 //! - The end that closes a session waits, for at most [`LINGER`], until the other has read it all.
 
@@ -19,15 +20,18 @@ mod target;
 mod tests;
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use flockstep_core::RunId;
+use flockstep_core::{Config, RunId};
 
 pub(crate) use admin::{Overview, Question, Served, Verdict, add_admin};
 pub(crate) use client::{Proxy, describe};
 pub(crate) use remote::Remote;
 pub(crate) use server::{Server, listen};
 pub(crate) use target::{Target, local_address, reachable};
+
+use crate::settings;
 
 #[allow(unreachable_pub, missing_docs, clippy::all, reason = "generated")]
 mod proto {
@@ -46,12 +50,23 @@ pub(crate) struct Description {
     pub run: RunId,
     pub settings: String,
     pub working_directory: String,
+    /// What other hosts dial.
+    pub address: SocketAddr,
+    /// The job that `launch` started it in.
+    pub job: Option<String>,
+}
+
+impl Description {
+    pub(crate) fn new(run: RunId, config: &Config, address: SocketAddr) -> Self {
+        let working_directory = std::env::current_dir().unwrap_or_default().display().to_string();
+        Self { run, settings: settings::to_toml(config), working_directory, address, job: None }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RpcError {
-    #[error("cannot listen on {address}: {cause}; give another --listen")]
-    Listen { address: String, cause: io::Error },
+    #[error("cannot listen on {address}: {cause}; give another {flag}")]
+    Listen { address: String, cause: io::Error, flag: &'static str },
     #[error("{given}: expected a scheduler's HOST:PORT, or a run directory")]
     BadTarget { given: String },
     #[error(
@@ -59,7 +74,7 @@ pub(crate) enum RpcError {
         humantime::format_duration(*timeout)
     )]
     Unreachable { target: String, timeout: Duration, cause: String },
-    #[error("the scheduler at {target} refuses this worker: {reason}")]
+    #[error("this worker cannot join the scheduler at {target}: {reason}")]
     Incompatible { target: String, reason: String },
     #[error("no answer from the scheduler at {target}: {cause}")]
     NoAnswer { target: String, cause: String },
@@ -67,6 +82,8 @@ pub(crate) enum RpcError {
     Refuses { target: String, reason: String },
     #[error("{target} holds run {expected}, but the scheduler at its address has run {found}")]
     WrongRun { target: String, expected: RunId, found: RunId },
+    #[error("the scheduler at {target} is not this job's ({job}); give every rank another --port")]
+    WrongJob { target: String, job: String },
 }
 
 impl RpcError {
@@ -83,7 +100,7 @@ fn version_mismatch(caller: &str, scheduler: &str) -> String {
 }
 
 /// The innermost cause of `error`. The outer ones only say which library passed it on.
-fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     match (error.source(), error.downcast_ref::<tonic::Status>()) {
         (Some(source), _) => root_cause(source),
         (None, Some(status)) if status.message().is_empty() => status.code().to_string(),

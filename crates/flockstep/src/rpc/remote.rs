@@ -6,20 +6,21 @@ use std::time::Duration;
 
 use flockstep_checkpoint::Store;
 use flockstep_core::RunId;
+use flockstep_security::Security;
 use serde::de::DeserializeOwned;
 use tokio::runtime::Handle;
-use tonic::Code;
 
-use super::client::{channel, versioned};
+use super::client::{Failure, channel, versioned};
 use super::proto::Call;
 use super::proto::admin_client::AdminClient;
-use super::{MAX_FRAME_BYTES, Question, RpcError, Target, root_cause};
+use super::{MAX_FRAME_BYTES, Question, RpcError, Target};
 
 /// A scheduler or a coordinator in another process. Each call has a connection of its own, so it
 /// finds a scheduler that has been replaced, and never holds up a worker's session.
 #[derive(Debug, Clone)]
 pub(crate) struct Remote {
     pub target: Target,
+    pub security: Security,
     /// The run that it must have, if that is known.
     pub run: Option<RunId>,
     /// The longest that one call may take.
@@ -36,6 +37,11 @@ impl Remote {
         serde_json::from_slice(&body).map_err(malformed)
     }
 
+    /// Finds out whether the scheduler lets this program in, which its store's errors would blur.
+    pub(crate) async fn greet(&self) -> Result<(), RpcError> {
+        self.attempt(channel(&self.target, &self.security)).await.map(drop)
+    }
+
     /// The scheduler's store. Its methods block, and must not be called on this runtime's threads.
     pub(crate) fn store(self) -> Store {
         let runtime = Handle::current();
@@ -48,22 +54,29 @@ impl Remote {
 
     async fn call(&self, body: Vec<u8>, for_store: bool) -> Result<Vec<u8>, RpcError> {
         let call = async {
-            let (channel, _) = channel(&self.target).await.map_err(|cause| self.failed(cause))?;
+            let (channel, _) = channel(&self.target, &self.security).await?;
             let mut client = AdminClient::new(channel).max_decoding_message_size(MAX_FRAME_BYTES);
             let call = versioned(Call { run: self.run.map(|run| run.0), body });
             let reply = if for_store { client.relay(call).await } else { client.ask(call).await };
-            reply.map(|reply| reply.into_inner().body).map_err(|status| match status.code() {
-                Code::FailedPrecondition => RpcError::Refuses {
-                    target: self.target.to_string(),
-                    reason: status.message().into(),
-                },
-                _ => self.failed(root_cause(&status)),
-            })
+            Ok(reply?.into_inner().body)
         };
-        tokio::time::timeout(self.timeout, call).await.unwrap_or_else(|_| {
-            Err(self
-                .failed(format!("it was silent for {}", humantime::format_duration(self.timeout))))
-        })
+        self.attempt(call).await
+    }
+
+    async fn attempt<T>(
+        &self,
+        call: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, RpcError> {
+        match tokio::time::timeout(self.timeout, self.target.while_it_leads(call)).await {
+            Ok(Ok(Ok(answer))) => Ok(answer),
+            Ok(Ok(Err(Failure::Refused(reason)))) => {
+                Err(RpcError::Refuses { target: self.target.to_string(), reason })
+            }
+            Ok(Ok(Err(Failure::Passing(cause))) | Err(cause)) => Err(self.failed(cause)),
+            Err(_) => Err(self.failed(self.target.absence().unwrap_or_else(|| {
+                format!("it was silent for {}", humantime::format_duration(self.timeout))
+            }))),
+        }
     }
 
     fn failed(&self, cause: String) -> RpcError {

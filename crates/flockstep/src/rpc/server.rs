@@ -1,35 +1,41 @@
 //! The scheduler's end: turns each stream into a session of the local scheduler actor.
 
-use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use flockstep_core::message::control::{DeviceMsg, SchedulerMsg};
 use flockstep_core::{Port, SessionId};
+use flockstep_security::{Security, SecurityError, grpc};
 use tokio::task::JoinHandle;
 use tokio_stream::StreamExt;
 use tonic::codegen::BoxStream;
 use tonic::service::Routes;
-use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::proto::control_server::{Control, ControlServer};
 use super::proto::{DescribeRequest, DescribeResponse, Frame};
 use super::session::{InFlight, Outbox};
 use super::{Description, MAX_FRAME_BYTES, PROTOCOL, PROTOCOL_HEADER, RpcError, version_mismatch};
+use crate::Error;
 
 /// Every worker of a run may connect at once, while no scheduler is there to accept.
 const BACKLOG: i32 = 4096;
 
-/// Binds `address`, and says which address that came to.
-pub(crate) fn listen(address: &str) -> Result<(TcpListener, SocketAddr), RpcError> {
+/// Binds `address` if `security` allows that, and says which address it came to.
+pub(crate) fn listen(
+    address: &str,
+    security: &Security,
+) -> Result<(TcpListener, SocketAddr), Error> {
+    let failed = |cause| RpcError::Listen { address: address.into(), cause, flag: "--listen" };
+    let resolved = Vec::from_iter(address.to_socket_addrs().map_err(failed)?);
+    resolved.iter().try_for_each(|address| security.check_listen(address.ip()))?;
     let bind = || {
-        let listener = TcpListener::bind(address)?;
+        let listener = TcpListener::bind(&resolved[..])?;
         rustix::net::listen(&listener, BACKLOG)?;
         listener.local_addr().map(|bound| (listener, bound))
     };
-    bind().map_err(|cause| RpcError::Listen { address: address.into(), cause })
+    Ok(bind().map_err(failed)?)
 }
 
 /// Serves the control plane until it is dropped.
@@ -43,20 +49,17 @@ impl Server {
     /// Serves workers' sessions beside the `others`.
     pub(crate) fn start(
         listener: TcpListener,
+        security: &Security,
         description: Description,
         scheduler: Port<SchedulerMsg>,
         others: Routes,
-    ) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
-        let listener = tokio::net::TcpListener::from_std(listener)?;
-        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    ) -> Result<Self, SecurityError> {
+        let server = grpc::Server::new(listener, security)?;
         let sessions = InFlight::default();
         let service =
             Service { description, scheduler, sessions: sessions.clone(), next: AtomicU64::new(0) };
         let service = ControlServer::new(service).max_decoding_message_size(MAX_FRAME_BYTES);
-        let router = tonic::transport::Server::builder().add_routes(others.add_service(service));
-        let serve = router.serve_with_incoming(incoming);
-        Ok(Self { task: tokio::spawn(serve), sessions })
+        Ok(Self { task: tokio::spawn(server.serve(others.add_service(service))), sessions })
     }
 
     /// Takes no more connections, and waits briefly for the workers to read their last commands.
@@ -97,9 +100,17 @@ impl Control for Service {
         request: Request<DescribeRequest>,
     ) -> Result<Response<DescribeResponse>, Status> {
         check_protocol(&request)?;
-        let Description { run, settings, working_directory } = self.description.clone();
-        let protocol = PROTOCOL.into();
-        Ok(Response::new(DescribeResponse { protocol, run: run.0, settings, working_directory }))
+        let Description { run, settings, working_directory, address, job } =
+            self.description.clone();
+        let (protocol, run, address) = (PROTOCOL.into(), run.0, address.to_string());
+        Ok(Response::new(DescribeResponse {
+            protocol,
+            run,
+            settings,
+            working_directory,
+            address,
+            job,
+        }))
     }
 
     async fn session(

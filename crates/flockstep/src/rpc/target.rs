@@ -9,15 +9,18 @@ use flockstep_core::RunId;
 
 use super::RpcError;
 use crate::Error;
+use crate::etcd::Finder;
 use crate::run_dir::{Record, RunDirError};
 
-/// What `--join` and `RUN` name.
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// What `--join`, `RUN` and `--etcd` name.
+#[derive(Debug, Clone)]
 pub(crate) enum Target {
     /// `HOST:PORT`.
     Address(String),
     /// A run directory. Its record is read at each attempt, so the scheduler may move.
     RunDir { path: PathBuf, run: RunId },
+    /// Whichever scheduler leads.
+    Etcd(Finder),
 }
 
 impl Target {
@@ -47,7 +50,27 @@ impl Target {
                 let address = record.and_then(|record| record.address);
                 Ok(vec![reachable(address.ok_or("the run has no scheduler that listens")?)])
             }
+            Self::Etcd(finder) => Ok(vec![finder.address().await]),
         }
+    }
+
+    /// Does `work` with the scheduler, unless that is replaced first. One that is cut off closes no
+    /// connection, so only etcd can tell.
+    pub(super) async fn while_it_leads<T>(
+        &self,
+        work: impl Future<Output = T>,
+    ) -> Result<T, String> {
+        let Self::Etcd(finder) = self else { return Ok(work.await) };
+        tokio::select! {
+            biased;
+            () = finder.deposed() => Err("it leads no more".into()),
+            done = work => Ok(done),
+        }
+    }
+
+    /// Why there is no address to try, if that is what a caller waits for.
+    pub(super) fn absence(&self) -> Option<String> {
+        if let Self::Etcd(finder) = self { finder.absence() } else { None }
     }
 }
 
@@ -56,6 +79,7 @@ impl fmt::Display for Target {
         match self {
             Self::Address(address) => address.fmt(f),
             Self::RunDir { path, .. } => path.display().fmt(f),
+            Self::Etcd(finder) => finder.fmt(f),
         }
     }
 }
@@ -72,9 +96,7 @@ pub(crate) fn reachable(mut address: SocketAddr) -> SocketAddr {
 
 /// This host's address on the route to `peer`. Connecting a UDP socket sends nothing.
 pub(crate) fn local_address(peer: SocketAddr) -> io::Result<IpAddr> {
-    let any: IpAddr =
-        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0))?;
+    let socket = UdpSocket::bind((crate::network::all_like(peer.ip()), 0))?;
     socket.connect(peer)?;
     Ok(socket.local_addr()?.ip())
 }

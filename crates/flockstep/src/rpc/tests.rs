@@ -3,6 +3,7 @@ use std::sync::Arc;
 
 use flockstep_core::message::control::{Command, DeviceMsg, Order, Report, SchedulerMsg};
 use flockstep_core::{Port, Round, SessionId};
+use flockstep_security::Security;
 use rustix::event::{PollFd, PollFlags, poll};
 use tokio_stream::StreamExt;
 
@@ -16,12 +17,28 @@ const OURS: SessionId = SessionId(77);
 const PATIENCE: Duration = Duration::from_secs(30);
 
 fn description() -> Description {
-    Description { run: RunId(7), settings: "seed = 1".into(), working_directory: "/".into() }
+    Description::new(RunId(7), &Config::default(), ([127, 0, 0, 9], 7).into())
+}
+
+fn listen(address: &str) -> Result<(std::net::TcpListener, SocketAddr), crate::Error> {
+    super::listen(address, &Security::default())
+}
+
+async fn describe(
+    target: &Target,
+    timeout: Duration,
+) -> Result<(Description, SocketAddr), RpcError> {
+    super::describe(target, &Security::default(), timeout).await
+}
+
+fn start(listener: std::net::TcpListener, scheduler: Port<SchedulerMsg>) -> Server {
+    Server::start(listener, &Security::default(), description(), scheduler, Default::default())
+        .unwrap()
 }
 
 fn serve() -> (Server, SocketAddr, Mailbox<SchedulerMsg>) {
     let ((listener, address), (port, scheduler)) = (listen("127.0.0.1:0").unwrap(), mailbox());
-    (Server::start(listener, description(), port, Default::default()).unwrap(), address, scheduler)
+    (start(listener, port), address, scheduler)
 }
 
 fn target(address: SocketAddr) -> Target {
@@ -29,7 +46,7 @@ fn target(address: SocketAddr) -> Target {
 }
 
 fn open(address: SocketAddr) -> (Arc<Proxy>, Mailbox<DeviceMsg>) {
-    let (proxy, (port, device)) = (Proxy::new(target(address)), mailbox());
+    let (proxy, (port, device)) = (Proxy::new(target(address), Security::default()), mailbox());
     proxy.port().send(SchedulerMsg::Connect { session: OURS, device: port });
     (proxy, device)
 }
@@ -123,8 +140,7 @@ async fn a_session_waits_in_the_backlog_for_the_next_scheduler() {
         listener
     });
     let (port, mut scheduler) = mailbox();
-    let _server =
-        Server::start(queued.await.unwrap(), description(), port, Default::default()).unwrap();
+    let _server = start(queued.await.unwrap(), port);
     let _session = accept(&mut scheduler).await;
     assert!(matches!(scheduler.next().await, SchedulerMsg::Report { .. }));
 }
@@ -140,7 +156,7 @@ async fn a_queue_that_overflows_ends_its_session_with_no_gap() {
 #[tokio::test]
 async fn a_frame_that_does_not_decode_ends_only_its_session() {
     let (_server, address, mut scheduler) = serve();
-    let (mut client, _) = client::connect(&target(address)).await.unwrap();
+    let (mut client, _) = client::connect(&target(address), &Security::default()).await.unwrap();
     let garbage = proto::Frame { body: Some(Body::Message(vec![0xff; 9])) };
     let frames = tokio_stream::iter([garbage]).chain(tokio_stream::pending());
     let _commands = client.session(client::versioned(frames)).await.unwrap();
@@ -152,7 +168,7 @@ async fn a_frame_that_does_not_decode_ends_only_its_session() {
 #[tokio::test]
 async fn another_version_is_refused_by_name() {
     let (_server, address, _scheduler) = serve();
-    let (mut client, _) = client::connect(&target(address)).await.unwrap();
+    let (mut client, _) = client::connect(&target(address), &Security::default()).await.unwrap();
     let mut request = tonic::Request::new(proto::DescribeRequest {});
     request.metadata_mut().insert(PROTOCOL_HEADER, "0/old".parse().unwrap());
     let status = client.describe(request).await.unwrap_err();
@@ -164,7 +180,7 @@ async fn another_version_is_refused_by_name() {
 async fn a_run_directory_whose_address_is_now_another_runs_is_refused() {
     let ((_server, address, _scheduler), dir) = (serve(), tempfile::tempdir().unwrap());
     let (_lock, config) = Claim::new(testing::config(dir.path())).unwrap().commit().unwrap();
-    Recorder::begin_term(&config, Some(address)).unwrap();
+    Recorder::begin_term(&config, Some(address), None).unwrap();
     let target = Target::parse(dir.path().to_str().unwrap()).unwrap();
     let error = describe(&target, PATIENCE).await.unwrap_err();
     assert!(matches!(error, RpcError::WrongRun { found: RunId(7), .. }), "{error}");

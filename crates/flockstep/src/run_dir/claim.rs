@@ -11,6 +11,7 @@ use flockstep_core::{Config, Difference, Factory, Revision};
 use super::record::replace;
 use super::{CONFIG, Lock, OWN_NAMES, Record, RunDirError, failed_to};
 use crate::Error;
+use crate::etcd::Etcd;
 use crate::observer::Observer;
 use crate::settings::{self, Layer, SettingsError};
 
@@ -35,11 +36,76 @@ pub(crate) struct Claim {
     saved: Option<u64>,
     /// Whether the workload's part of the revision is known to fit too.
     workload_checked: bool,
+    /// Whether its holder was elected, and shares the lock with standbys.
+    is_elected: bool,
+    /// Whether the record is the directory's own, and not a newer one from etcd.
+    has_journal: bool,
 }
 
 impl Claim {
     /// Locks the run directory if there is one, and checks that it can be a run's.
-    pub(crate) fn new(mut config: Config) -> Result<Self, Error> {
+    pub(crate) fn new(config: Config) -> Result<Self, Error> {
+        Self::open(config, Lock::take, None)
+    }
+
+    /// The same for a scheduler that has been elected, with the record that it has `inherited` from
+    /// etcd. Only the `first` under its key can be sure that no predecessor has the lock.
+    pub(crate) fn elected(
+        config: Config,
+        inherited: Option<Record>,
+        first: bool,
+    ) -> Result<Self, Error> {
+        let claim = Self::open(config, if first { Lock::take } else { Lock::share }, inherited)?;
+        Ok(Self { is_elected: true, ..claim })
+    }
+
+    /// Checks that a scheduler with `config` could take over the run that `etcd` has the `record`
+    /// of. It writes nothing, and shares the lock of the run directory if this host has that.
+    pub(crate) fn stand_by(
+        config: &Config,
+        record: &Record,
+        etcd: &Etcd,
+    ) -> Result<Option<Lock>, RunDirError> {
+        let (named, etcd) = (config.run_dir.clone(), etcd.to_string());
+        let own = Record::read(&named)?;
+        if let Some(own) =
+            own.as_ref().filter(|own| own.run != record.run && !own.revisions.is_empty())
+        {
+            return Err(RunDirError::OtherRun {
+                path: named,
+                etcd,
+                ours: own.run,
+                theirs: record.run,
+            });
+        }
+        // A leader claims its store before it writes the record.
+        if !Store::open(config)?.is_claimed()? {
+            return Err(RunDirError::Unshared { etcd, store: config.store_location() });
+        }
+        let claim = Self::of(named, config.clone(), Some(record.clone()));
+        claim.check_settings()?;
+        own.map(|_| Lock::share(&claim.named)).transpose()
+    }
+
+    fn of(named: PathBuf, config: Config, record: Option<Record>) -> Self {
+        let (lock, saved, has_journal) = (None, None, true);
+        Self {
+            named,
+            config,
+            lock,
+            record,
+            saved,
+            workload_checked: false,
+            is_elected: false,
+            has_journal,
+        }
+    }
+
+    fn open(
+        mut config: Config,
+        lock: fn(&Path) -> Result<Lock, RunDirError>,
+        inherited: Option<Record>,
+    ) -> Result<Self, Error> {
         config.validate().map_err(SettingsError::from)?;
         let named = config.run_dir.clone();
         let unusable = |cause| RunDirError::Unusable { path: named.clone(), cause };
@@ -52,9 +118,16 @@ impl Claim {
         }
         let (lock, mut record) = match Record::read(&named)? {
             // The record may have changed before the lock was ours, so it is read again.
-            Some(seen) => (Some(Lock::take(&named)?), Record::read(&named)?.or(Some(seen))),
+            Some(seen) => (Some(lock(&named)?), Record::read(&named)?.or(Some(seen))),
             None => refuse_foreign_files(&named).map(|()| (None, None))?,
         };
+        let mut has_journal = true;
+        // The directory's is newer only if the run has gone on without etcd.
+        if let Some(inherited) = inherited {
+            let own = record.take().filter(|own| own.run == inherited.run);
+            has_journal = own.as_ref().is_some_and(|own| own.term >= inherited.term);
+            record = own.filter(|own| own.term > inherited.term).or(Some(inherited));
+        }
         // A store that a newer release wrote is refused here, too.
         let store = Store::open(&config).map_err(RunDirError::from)?;
         let saved = store.latest_step().map_err(RunDirError::from)?;
@@ -87,7 +160,7 @@ impl Claim {
             }
             record.patches = kept;
         }
-        let mut claim = Self { named, config, lock, record, saved, workload_checked: false };
+        let mut claim = Self { lock, saved, has_journal, ..Self::of(named, config, record) };
         claim.settle_schedule()?;
         Ok(claim)
     }
@@ -114,10 +187,13 @@ impl Claim {
     /// Checks the settings that need no workload, and creates or updates the directory. The
     /// settings returned name it by its absolute path.
     pub(crate) fn commit(self) -> Result<(Lock, Config), RunDirError> {
-        self.check(&Revision::of_config(&self.config), |found| found.given.is_some())?;
-        let Self { named, config, lock, record, workload_checked, .. } = self;
+        self.check_settings()?;
+        let Self { named, config, lock, record, workload_checked, is_elected, .. } = self;
         let length = config.schedule_length.unwrap_or(config.length);
         let lock = lock.map_or_else(|| create(&named), Ok)?;
+        if is_elected {
+            lock.loosen(&named)?;
+        }
         let mut record = record.unwrap_or_else(|| Record::new(length));
         record.store.clone_from(&config.store);
         record.schedule_length = length;
@@ -128,6 +204,15 @@ impl Claim {
             write_config(&config)?;
         }
         Ok((lock, config))
+    }
+
+    /// Whether the directory's journal has the events of the last term.
+    pub(crate) fn has_journal(&self) -> bool {
+        self.has_journal
+    }
+
+    fn check_settings(&self) -> Result<(), RunDirError> {
+        self.check(&Revision::of_config(&self.config), |found| found.given.is_some())
     }
 
     /// The record, once a worker has fixed the run's revision. Until then anything may change.

@@ -2,7 +2,8 @@
 //!
 //! Invariants:
 //! - A launch that is refused leaves the directory as it was, or does not create it ([`Claim`]).
-//! - Only the holder of the [`Lock`], and the processes that it starts, write the directory.
+//! - Only the holder of the [`Lock`], and the processes that it starts, write the directory. Under
+//!   `--etcd` the schedulers share the lock, and only the one that leads writes.
 //! - A term is durable before its scheduler starts, and a revision before a worker trains under
 //!   it ([`Recorder`]).
 //! - Files are replaced whole, and the [`Journal`] holds only whole lines once it is written to.
@@ -18,6 +19,7 @@ mod tests;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use flockstep_core::RunId;
 use flockstep_core::message::checkpoint::CheckpointError;
 
 pub(crate) use claim::{Claim, newest_checkpoint, stored_config};
@@ -89,6 +91,21 @@ pub(crate) enum RunDirError {
         path.display(), record::FORMAT
     )]
     Newer { path: PathBuf, format: u32 },
+    #[error(
+        "etcd at {etcd} has run {theirs}, but {} has run {ours}; give another --etcd-key or --run-dir",
+        path.display()
+    )]
+    OtherRun { path: PathBuf, etcd: String, ours: RunId, theirs: RunId },
+    #[error(
+        "etcd at {etcd} has a run whose store is not {store}. Schedulers must share one: put \
+         --run-dir or --store in a shared folder, or --store on S3. For a new run, give another \
+         --etcd-key"
+    )]
+    Unshared { etcd: String, store: String },
+    #[error("the run has as many patches as etcd can hold")]
+    EtcdFull,
+    #[error("this scheduler leads no more: {0}")]
+    Deposed(String),
     #[error(transparent)]
     Store(#[from] CheckpointError),
     #[error("cannot {action} {}: {cause}", path.display())]
@@ -97,7 +114,10 @@ pub(crate) enum RunDirError {
 
 impl RunDirError {
     pub(crate) fn is_usage(&self) -> bool {
-        !matches!(self, Self::Io { .. } | Self::Store(CheckpointError::Io { .. }))
+        !matches!(
+            self,
+            Self::Io { .. } | Self::Deposed(_) | Self::Store(CheckpointError::Io { .. })
+        )
     }
 }
 

@@ -7,12 +7,16 @@ use flockstep_core::{Config, Event};
 use super::claim::write_config;
 use super::record::replace_json;
 use super::{Journal, Record, RunDirError, SUMMARY};
+use crate::etcd::Tenure;
+use crate::node::outcome;
 
 #[derive(Debug)]
 pub(crate) struct Recorder {
     config: Config,
     record: Record,
     journal: Journal,
+    /// With it, the record goes to etcd before it goes to the directory.
+    tenure: Option<Tenure>,
     /// Whether the last write to the journal failed. A spell of failures is reported once.
     journal_failing: bool,
     config_written: bool,
@@ -23,24 +27,40 @@ impl Recorder {
     pub(crate) fn begin_term(
         config: &Config,
         address: Option<SocketAddr>,
+        tenure: Option<Tenure>,
     ) -> Result<Self, RunDirError> {
         let dir = &config.run_dir;
         let mut record =
             Record::read(dir)?.ok_or_else(|| RunDirError::NotARun { path: dir.clone() })?;
         record.term += 1;
         record.address = address;
-        record.write(dir)?;
         let (config, journal) = (config.clone(), Journal::open(dir)?);
-        Ok(Self { config, record, journal, journal_failing: false, config_written: false })
+        let recorder =
+            Self { config, record, journal, tenure, journal_failing: false, config_written: false };
+        recorder.write_record().map(|()| recorder)
     }
 
     pub(crate) fn record(&self) -> &Record {
         &self.record
     }
 
-    /// Writes the record as it is, to find out whether that works.
-    pub(crate) fn rewrite(&self) -> Result<(), RunDirError> {
+    /// Writes the record as it is, to find out whether one more patch could be.
+    pub(crate) fn make_room(&self) -> Result<(), RunDirError> {
+        if self.tenure.is_some() && !Tenure::has_room(&self.record) {
+            return Err(RunDirError::EtcdFull);
+        }
+        self.tenure.as_ref().map_or(Ok(()), Tenure::check).map_err(RunDirError::Deposed)?;
         self.record.write(&self.config.run_dir)
+    }
+
+    fn write_record(&self) -> Result<(), RunDirError> {
+        self.tell_etcd(None)?;
+        self.record.write(&self.config.run_dir)
+    }
+
+    fn tell_etcd(&self, ended: Option<&Event>) -> Result<(), RunDirError> {
+        let write = |tenure: &Tenure| tenure.write(&self.record, ended);
+        self.tenure.as_ref().map_or(Ok(()), write).map_err(RunDirError::Deposed)
     }
 
     /// Writes what `event` promises. The run must not act on an event for which this fails.
@@ -48,11 +68,11 @@ impl Recorder {
         match event {
             Event::RevisionRecorded { revision } => {
                 self.record.revisions.push(revision.clone());
-                self.record.write(&self.config.run_dir)
+                self.write_record()
             }
             Event::Patched { patch } => {
                 self.record.patches = self.record.patches.with(patch.clone());
-                self.record.write(&self.config.run_dir)
+                self.write_record()
             }
             // A worker was admitted, so the settings are now known to be the run's.
             Event::WorkerJoined { .. } if !self.config_written => {
@@ -60,8 +80,10 @@ impl Recorder {
                 write_config(&self.config)
             }
             Event::RunFinished { summary, .. } => {
-                replace_json(&self.config.run_dir, SUMMARY, summary)
+                replace_json(&self.config.run_dir, SUMMARY, summary)?;
+                self.tell_etcd(Some(event))
             }
+            _ if outcome(event).is_some() => self.tell_etcd(Some(event)),
             _ => Ok(()),
         }
     }

@@ -15,7 +15,7 @@ fn launch(config: &Config) -> Result<Config, Error> {
     let mut claim = Claim::new(config.clone())?;
     claim.check_workload(&factory())?;
     let (_lock, config) = claim.commit()?;
-    let mut recorder = Recorder::begin_term(&config, None)?;
+    let mut recorder = Recorder::begin_term(&config, None, None)?;
     let revision = factory().build(&config)?.revision;
     if recorder.record().revisions.last() != Some(&revision) {
         recorder.persist(&Event::RevisionRecorded { revision })?;
@@ -134,7 +134,7 @@ fn unchecked_settings_replace_the_stored_ones_only_once_a_worker_is_admitted() {
     let (_lock, config) = Claim::new(config).unwrap().commit().unwrap();
     assert!(!stored().contains("workers = 7"));
     let joined = Event::WorkerJoined { worker: crate::WorkerId(0), pid: 1, rank: 0 };
-    Recorder::begin_term(&config, None).unwrap().persist(&joined).unwrap();
+    Recorder::begin_term(&config, None, None).unwrap().persist(&joined).unwrap();
     assert!(stored().contains("workers = 7"));
 }
 
@@ -212,13 +212,13 @@ fn a_full_disk_is_reported_once_and_leaves_the_record_whole() {
     let config = launch(&config(dir.path())).unwrap();
     fs::remove_file(dir.path().join(EVENTS)).unwrap();
     std::os::unix::fs::symlink("/dev/full", dir.path().join(EVENTS)).unwrap();
-    let mut recorder = Recorder::begin_term(&config, None).unwrap();
+    let mut recorder = Recorder::begin_term(&config, None, None).unwrap();
     assert!(recorder.log(&waiting("a")).unwrap().contains("events.jsonl: No space left"));
     assert_eq!(recorder.log(&waiting("b")), None);
 
     let before = record(dir.path());
     std::os::unix::fs::symlink("/dev/full", dir.path().join(".run.json.flockstep")).unwrap();
-    let error = Recorder::begin_term(&config, None).unwrap_err();
+    let error = Recorder::begin_term(&config, None, None).unwrap_err();
     assert!(error.to_string().contains("run.json: No space left"), "{error}");
     assert_eq!(record(dir.path()), before);
 }

@@ -1,0 +1,111 @@
+//! The run's secret and certificates, as flags and variables give them.
+//!
+//! They are no part of a [`Config`](flockstep_core::Config), which is written down and sent to
+//! workers. No flag takes the secret itself, as any user of a host can read a process's arguments.
+
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
+use clap::{Arg, ArgAction, ArgMatches};
+use flockstep_security::{Credentials, Secret, Security, SecurityError, Tls};
+
+use super::arguments::{text, variable_of, with_variable};
+use crate::Error;
+use crate::settings::SettingsError;
+
+pub(super) const SECRET_VARIABLE: &str = "FLOCKSTEP_SECRET";
+const TLS: [&str; 3] = ["tls-ca", "tls-cert", "tls-key"];
+
+pub(super) fn arguments() -> [Arg; 7] {
+    let insecure = Arg::new("insecure").long("insecure").action(ArgAction::SetTrue);
+    let insecure = insecure.env(variable_of("insecure")).hide_env(true);
+    [
+        with_variable("credentials", "DIR", "The secret and certificates that `credentials` made"),
+        with_variable("secret-file", "FILE", "The run's secret, unless FLOCKSTEP_SECRET holds it"),
+        with_variable("tls-dir", "DIR", "Use TLS, with this folder's ca.pem, cert.pem and key.pem"),
+        with_variable(TLS[0], "FILE", "The authority that signs every host's certificate"),
+        with_variable(TLS[1], "FILE", "This host's certificate"),
+        with_variable(TLS[2], "FILE", "Its private key"),
+        insecure
+            .value_parser(BoolishValueParser::new())
+            .help("Listen off loopback with no secret, and so let in anyone who reaches this host"),
+    ]
+    .map(|arg| arg.help_heading("Security"))
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Access {
+    pub security: Security,
+    tls: Option<[PathBuf; 3]>,
+}
+
+impl Access {
+    pub(super) fn given(arguments: &ArgMatches) -> Result<Self, Error> {
+        let variable = std::env::var_os(SECRET_VARIABLE).filter(|secret| !secret.is_empty());
+        Self::resolve(arguments, variable.as_ref().map(|text| text.to_string_lossy()).as_deref())
+    }
+
+    pub(super) fn resolve(arguments: &ArgMatches, variable: Option<&str>) -> Result<Self, Error> {
+        let bad = |given: &str, expected: String| -> Error {
+            SettingsError::Value { given: given.into(), expected }.into()
+        };
+        let path = |name| text(arguments, name).map(PathBuf::from);
+        let all = path("credentials").map(Credentials::in_dir);
+        let secret = match path("secret-file").or(all.map(|all| all.secret)) {
+            Some(file) => Some(Secret::from_file(&file)?),
+            None => (variable.map(Secret::new).transpose())
+                .map_err(|error| bad(SECRET_VARIABLE, error.to_string()))?,
+        };
+        let folder = path("tls-dir").or(path("credentials")).map(Credentials::in_dir);
+        let mut files = folder.map_or([const { None }; 3], |in_folder| {
+            [in_folder.ca, in_folder.certificate, in_folder.key].map(Some)
+        });
+        for (file, name) in files.iter_mut().zip(TLS) {
+            *file = path(name).or(file.take());
+        }
+        let tls = match files {
+            [Some(ca), Some(certificate), Some(key)] => Some([ca, certificate, key]),
+            [None, None, None] => None,
+            _ => {
+                let missing = TLS.iter().zip(&files).filter(|(_, file)| file.is_none());
+                let missing = Vec::from_iter(missing.map(|(name, _)| format!("--{name}")));
+                return Err(bad("TLS", format!("it needs {} too", missing.join(" and "))));
+            }
+        };
+        let security = match (secret, &tls) {
+            (Some(secret), Some([ca, certificate, key])) => {
+                Security::with_tls(secret, Tls::from_files(ca, certificate, key)?)
+            }
+            (Some(secret), None) => Security::with_secret(secret),
+            (None, Some(_)) => {
+                let needs =
+                    format!("it needs the run's secret too: --secret-file or {SECRET_VARIABLE}");
+                return Err(bad("TLS", needs));
+            }
+            (None, None) if arguments.get_flag("insecure") => Security::insecure(),
+            (None, None) => Security::default(),
+        };
+        Ok(Self { security, tls })
+    }
+
+    /// Gives a child the same, through its environment, which only its own user can read.
+    pub(crate) fn hand_down(&self, child: &mut std::process::Command) {
+        for arg in arguments() {
+            child.env_remove(variable_of(arg.get_id().as_str()));
+        }
+        child.env(SECRET_VARIABLE, self.security.secret().map_or("", Secret::expose));
+        child.env(variable_of("insecure"), self.security.is_insecure().to_string());
+        child.envs(TLS.map(variable_of).iter().zip(self.tls.iter().flatten()));
+    }
+}
+
+/// `error`, with the settings that would mend it.
+pub(crate) fn explain(error: &SecurityError) -> String {
+    match error {
+        SecurityError::Exposed(_) => format!(
+            "{error}. `credentials DIR` makes a secret and certificates for --credentials DIR; \
+             a secret alone goes in --secret-file or {SECRET_VARIABLE}"
+        ),
+        _ => error.to_string(),
+    }
+}

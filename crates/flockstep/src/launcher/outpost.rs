@@ -1,0 +1,152 @@
+//! One worker process on a host with no scheduler, which is replaced while its run goes on.
+//!
+//! mpirun and torchrun end a whole job when one of its processes dies, so a worker's death must not
+//! be that of its rank. Its output goes where this process's does, for the job's launcher to collect.
+
+use std::net::IpAddr;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use flockstep_core::Config;
+use rustix::process::{Pid, Signal};
+
+use super::{SETTINGS_VARIABLE, process};
+use crate::cli::{Access, JOB, Request, Signals};
+use crate::error::{Cause, os};
+use crate::etcd::{Etcd, Finder};
+use crate::rpc::{Overview, Question, Remote, RpcError, Target};
+use crate::run_dir::Record;
+use crate::{Error, ErrorKind, settings};
+
+const POLL: Duration = Duration::from_millis(50);
+/// The pause before a worker is replaced. The others' commits end every row of restarts, so without
+/// one a worker that always fails would spin.
+const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
+
+/// Where the worker finds its scheduler.
+#[derive(Debug)]
+pub(crate) enum Join {
+    Address {
+        address: String,
+        job: String,
+    },
+    /// In the run directory, once rank 0 has made it.
+    RunDir,
+    Etcd(Etcd),
+}
+
+#[derive(Debug)]
+pub(crate) struct Outpost {
+    pub config: Config,
+    pub access: Access,
+    pub advertise: Option<IpAddr>,
+    pub join: Join,
+}
+
+impl Outpost {
+    /// Returns when the worker has ended for good. It must run on a thread that lasts that long.
+    pub(crate) async fn keep(self) -> Result<(), Error> {
+        let mut signals = Signals::install()?;
+        let (mut restarts, mut reached, mut pause) = (0, 0, PAUSES[0]);
+        tokio::select! {
+            found = self.await_run_dir() => found?,
+            _ = signals.next() => return Err(Cause::Left.into()),
+        }
+        loop {
+            let began = std::time::Instant::now();
+            let status = self.work(&mut signals).await?;
+            match status.code() {
+                Some(0) => return Ok(()),
+                Some(2) => {
+                    return Err(Cause::Refused("this rank's worker was refused".into()).into());
+                }
+                _ if process::was_stopped(status) => return Err(Cause::Left.into()),
+                _ => {}
+            }
+            let failed =
+                |why| Cause::Failed(format!("this rank's worker ended with {status}, {why}"));
+            pause = if began.elapsed() > PAUSES[1] { PAUSES[0] } else { pause };
+            let step = tokio::select! {
+                step = async { tokio::time::sleep(pause).await; self.live_step().await } => step,
+                _ = signals.next() => return Err(Cause::Left.into()),
+            };
+            let step = step.ok_or_else(|| failed("and its run does not go on".into()))?;
+            restarts = if step > reached { 1 } else { restarts + 1 };
+            (reached, pause) = (reached.max(step), (2 * pause).min(PAUSES[1]));
+            let most = self.config.max_restarts;
+            if restarts > most {
+                return Err(failed(format!("with no restart left (--max-restarts {most})")).into());
+            }
+            tracing::warn!("{}", failed("and is replaced".into()));
+        }
+    }
+
+    async fn await_run_dir(&self) -> Result<(), Error> {
+        let (dir, timeout) = (&self.config.run_dir, self.config.join_timeout);
+        let made = async {
+            while matches!(self.join, Join::RunDir) && Record::read(dir)?.is_none() {
+                tokio::time::sleep(POLL).await;
+            }
+            Ok(())
+        };
+        tokio::time::timeout(timeout, made).await.unwrap_or_else(|_| {
+            let cause = "the job's variables do not name the host of rank 0, and it has not made \
+                         that run directory on a disk that this host has; give --scheduler-host";
+            let target = dir.display().to_string();
+            Err(RpcError::Unreachable { target, timeout, cause: cause.into() }.into())
+        })
+    }
+
+    /// Runs one worker to its end. Once that is asked for, any end but a finish counts as a stop.
+    async fn work(&self, signals: &mut Signals) -> Result<ExitStatus, Error> {
+        let mut command = process::command("worker", &self.access);
+        command.env(SETTINGS_VARIABLE, settings::to_toml(&self.config));
+        command.args(self.advertise.map(|ip| format!("--advertise={ip}")));
+        command.args(match &self.join {
+            Join::Address { address, job } => {
+                vec![format!("--join={address}"), format!("--{JOB}={job}")]
+            }
+            Join::RunDir => vec![format!("--join={}", self.config.run_dir.display())],
+            Join::Etcd(etcd) => {
+                vec![format!("--etcd={}", etcd.urls()), format!("--etcd-key={}", etcd.name())]
+            }
+        });
+        let child = tokio::process::Command::from(command).kill_on_drop(true).spawn();
+        let mut child = child.map_err(os("start the worker"))?;
+        tokio::select! {
+            // A signal to the whole job may have reached the worker first.
+            biased;
+            _ = signals.next() => {}
+            status = child.wait() => return status.map_err(os("wait for the worker")),
+        }
+        if let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid as i32)) {
+            rustix::process::kill_process(pid, Signal::TERM).ok();
+        }
+        let abort = async { while signals.next().await != Request::Abort {} };
+        let stopped = ExitStatus::from_raw(i32::from(ErrorKind::Stopped.exit_status()) << 8);
+        Ok(tokio::select! {
+            status = child.wait() => status.ok().filter(ExitStatus::success).unwrap_or(stopped),
+            () = tokio::time::sleep(self.config.drain_timeout + super::EXIT_TIMEOUT) => stopped,
+            () = abort => stopped,
+        })
+    }
+
+    /// The run's step, if it goes on.
+    async fn live_step(&self) -> Option<u64> {
+        let target = match &self.join {
+            Join::Address { address, .. } => Target::Address(address.clone()),
+            Join::RunDir => Target::parse(self.config.run_dir.to_str()?).ok()?,
+            Join::Etcd(etcd) => Target::Etcd(Finder::start(etcd.clone())),
+        };
+        let (security, timeout) = (self.access.security.clone(), self.config.heartbeat_timeout);
+        let remote = Remote { target, security, run: None, timeout };
+        // A scheduler that is being replaced fails the call in hand, and takes the next.
+        for _ in 0..2 {
+            if let Ok(Overview { run, .. }) = remote.ask(&Question::Status).await {
+                return run.filter(|run| run.state != "ended").map(|run| run.step);
+            }
+        }
+        None
+    }
+}
