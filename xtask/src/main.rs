@@ -2,6 +2,8 @@
 
 mod bench;
 mod chaos;
+mod conda;
+mod etcd;
 mod lint;
 mod mutants;
 mod peers;

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use clap::Parser;
 use flockstep::Event;
-use integration_tests::harness::{self, Cluster, ENDLESS, Signal};
+use integration_tests::harness::{self, Cluster, ENDLESS, Etcd, Signal};
 use integration_tests::{all, next};
 use serde_json::{Value, json};
 
@@ -19,6 +19,8 @@ enum Scenario {
     WorkerKills { kills: u32 },
     /// Kills the scheduler in the middle of every sixth step
     SchedulerKills { kills: u32 },
+    /// Kills the leader of two schedulers in the same way, under an etcd lease of so many seconds
+    Failovers { kills: u32, lease: u32 },
     /// Times steps of 21 micro-batches, on workers that each take this long over one
     Paces { milliseconds: Vec<u32> },
     /// Times the replica checks of a model of a million weights, at the default interval
@@ -33,6 +35,7 @@ fn main() {
             kill(kills, |cluster| cluster.director.calls().last().expect("a worker computes").pid)
         }
         Scenario::SchedulerKills { kills } => kill(kills, |cluster| cluster.journal.scheduler().1),
+        Scenario::Failovers { kills, lease } => failovers(kills, lease),
         Scenario::Paces { milliseconds } => paces(&milliseconds),
         Scenario::Checks { checks: count } => checks(count),
         Scenario::Memory { steps } => memory(steps),
@@ -74,6 +77,30 @@ fn kill(count: u32, victim: impl Fn(&mut Cluster) -> u32) -> Value {
     let computed = steps.filter(|step| (first + 1..=last).contains(step)).count();
     let committed = (last - first) * WORKERS as u64;
     json!({ "commits": commits, "kills": kills, "computed": computed, "committed": committed })
+}
+
+fn failovers(count: u32, lease: u32) -> Value {
+    let etcd = Etcd::start(harness::own_loopback()).expect("TEST_ETCD is set");
+    let mut cluster = cluster(&format!("--micro-batches {WORKERS}")).undirected();
+    cluster.variables.push(("FLOCKSTEP_ETCD", etcd.url.clone()));
+    let flags = format!("--etcd-lease {lease}s --set compute-ms={}", STEP.as_millis());
+    let mut leader = cluster.scheduler("127.0.0.1:0", &flags);
+    let _workers = [(); WORKERS].map(|()| cluster.start("worker --etcd-key run"));
+    cluster.journal.ready(WORKERS);
+    let mut kills = Vec::new();
+    for _ in 0..count {
+        let standby = cluster.lead("scheduler", &flags);
+        standby.says("standing by");
+        // The kills must not keep in step with the renewals.
+        cluster.journal.advance(STEPS_BETWEEN_KILLS + fastrand::u64(..5));
+        std::thread::sleep(STEP / 2);
+        kills.push(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64());
+        drop(std::mem::replace(&mut leader, standby));
+    }
+    cluster.journal.advance(STEPS_BETWEEN_KILLS);
+    let commits = commit_times(&mut cluster);
+    cluster.stop_and_verify(leader);
+    json!({ "commits": commits, "kills": kills })
 }
 
 fn paces(milliseconds: &[u32]) -> Value {

@@ -1,5 +1,6 @@
 //! One run directory, and the processes that work on it.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -21,6 +22,8 @@ pub struct Cluster {
     /// The settings that every `run` and `scheduler` gets.
     pub(super) settings: String,
     toy: PathBuf,
+    /// The command that starts the next process.
+    wrapper: Vec<OsString>,
     directed: bool,
     started: usize,
     /// The folder's real path, which is how `/proc` spells it.
@@ -40,6 +43,7 @@ impl Cluster {
             variables: Vec::new(),
             settings: settings.into(),
             toy: toy.into(),
+            wrapper: Vec::new(),
             directed: true,
             started: 0,
             home,
@@ -64,9 +68,17 @@ impl Cluster {
         self.home.join("run").join(name)
     }
 
+    /// Has the next process start as the last arguments of `command`, such as `mpirun -n 2`.
+    pub fn through(&mut self, command: impl IntoIterator<Item = impl Into<OsString>>) -> &mut Self {
+        self.wrapper.extend(command.into_iter().map(Into::into));
+        self
+    }
+
     /// Starts the toy with `arguments` and nothing else.
     pub fn start(&mut self, arguments: &str) -> Process {
-        let mut command = Command::new(&self.toy);
+        let words: Vec<_> = self.wrapper.drain(..).chain([self.toy.clone().into()]).collect();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
         command.args(arguments.split_whitespace()).current_dir(&self.home);
         let inherited = std::env::vars_os().map(|(name, _)| name);
         for name in inherited.filter(|name| name.as_encoded_bytes().starts_with(b"AWS_")) {
@@ -99,7 +111,8 @@ impl Cluster {
         self.start(&format!("worker --join {address} {more}"))
     }
 
-    fn lead(&mut self, command: &str, more: &str) -> Process {
+    /// Starts `command` with the run directory, the cluster's settings and `more`.
+    pub fn lead(&mut self, command: &str, more: &str) -> Process {
         let director = if self.directed { "--set director=director" } else { "" };
         self.start(&format!("{command} --run-dir run {director} {} {more}", self.settings))
     }

@@ -5,18 +5,24 @@
 //! - No process outlives its [`Cluster`], and none but the cluster's own is ever signalled.
 //! - A cluster that is dropped in a panic prints its events and its output.
 
+mod capture;
 mod cluster;
 mod director;
+mod etcd;
 mod journal;
+mod network;
 mod oracle;
 mod process;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use capture::Capture;
 pub use cluster::Cluster;
 pub use director::{Director, Gate};
+pub use etcd::{Etcd, own_loopback};
 pub use journal::{Journal, Member};
+pub use network::{Host, Network, skip};
 pub use oracle::store_in;
 pub use process::{Exit, Process, die_with_harness};
 pub use rustix::process::Signal;

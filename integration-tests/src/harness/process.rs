@@ -64,6 +64,13 @@ impl Process {
         process::kill_process_group(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Waits until it has written `words`.
+    #[track_caller]
+    pub fn says(&self, words: &str) {
+        let said = || fs::read_to_string(&self.output).unwrap().contains(words).then_some(());
+        eventually(&format!("process {} to say {words:?}", self.pid()), said);
+    }
+
     /// Waits for its end.
     #[track_caller]
     pub fn wait(mut self) -> Exit {

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Bar, Options, Row, median};
-use crate::{peers, shell};
+use crate::{etcd, peers, shell};
 
 const STEP_MS: f64 = 300.0;
 /// How often each side of a comparison is run. The sides take turns.
@@ -36,7 +36,8 @@ const PEERS: [(&str, &str, Bar); 3] = [
 pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
     let ours = Ours(shell::build_release(&["integration-tests"])?.join("recovery"));
     let mut rows = Vec::new();
-    for case in [beside_peers, worker_kills, scheduler_kills, straggler, checks, memory] {
+    for case in [beside_peers, worker_kills, scheduler_kills, failovers, straggler, checks, memory]
+    {
         rows.extend(case(&ours, options)?);
     }
     Ok(rows)
@@ -123,6 +124,19 @@ fn worker_kills(ours: &Ours, options: &Options) -> Result<Vec<Row>> {
         Row::new(total, all_delay, STEP_MS, "ms", Bar::None),
         Row::new(committed, run.committed, run.computed, "batches", Bar::AtLeast(0.9)),
     ])
+}
+
+fn failovers(ours: &Ours, options: &Options) -> Result<Vec<Row>> {
+    const LEASE: u32 = 2;
+    let name = "leader kill under etcd: most time lost to one, beside the lease and a second";
+    if !options.wants(name) {
+        return Ok(Vec::new());
+    }
+    let server = etcd::server()?.with_context(|| format!("no etcd: {}", etcd::HOW_TO_GET_IT))?;
+    let mut command = Command::new(&ours.0);
+    command.env(etcd::VARIABLE, server).args(["failovers", "8", &LEASE.to_string()]);
+    let most_lost = parse::<Timeline>(&mut command)?.lost().fold(f64::NAN, f64::max);
+    Ok(vec![Row::new(name, most_lost, 1e3 * f64::from(LEASE + 1), "ms", Bar::AtMost(1.0))])
 }
 
 fn scheduler_kills(ours: &Ours, options: &Options) -> Result<Vec<Row>> {
