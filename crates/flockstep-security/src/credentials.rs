@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
-    KeyPair, KeyUsagePurpose,
+    KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256,
 };
 use rustls::pki_types::ServerName;
 
@@ -107,7 +107,7 @@ fn issue(hosts: &[String], days: u32) -> Result<[String; 3], Box<dyn std::error:
         describe(format!("Flockstep CA {}", secret::hex(&secret::random()?[..4])), vec![])?;
     ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-    let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?;
+    let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?)?;
 
     let names = OWN_NAMES.into_iter().map(String::from).chain(hosts.iter().cloned());
     let mut own = describe(tls::NAME.into(), names.collect())?;
@@ -115,6 +115,6 @@ fn issue(hosts: &[String], days: u32) -> Result<[String; 3], Box<dyn std::error:
     own.extended_key_usages =
         vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
     own.use_authority_key_identifier_extension = true;
-    let key = KeyPair::generate()?;
+    let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
     Ok([ca.pem(), own.signed_by(&key, &ca)?.pem(), key.serialize_pem()])
 }

@@ -126,6 +126,11 @@ pub(crate) fn explain(error: &rustls::Error) -> String {
         rustls::Error::InvalidCertificate(
             CertificateError::UnknownIssuer | CertificateError::BadSignature,
         ) => "the CA that this program was given has not signed it".into(),
+        rustls::Error::InvalidCertificate(CertificateError::Other(cause))
+            if format!("{cause:?}").contains("CaUsedAsEndEntity") =>
+        {
+            "it is a CA's own certificate, not one that a CA has signed".into()
+        }
         rustls::Error::InvalidCertificate(cause) => cause.to_string(),
         rustls::Error::NoCertificatesPresented => "it showed none".into(),
         _ => error.to_string(),

@@ -57,6 +57,7 @@ fn files_that_no_peer_would_accept_are_named_when_they_are_read() {
         ([&ours.key, &ours.certificate, &ours.key], &ours.key, "no certificate"),
         ([&ours.ca, &ours.certificate, &ours.secret], &ours.secret, "no unencrypted private key"),
         ([&ours.ca, &ours.certificate, &theirs.key], &theirs.key, "not the key of"),
+        ([&ours.ca, &ours.ca, &ours.key], &ours.ca, "a CA's own certificate"),
         ([&theirs.ca, &ours.certificate, &ours.key], &ours.certificate, "has not signed it"),
     ] {
         let error = Tls::from_files(ca, certificate, key).unwrap_err();
