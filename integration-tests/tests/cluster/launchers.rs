@@ -1,0 +1,59 @@
+//! `launch` under the real `mpirun` and `torchrun`.
+
+use std::fs;
+use std::path::PathBuf;
+
+use flockstep::Event;
+use integration_tests::all;
+use integration_tests::harness::{Cluster, Network, skip};
+
+use crate::hosts::{SECURE, hand_out_credentials};
+use crate::{assert_mentions, cluster};
+
+/// The program that `variable` names, or else `name` on the `PATH`.
+fn find(name: &str, variable: &str) -> Option<PathBuf> {
+    let folders = Vec::from_iter(std::env::split_paths(&std::env::var_os("PATH")?));
+    let on_path = folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file());
+    let found = std::env::var_os(variable).map(PathBuf::from).or(on_path);
+    if found.is_none() {
+        skip(&format!("needs {name}, on the PATH or in {variable}"));
+    }
+    found
+}
+
+fn launch(cluster: &mut Cluster, ranks: u32, more: &str) -> String {
+    let output =
+        cluster.start(&format!("launch --run-dir run --min-workers {ranks} {more}")).exits(0);
+    assert_eq!(all!(cluster, Event::StepCommitted { workers, .. } => workers), [ranks; 20]);
+    cluster.assert_equals_reference();
+    output
+}
+
+#[test]
+fn mpirun_forms_a_cluster_of_two_hosts_that_meet_through_the_run_directory() {
+    let Some(mpirun) = find("mpirun.openmpi", "TEST_MPIRUN") else { return };
+    let Some(network) = Network::new(2) else { return };
+    let mut cluster = cluster("");
+    hand_out_credentials(&mut cluster, &network);
+    // It stands in for ssh, which takes a host and then the words of a command.
+    let boot = network.hosts[1].boot(cluster.home());
+    let boot = Vec::from_iter(boot.iter().map(|word| format!("'{}'", word.display()))).join(" ");
+    fs::write(cluster.home().join("remote"), format!("shift; exec {boot} sh -c \"$*\"")).unwrap();
+
+    let options = "--allow-run-as-root --bind-to none --host host-0:2,host-1:1 --mca plm_rsh_agent";
+    cluster.on(&network.hosts[0]).through([mpirun]).through(options.split(' '));
+    let output = launch(cluster.through(["sh remote"]), 3, SECURE);
+    assert_mentions(&output, &["rank 2 of 3 under mpirun"]);
+    assert!(cluster.journal.scheduler().0.starts_with("10.77.0.1:"));
+}
+
+#[test]
+fn torchrun_forms_a_cluster_that_stays_on_loopback_and_needs_no_secret() {
+    let Some(torchrun) = find("torchrun", "TEST_TORCHRUN") else { return };
+    let Some(network) = Network::new(1) else { return };
+    let mut cluster = cluster("");
+    let options = "--standalone --nproc-per-node 2 --no-python";
+    cluster.on(&network.hosts[0]).through([torchrun]).through(options.split(' '));
+    assert_mentions(&launch(&mut cluster, 2, ""), &["rank 1 of 2 under torchrun"]);
+    assert!(cluster.journal.scheduler().0.starts_with("127.0.0.1:"));
+}
