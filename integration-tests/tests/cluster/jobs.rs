@@ -1,5 +1,6 @@
 //! Jobs other than training, on devices in this process and in others.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use flockstep::config::{Device, Mode};
@@ -56,7 +57,9 @@ fn each_item_is_returned_once_when_a_device_is_killed_mid_job() {
     let Completed { assignment, parts, .. } =
         results.iter().find(|result| result.assignment.device == dead).unwrap();
     let start = assignment.items.start;
-    assert_eq!((parts[0].device, parts[0].items.clone()), (dead, start..start + 20));
+    // Its first batch was answered before it got a second, whose answer may have died with it.
+    assert_eq!(parts[0].device, dead);
+    assert!([start..start + 10, start..start + 20].contains(&parts[0].items), "{parts:?}");
     assert!(parts.len() > 1 && parts[1..].iter().all(|part| part.device != dead), "{parts:?}");
     assert_eq!(cluster.devices().unwrap().len(), 2);
     cluster.shutdown();
@@ -128,7 +131,8 @@ fn a_device_that_panics_is_replaced_for_as_long_as_it_gets_work_done() {
         Setup::new(config, items::factory()).start().unwrap()
     };
     let parts = run(&start(3), equal(), 0.0).remove(0).parts;
-    assert!(parts.iter().map(|part| part.device).eq((0..6).map(WorkerId)), "{parts:?}");
+    let devices = BTreeSet::from_iter(parts.iter().map(|part| part.device));
+    assert!(devices.into_iter().eq((0..6).map(WorkerId)), "{parts:?}");
 
     let cluster = start(1);
     cluster.submit(equal()).unwrap();

@@ -23,6 +23,8 @@ pub(super) struct Device {
     pub(super) heard: Duration,
     pub(super) leaving: bool,
     pub(super) errand: Option<Errand>,
+    /// A second batch, which waits on the device so that it works through the round trip.
+    pub(super) next: Option<Errand>,
     pub(super) history: History,
     /// The job of its latest batch. Jobs take turns.
     pub(super) served: Serial,
@@ -32,7 +34,9 @@ pub(super) struct Device {
 #[derive(Debug)]
 pub(super) struct Errand {
     pub(super) round: Round,
-    pub(super) sent: Duration,
+    /// When it was sent, or when the batch that it waited behind was answered.
+    pub(super) since: Duration,
+    pub(super) waited: bool,
     pub(super) purpose: Purpose,
 }
 
@@ -72,7 +76,7 @@ impl Device {
 
     pub(super) fn member_status(&self, step: u64, now: Duration) -> MemberStatus {
         let mut queues = Queues::default();
-        queues.compute = self.errand.is_some().into();
+        queues.compute = self.errand.iter().chain(&self.next).count() as u32;
         let (peer, rank, active) = (self.peer, self.rank, self.is_ready());
         MemberStatus { peer, rank, step, last_seen: now - self.heard, active, updates: 0, queues }
     }
@@ -100,6 +104,7 @@ impl Machine {
             heard: self.now,
             leaving: false,
             errand: None,
+            next: None,
             history: History::default(),
             served: 0,
         };
@@ -144,6 +149,7 @@ impl Machine {
     }
 
     pub(super) fn restored(&mut self, worker: WorkerId, head: Head, skipped: Vec<String>) {
+        self.devices.entry(worker).and_modify(|device| device.errand = None);
         if self.head.is_none() {
             if head.step == 0 {
                 return self.refuse(worker, "its store has no checkpoint".into());
@@ -169,8 +175,11 @@ impl Machine {
     }
 
     pub(super) fn ask(&mut self, worker: WorkerId, order: Order, purpose: Purpose) {
-        let errand = Errand { round: self.order(worker, order), sent: self.now, purpose };
-        self.devices.entry(worker).and_modify(|device| device.errand = Some(errand));
+        let round = self.order(worker, order);
+        let Some(device) = self.devices.get_mut(&worker) else { return };
+        let waited = device.errand.is_some();
+        let place = if waited { &mut device.next } else { &mut device.errand };
+        *place = Some(Errand { round, since: self.now, waited, purpose });
     }
 
     pub(super) fn refuse(&mut self, worker: WorkerId, reason: String) {
@@ -178,7 +187,7 @@ impl Machine {
         self.remove(worker, reason);
     }
 
-    /// A device that was asked to stop finishes the batch in hand, and others take the rest.
+    /// A device that was asked to stop finishes the batches in hand, and others take the rest.
     pub(super) fn leave(&mut self, worker: WorkerId) {
         let Some(device) = self.devices.get_mut(&worker) else { return };
         device.leaving = true;
@@ -197,9 +206,11 @@ impl Machine {
         self.actions.push(Action::Close(device.session, reason.clone()));
         self.last_loss = Some(format!("{worker}: {reason}"));
         self.running.values_mut().for_each(|job| job.ledger.disown(worker));
-        // The batch may be what ended it, so that counts as a try.
-        if let Some(Errand { purpose: Purpose::Batch(serial, batch), .. }) = device.errand {
-            self.retry(serial, batch, worker, reason);
+        // Either batch may be what ended it, as the first one's answer may have been lost with it.
+        for errand in device.errand.into_iter().chain(device.next) {
+            if let Purpose::Batch(serial, batch) = errand.purpose {
+                self.retry(serial, batch, worker, reason.clone());
+            }
         }
     }
 

@@ -1,4 +1,4 @@
-//! Gives each idle device its next batch, and takes its answer.
+//! Gives each device its next batch, and takes its answer.
 
 use std::ops::Bound::{Excluded, Unbounded};
 
@@ -8,9 +8,11 @@ use flockstep_core::message::job::Processed;
 use flockstep_core::{Event, WorkerId};
 
 use super::devices::{Device, Errand, Purpose};
-use super::ledger::Stretch;
 use super::requests::Running;
 use super::{Machine, Serial};
+
+/// The share of a batch's time from which a round trip is worth hiding.
+const NOTICEABLE: f64 = 0.02;
 
 /// Where a device's next batch of a job is.
 enum Source {
@@ -22,17 +24,58 @@ enum Source {
 
 impl Machine {
     pub(super) fn dispatch(&mut self) {
+        // Every device gets a first batch before any gets a second.
         for worker in self.workers(|device| device.is_ready() && device.errand.is_none()) {
-            // Jobs take turns, so that a short one does not wait for the end of a long one.
-            let served = self.devices[&worker].served;
-            let later = self.running.range((Excluded(served), Unbounded));
-            let next = later
-                .chain(self.running.range(..=served))
-                .find_map(|(&serial, job)| Some((serial, self.source(job, worker)?)));
-            if let Some((serial, source)) = next {
+            if let Some((serial, source)) = self.next_for(worker) {
                 self.hand_out(worker, serial, source);
             }
         }
+        for worker in self.workers(|device| device.is_ready() && device.next.is_none()) {
+            if self.wants_second(worker)
+                && let Some((serial, source)) = self.next_for(worker)
+                && self.may_queue(worker, &self.running[&serial], &source)
+            {
+                self.hand_out(worker, serial, source);
+            }
+        }
+    }
+
+    /// Jobs take turns, so that a short one does not wait for the end of a long one.
+    fn next_for(&self, worker: WorkerId) -> Option<(Serial, Source)> {
+        let served = self.devices[&worker].served;
+        let later = self.running.range((Excluded(served), Unbounded));
+        let mut turns = later.chain(self.running.range(..=served));
+        turns.find_map(|(&serial, job)| Some((serial, self.source(job, worker)?)))
+    }
+
+    /// Whether `worker` would stand idle for a noticeable time after the batch in hand. One that has
+    /// failed is tried alone, so that no other is blamed for it.
+    fn wants_second(&self, worker: WorkerId) -> bool {
+        let device = &self.devices[&worker];
+        let idle = device.history.round_trip.as_secs_f64();
+        device.errand.as_ref().is_some_and(|errand| {
+            matches!(&errand.purpose, Purpose::Batch(_, batch) if batch.tries == 0)
+                && self.expected(device, errand).is_some_and(|work| idle > NOTICEABLE * work)
+        })
+    }
+
+    /// A batch that waits on a device cannot be moved, so none does when the end of its job is near.
+    fn may_queue(&self, worker: WorkerId, job: &Running, source: &Source) -> bool {
+        let (ledger, size) = (&job.ledger, job.ledger.batch_size);
+        match *source {
+            Source::Own if !job.adapts() => return true,
+            Source::Orphan(index)
+                if ledger.orphans().nth(index).is_some_and(|it| it.0.tries > 0) =>
+            {
+                return false;
+            }
+            _ => {}
+        }
+        let speeds = self.speeds(&job.job.task);
+        let ready = self.devices.values().filter(|device| device.is_ready());
+        let rate: f64 = ready.map(|device| 1.0 / speeds.pace(device, size)).sum();
+        let left = ledger.waiting().div_ceil(size) as f64 / rate;
+        self.busy_for(worker) + speeds.pace(&self.devices[&worker], size) < left
     }
 
     fn source(&self, job: &Running, worker: WorkerId) -> Option<Source> {
@@ -68,26 +111,29 @@ impl Machine {
         let finish = |(worker, items): (WorkerId, u64)| {
             let device = &self.devices[&worker];
             // A batch that is overdue shows the device to be slower than its history.
-            let waited = device.errand.as_ref().map(|errand| self.now - errand.sent);
-            let batch = speeds.batch(device, size).max(waited.unwrap_or_default().as_secs_f64());
-            (worker, self.busy_for(worker) + batch * items.div_ceil(size) as f64)
+            let waited = device.errand.as_ref().map(|errand| self.now - errand.since);
+            let pace = speeds.pace(device, size).max(waited.unwrap_or_default().as_secs_f64());
+            (worker, self.busy_for(worker) + pace * items.div_ceil(size) as f64)
         };
         let (laggard, finish) = backlogs.map(finish).max_by(|a, b| a.1.total_cmp(&b.1))?;
-        (speeds.batch(device, size) < finish).then_some(laggard)
+        (self.busy_for(thief) + speeds.batch(device, size) < finish).then_some(laggard)
     }
 
-    /// The seconds until `worker` should answer the batch that it has in hand.
+    /// The seconds until `worker` should have done the batches that it has in hand.
     pub(super) fn busy_for(&self, worker: WorkerId) -> f64 {
         let device = &self.devices[&worker];
-        let Some(Errand { sent, purpose: Purpose::Batch(serial, batch), .. }) = &device.errand
-        else {
-            return 0.0;
-        };
-        let task = self.running.get(serial).map(|job| job.job.task.as_str());
-        let expected = task.and_then(|task| device.history.seconds_per_item(task));
-        let waited = (self.now - *sent).as_secs_f64();
+        let Some(errand) = &device.errand else { return 0.0 };
+        let waited = (self.now - errand.since).as_secs_f64();
         // One that is overdue may take as long again.
-        expected.map_or(waited, |item| (item * batch.len() as f64 - waited).abs())
+        let first = self.expected(device, errand).map_or(waited, |work| (work - waited).abs());
+        first + device.next.as_ref().and_then(|next| self.expected(device, next)).unwrap_or(0.0)
+    }
+
+    /// The seconds of work in an errand, by the device's own history.
+    fn expected(&self, device: &Device, errand: &Errand) -> Option<f64> {
+        let Purpose::Batch(serial, batch) = &errand.purpose else { return None };
+        let item = device.history.seconds_per_item(&self.running.get(serial)?.job.task)?;
+        Some(item * batch.len() as f64)
     }
 
     fn hand_out(&mut self, worker: WorkerId, serial: Serial, source: Source) {
@@ -107,17 +153,21 @@ impl Machine {
 
     pub(super) fn processed(&mut self, worker: WorkerId, processed: Processed) {
         let Some(device) = self.devices.get_mut(&worker) else { return };
-        let Some(Errand { sent, purpose, .. }) = device.errand.take() else { return };
-        let (waited, leaving) = (self.now - sent, device.leaving);
+        let Some(Errand { since, waited, purpose, .. }) = device.errand.take() else { return };
+        device.errand = device.next.take().map(|next| Errand { since: self.now, ..next });
+        let (elapsed, leaving) = (self.now - since, device.leaving);
         let Purpose::Batch(serial, batch) = purpose else {
-            device.history.round_trip = waited;
+            device.history.round_trip = elapsed;
             return self.emit(Event::WorkerReady { worker, step: self.head.map_or(0, |h| h.step) });
         };
         // Fenced: the job may have ended meanwhile.
         if let Some(running) = self.running.get_mut(&serial) {
             match processed {
                 Processed::Done { outputs, time } if outputs.len() as u64 == batch.len() => {
-                    device.history.record(&running.job.task, batch.len(), time, waited);
+                    device.history.record(&running.job.task, batch.len(), time);
+                    if !waited {
+                        device.history.record_round_trip(elapsed.saturating_sub(time));
+                    }
                     running.ledger.finish(batch, worker, time, outputs);
                     self.review(serial);
                 }
@@ -134,50 +184,6 @@ impl Machine {
         }
         if leaving {
             self.leave(worker);
-        }
-    }
-
-    /// Offers a failed batch, and the rest of its device's range, to the others.
-    pub(super) fn retry(
-        &mut self,
-        serial: Serial,
-        mut batch: Stretch,
-        device: WorkerId,
-        cause: String,
-    ) {
-        let Some(running) = self.running.get_mut(&serial) else { return };
-        let (id, items) = (running.job.id.clone(), batch.items.clone());
-        tracing::warn!("job {id:?} failed at items {items:?} on {device}: {cause}");
-        metrics::counter!("flockstep_scheduler_job_failures_total").increment(1);
-        let is_last = batch.tries >= running.job.retries;
-        batch.tries = batch.tries.saturating_add(1);
-        if is_last {
-            let error = JobError::Failed { id, items, tries: batch.tries, device, cause };
-            return self.end(serial, Some(error));
-        }
-        *running.failures.entry(device).or_default() += 1;
-        running.ledger.disown(device);
-        running.ledger.give_back(batch);
-    }
-
-    /// Ends the jobs with items that no device has been able to take for `join_timeout`.
-    pub(super) fn fail_stranded(&mut self) {
-        let mut overdue = Vec::new();
-        for (&serial, job) in &mut self.running {
-            let fits = |memory| self.devices.values().any(|it| it.is_ready() && it.holds(memory));
-            let unmet = job.ledger.orphans().map(|(_, memory)| memory).find(|&need| !fits(need));
-            job.stranded = unmet.map(|_| job.stranded.unwrap_or(self.now));
-            if job.stranded.is_some_and(|since| self.now - since >= self.config.join_timeout) {
-                overdue.push((serial, job.job.id.clone(), unmet.flatten()));
-            }
-        }
-        for (serial, id, memory) in overdue {
-            let mut error = self.no_device(&id, memory);
-            if let JobError::NoDevice { reason, .. } = &mut error {
-                let waited = self.config.join_timeout;
-                reason.insert_str(0, &format!("after {waited:?} (--join-timeout), "));
-            }
-            self.end(serial, Some(error));
         }
     }
 }

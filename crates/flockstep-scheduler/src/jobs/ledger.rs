@@ -54,6 +54,11 @@ impl Ledger {
         self.queues.iter().map(|(&worker, queue)| (worker, queue.iter().map(Stretch::len).sum()))
     }
 
+    /// The items that no device has in hand yet.
+    pub(super) fn waiting(&self) -> u64 {
+        self.queues.values().flatten().chain(&self.orphans).map(Stretch::len).sum()
+    }
+
     pub(super) fn has_queue(&self, worker: WorkerId) -> bool {
         self.queues.contains_key(&worker)
     }

@@ -5,7 +5,7 @@
 //!
 //! # Invariants
 //!
-//! - **Each item is in one place**: a device's queue, the orphans, the batch that one device has in
+//! - **Each item is in one place**: a device's queue, the orphans, a batch that one device has in
 //!   hand, or the outputs. A batch is given back only as its device is forgotten or answers, so no
 //!   item is returned twice.
 //! - **Fenced.** An answer counts only if it names the round that is awaited from that device, and
@@ -16,6 +16,7 @@
 
 mod devices;
 mod dispatch;
+mod failures;
 mod ledger;
 mod plan;
 mod requests;

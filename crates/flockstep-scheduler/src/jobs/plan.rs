@@ -38,8 +38,8 @@ impl Machine {
             let items = start..start + len;
             start += len;
             let mut assignment = Assignment::new(worker, len as f64 / total as f64, items);
-            let batch = speeds.batch(&self.devices[&worker], len.min(size));
-            let time = Duration::try_from_secs_f64(batch * (len as f64 / size as f64).max(1.0));
+            let time =
+                Duration::try_from_secs_f64(speeds.stretch(&self.devices[&worker], len, size));
             assignment.estimated_time = time.ok().filter(|_| speeds.are_known());
             assignment.memory = job.memory;
             assignment
@@ -58,10 +58,11 @@ impl Machine {
             let lacks = |worker| invalid(job, format!("{worker} {lack}: choose another strategy"));
             able.iter().map(|id| weigh(&self.devices[id]).ok_or_else(|| lacks(id))).collect()
         };
-        let size = size.min(job.items.end - job.items.start);
+        let total = job.items.end - job.items.start;
+        let size = size.min(total);
         match &job.strategy {
             Strategy::Adaptive if speeds.are_known() => {
-                Ok(able.iter().map(|id| 1.0 / speeds.batch(&self.devices[id], size)).collect())
+                Ok(able.iter().map(|id| 1.0 / speeds.pace(&self.devices[id], size)).collect())
             }
             Strategy::Adaptive | Strategy::Equal => Ok(vec![1.0; able.len()]),
             Strategy::ByCapability => {
@@ -71,10 +72,9 @@ impl Machine {
                 device.memory().filter(|&bytes| bytes > 0).map(|bytes| bytes as f64)
             }),
             Strategy::LowestLatency => {
-                let batches = (job.items.end - job.items.start).div_ceil(size);
-                let delays = self.delays(able, batches);
+                let delays = self.delays(able, total.div_ceil(size));
                 let latency = |&index: &usize| {
-                    speeds.batch(&self.devices[&able[index]], size) * batches as f64 + delays[index]
+                    speeds.stretch(&self.devices[&able[index]], total, size) + delays[index]
                 };
                 let best = (0..able.len()).min_by(|a, b| latency(a).total_cmp(&latency(b)));
                 Ok((0..able.len()).map(|index| f64::from(Some(index) == best)).collect())
@@ -84,7 +84,7 @@ impl Machine {
     }
 
     /// The seconds that each of `workers` would spend on other jobs during `batches` of a new one:
-    /// the rest of the batch in hand, and a batch of each other job for each of ours.
+    /// the rest of those in hand, and a batch of each other job for each of ours.
     fn delays(&self, workers: &[WorkerId], batches: u64) -> Vec<f64> {
         let mut delays = Vec::from_iter(workers.iter().map(|&worker| self.busy_for(worker)));
         for other in self.running.values() {
@@ -92,7 +92,7 @@ impl Machine {
             for (worker, items) in other.ledger.backlogs() {
                 let Ok(index) = workers.binary_search(&worker) else { continue };
                 let turns = items.div_ceil(size).min(batches);
-                delays[index] += speeds.batch(&self.devices[&worker], size) * turns as f64;
+                delays[index] += speeds.pace(&self.devices[&worker], size) * turns as f64;
             }
         }
         delays

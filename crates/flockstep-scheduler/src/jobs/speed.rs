@@ -12,7 +12,7 @@ const TASKS: usize = 64;
 /// The weight that earlier measurements keep with each new one.
 const DECAY: f64 = 0.75;
 /// No time is taken to be shorter, so that any can be divided by.
-pub(super) const INSTANT: f64 = 1e-12;
+const INSTANT: f64 = 1e-12;
 
 /// What has been measured of one device.
 #[derive(Debug, Default)]
@@ -32,10 +32,12 @@ struct Pace {
 }
 
 impl History {
-    /// Notes that `items` of `task` took the workload `time`, and were answered after `waited`.
-    pub(super) fn record(&mut self, task: &str, items: u64, time: Duration, waited: Duration) {
-        self.round_trip =
-            self.round_trip.mul_f64(DECAY) + waited.saturating_sub(time).mul_f64(1.0 - DECAY);
+    pub(super) fn record_round_trip(&mut self, time: Duration) {
+        self.round_trip = self.round_trip.mul_f64(DECAY) + time.mul_f64(1.0 - DECAY);
+    }
+
+    /// Notes that `items` of `task` took the workload `time`.
+    pub(super) fn record(&mut self, task: &str, items: u64, time: Duration) {
         self.items += items;
         let known = self.tasks.iter().position(|pace| pace.task == task);
         let known = known.and_then(|index| self.tasks.remove(index));
@@ -88,8 +90,22 @@ impl<'a> Speeds<'a> {
 
     /// The seconds from sending one batch of `items` until its answer.
     pub(super) fn batch(&self, device: &Device, items: u64) -> f64 {
-        let item = self.seconds_per_item(device).unwrap_or(INSTANT);
-        item * items as f64 + device.history.round_trip.as_secs_f64()
+        self.work(device, items) + device.history.round_trip.as_secs_f64()
+    }
+
+    /// The seconds from one answer to the next, with two batches of `items` in hand.
+    pub(super) fn pace(&self, device: &Device, items: u64) -> f64 {
+        self.work(device, items).max(self.batch(device, items) / 2.0)
+    }
+
+    fn work(&self, device: &Device, items: u64) -> f64 {
+        self.seconds_per_item(device).unwrap_or(INSTANT) * items as f64
+    }
+
+    /// The seconds from sending the first batch of `items` until the answer to the last.
+    pub(super) fn stretch(&self, device: &Device, items: u64, batch_size: u64) -> f64 {
+        let further = items.saturating_sub(batch_size) as f64 / batch_size as f64;
+        self.batch(device, items.min(batch_size)) + further * self.pace(device, batch_size)
     }
 
     fn seconds_per_item(&self, device: &Device) -> Option<f64> {
@@ -100,7 +116,7 @@ impl<'a> Speeds<'a> {
 
 /// The seconds of a device's probe.
 pub(super) fn probed(device: &Device) -> Option<f64> {
-    Some(device.probe.as_ref()?.micro_batch_time.as_secs_f64().max(INSTANT))
+    Some(device.probe.as_ref()?.micro_batch_time?.as_secs_f64().max(INSTANT))
 }
 
 fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {

@@ -73,7 +73,7 @@ impl Cluster {
         self.ask(|reply| JobRequest::Wait { id: id.into(), timeout, reply })
     }
 
-    /// Gives up job `id`, and frees it. Devices finish the batch that they have in hand.
+    /// Gives up job `id`, and frees it. Devices finish the batches that they have in hand.
     pub fn cancel(&self, id: &str) -> Result<(), JobError> {
         self.ask(|reply| JobRequest::Cancel { id: id.into(), reply })
     }

@@ -27,6 +27,20 @@ fn a_batch_that_fails_everywhere_fails_the_job_after_its_retries() {
 }
 
 #[test]
+fn after_a_death_with_two_batches_in_hand_each_is_tried_alone() {
+    let far = || Fake { round_trip: ms(4), ..Fake::new(ms(1)) };
+    let mut world = World::new([far()]);
+    world.submit(equal().retries(1)).unwrap();
+    world.pass(ms(20));
+    assert_eq!(world.orders, [(0, 0..10), (0, 10..20), (0, 20..30)]);
+    world.kill(0);
+    world.join(far());
+    world.pass(ms(4 + 14 + 13));
+    assert_eq!(world.orders[3..], [(1, 20..30), (1, 10..20)]);
+    assert_eq!(parts(&world.wait("job", FOREVER).unwrap()), [(0, 0..10), (1, 10..100)]);
+}
+
+#[test]
 fn a_device_that_leaves_finishes_its_batch_first() {
     let mut world = World::new(vec![Fake::new(ms(1)); 2]);
     world.submit(equal().retries(0)).unwrap();

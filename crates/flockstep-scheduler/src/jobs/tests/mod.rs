@@ -42,6 +42,8 @@ struct Fake {
     /// A batch with one of these items fails.
     fails: Range<u64>,
     silent: bool,
+    /// When it will have done all that it was sent.
+    free_at: Duration,
     /// What its store restores.
     stored: Option<Head>,
 }
@@ -166,7 +168,8 @@ impl World {
             }
             _ => return None,
         };
-        self.mail.insert((self.now + time + fake.round_trip, round), (id, answer));
+        fake.free_at = fake.free_at.max(self.now + fake.round_trip / 2) + time;
+        self.mail.insert((fake.free_at + fake.round_trip / 2, round), (id, answer));
         None
     }
 

@@ -57,6 +57,14 @@ fn adaptive_is_within_15_percent_of_the_ideal_whatever_it_knows() {
 }
 
 #[test]
+fn a_second_batch_in_hand_hides_the_round_trip() {
+    let far = |fake| Fake { round_trip: ms(8), ..fake };
+    let mut world = World::new(unequal().map(far));
+    let time = world.run(Job::new("job", 0..3500).batch_size(10)).1;
+    assert!(time <= ms(2000).mul_f64(1.05), "{time:?}");
+}
+
+#[test]
 fn adaptive_plans_and_estimates_from_the_history_of_the_same_task() {
     let mut fakes = unequal();
     fakes[2].warm_up = ms(100);
