@@ -30,6 +30,7 @@ pub mod limits;
 mod policy;
 mod secret;
 mod tls;
+mod viewer;
 
 pub use cipher::Cipher;
 pub use credentials::Credentials;

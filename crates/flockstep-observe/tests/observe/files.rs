@@ -1,0 +1,53 @@
+//! What a monitor writes.
+
+use std::fs;
+use std::process::Command;
+use std::sync::mpsc;
+
+use flockstep_core::Port;
+use flockstep_observe::Files;
+
+use crate::{Run, skip};
+
+const READER: &str = "
+import sys
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+read = EventAccumulator(sys.argv[1]).Reload()
+loss = read.Scalars('train/loss')
+print([it.step for it in loss] == list(range(1, 301)), sum(it.value for it in loss),
+      read.Scalars('eval/loss')[0].value, read.Scalars('run/samples_per_second')[-1].value)";
+
+#[tokio::test]
+async fn tensorboard_gets_the_surviving_history_whatever_a_crash_left_of_its_file() {
+    let run = Run::new();
+    let folder = run.folder.path().join("tensorboard");
+    let write = async || {
+        let files = Files { tensorboard: Some(folder.clone()), trace: None };
+        run.monitor(files, Port::new(|warning| panic!("{warning}"))).finish().await;
+        let file = fs::read_dir(&folder).unwrap().next().unwrap().unwrap().path();
+        (fs::read(&file).unwrap(), file)
+    };
+    let (whole, file) = write().await;
+    for left in [whole[..1001].to_vec(), whole.repeat(2)] {
+        fs::write(&file, left).unwrap();
+        assert!(write().await.0 == whole);
+    }
+
+    let python = || Command::new(std::env::var_os("TEST_TENSORBOARD").unwrap_or("python3".into()));
+    if !python().args(["-c", "import tensorboard"]).output().is_ok_and(|it| it.status.success()) {
+        return skip("TensorBoard's reader. Set TEST_TENSORBOARD to a Python that has it");
+    }
+    let read = python().args(["-c", READER]).arg(&folder).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&read.stdout), "True 950.0 0.5 8.0\n", "{read:?}");
+}
+
+#[tokio::test]
+async fn a_file_that_cannot_be_written_costs_one_warning_and_no_other_file() {
+    let (run, (warn, warnings)) = (Run::new(), mpsc::channel());
+    let trace = run.folder.path().join("trace.json");
+    let files = Files { tensorboard: Some(run.source.journal.clone()), trace: Some(trace.clone()) };
+    run.monitor(files, Port::new(move |warning| warn.send(warning).unwrap())).finish().await;
+    let warnings = Vec::from_iter(warnings.try_iter());
+    assert!(matches!(&warnings[..], [it] if it.contains("events.jsonl is no longer written")));
+    assert!(fs::read_to_string(trace).unwrap().ends_with(']'));
+}
