@@ -129,6 +129,8 @@ impl<M: Module, I, B> Builder<M, I, B> {
 
     /// Lets [jobs](flockstep_core::job) that name the task `name` run `work(model, batch, device)`,
     /// with the model in evaluation mode. It returns an output for each of the batch's items.
+    ///
+    /// Devices run their tasks at the same time, so Burn's one generator is not seeded for them.
     pub fn task(
         mut self,
         name: impl Into<String>,

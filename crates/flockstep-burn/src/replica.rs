@@ -154,9 +154,8 @@ impl<M: Module, I, B> Replica<M, I, B> {
             name: batch.task.clone(),
             known: recipe.tasks.keys().cloned().collect(),
         })?;
-        let seed = derive_seed(model.seed, "job", &[batch.items.start]);
-        let outputs =
-            model.backend.seeded(seed, || task(&model.valid(), batch, &model.backend.plain));
+        // Not `seeded`: the devices of a job share a process, and would take turns.
+        let outputs = task(&model.valid(), batch, &model.backend.plain);
         model.rewind()?;
         outputs
     }

@@ -76,11 +76,12 @@ impl Slots {
                 .take()
                 .unwrap_or_else(|| Tensor::zeros([entry.range.len()], (device, DType::F32)))
         }));
-        if tensors.is_empty() {
-            return Ok(());
-        }
-        let data =
-            Tensor::cat(tensors, 0).try_into_data_as::<f32>().map_err(WorkloadError::failed)?;
+        let joined = match <[_; 1]>::try_from(tensors) {
+            Ok([alone]) => alone,
+            Err(none) if none.is_empty() => return Ok(()),
+            Err(several) => Tensor::cat(several, 0),
+        };
+        let data = joined.try_into_data_as::<f32>().map_err(WorkloadError::failed)?;
         Ok(into.append(data.as_bytes()).then_some(()).ok_or(RunError::BucketSize)?)
     }
 

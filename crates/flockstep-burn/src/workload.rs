@@ -107,7 +107,7 @@ impl<M: Module, I, B> Workload for BurnWorkload<M, I, B> {
             first => Ok(first),
         });
         // If the micro-batch fails, the step that needs it will say why.
-        Ok(time.ok().map(|time| self.0.model.backend.probe(time)))
+        Ok(Some(self.0.model.backend.probe(time.ok())))
     }
 
     fn constants(&mut self) -> Result<Constants, WorkloadError> {

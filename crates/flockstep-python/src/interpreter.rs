@@ -57,6 +57,8 @@ impl Interpreter {
         for (name, value) in [("PYTHONHASHSEED", "0"), ("CUBLAS_WORKSPACE_CONFIG", ":4096:8")] {
             command.env(name, env::var_os(name).unwrap_or(value.into()));
         }
+        // It needs no secret, and loggers in the user's code publish the environment.
+        command.env_remove("FLOCKSTEP_SECRET");
         let data = Server::start()?;
         data.configure(&mut command);
         let child = match command.spawn() {

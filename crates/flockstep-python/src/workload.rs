@@ -218,11 +218,9 @@ impl Workload for PythonWorkload {
         // The first digest is read through this buffer, and would otherwise take a second one.
         self.home = None;
         let time = probed.seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        Ok(time.map(|time| {
-            let mut probe = Probe::new(probed.device, &self.name, time);
-            (probe.kind, probe.memory) = (probed.kind, probed.memory.or_else(host_memory));
-            probe
-        }))
+        let mut probe = Probe::new(probed.device, &self.name, time);
+        (probe.kind, probe.memory) = (probed.kind, probed.memory.or_else(host_memory));
+        Ok(Some(probe))
     }
 
     fn hardware(context: &Context) -> Result<Hardware, WorkloadError> {

@@ -12,7 +12,14 @@ use flockstep_core::workload::Accelerator;
 /// What CubeCL, wgpu and the CUDA driver say, in lower case and without separators.
 const OUT_OF_MEMORY: [&str; 5] =
     ["outofmemory", "outofdevicememory", "cantallocate", "failedtoreserve", "buffertoobig"];
-const LOST: [&str; 4] = ["devicelost", "deviceislost", "devicewaslost", "deviceispoisoned"];
+const LOST: [&str; 6] = [
+    "devicelost",
+    "deviceislost",
+    "devicewaslost",
+    "devicepoisoned",
+    "deviceispoisoned",
+    "devicewaspoisoned",
+];
 
 /// Runs `work`, and names the cause if `gpu` made it fail. Any other failure passes as it is.
 pub(super) fn watch<T>(
@@ -30,14 +37,24 @@ pub(super) fn watch<T>(
 fn explain(gpu: &Accelerator, text: &str) -> Option<WorkloadError> {
     let letters = text.to_lowercase().replace(|letter: char| !letter.is_alphabetic(), "");
     let says = |signs: &[&str]| signs.iter().any(|sign| letters.contains(sign));
-    let cause = if says(&OUT_OF_MEMORY) {
-        "is out of memory: lower --micro-batch-size, and raise --micro-batches to match"
-    } else if says(&LOST) {
-        "is lost, and this process cannot use it again: check its driver's log"
+    let (kind, cause): (fn(String) -> WorkloadError, _) = if says(&LOST) {
+        (
+            WorkloadError::DeviceLost,
+            "is lost, and this process cannot use it again: check its driver's log",
+        )
+    } else if says(&OUT_OF_MEMORY) {
+        let cause = "is out of memory: lower --micro-batch-size and raise --micro-batches to match, \
+                     or in a job lower its batch size";
+        (WorkloadError::Failed, cause)
+    } else if says(&["libdevice"]) {
+        (
+            WorkloadError::Usage,
+            "needs the CUDA toolkit beside its driver: install it, and set CUDA_PATH",
+        )
     } else {
         return None;
     };
-    Some(WorkloadError::failed(format_args!("{} ({}) {cause}\n{text}", gpu.device, gpu.name)))
+    Some(kind(format!("{} ({}) {cause}\n{text}", gpu.device, gpu.name)))
 }
 
 pub(super) fn text_of(panic: &(dyn Any + Send)) -> &str {

@@ -2,9 +2,10 @@
 
 use std::panic::{self, AssertUnwindSafe};
 
-use burn::cubecl::{self, RuntimeId};
+use burn::cubecl;
+use burn::cubecl::device::WgpuDeviceKind as Kind;
 use burn::tensor::Device;
-use flockstep_core::config;
+use flockstep_core::config::Device as Name;
 use flockstep_core::workload::Accelerator;
 
 use super::Opened;
@@ -12,34 +13,27 @@ use super::fault::text_of;
 
 /// One device, before it is opened.
 pub(super) struct Gpu {
-    pub(super) name: config::Device,
+    pub(super) name: Name,
     device: cubecl::Device,
 }
 
-/// CUDA's devices in its own order, and then wgpu's with the strongest kind first.
-pub(super) fn all() -> Vec<Gpu> {
-    let mut devices = cubecl::Device::enumerate_all();
-    devices.sort_by_key(weakness);
-    let of = |runtime, name: fn(Option<u32>) -> config::Device| {
-        let devices = devices.iter().filter(move |device| device.runtime() == runtime).cloned();
-        (0..).zip(devices).map(move |(index, device)| Gpu { name: name(Some(index)), device })
-    };
-    of(RuntimeId::Cuda, config::Device::Cuda)
-        .chain(of(RuntimeId::Wgpu, config::Device::Wgpu))
-        .collect()
+/// CUDA's devices, in its own order.
+pub(super) fn cuda() -> Vec<Gpu> {
+    named(Name::Cuda, (0..).map_while(|index| cubecl::Device::cuda(index).ok()))
 }
 
-/// The greatest is a driver that computes on the CPU.
-fn weakness(device: &cubecl::Device) -> u8 {
-    use cubecl::device::WgpuDeviceKind::{Cpu, DiscreteGpu};
-    match device {
-        cubecl::Device::Wgpu(device) if device.kind == Cpu => EMULATED,
-        cubecl::Device::Wgpu(device) if !matches!(device.kind, DiscreteGpu(_)) => 1,
-        _ => 0,
-    }
+/// Vulkan's devices, with the strongest kind first. wgpu would also try OpenGL, which is slow at
+/// this and would go by the same name.
+pub(super) fn wgpu() -> Vec<Gpu> {
+    let vulkan = |kind| cubecl::Device::vulkan(kind).ok();
+    let kinds = [Kind::DiscreteGpu, Kind::IntegratedGpu, Kind::VirtualGpu, Kind::Other];
+    let cards = kinds.into_iter().flat_map(|kind| (0..).map(kind).map_while(vulkan));
+    named(Name::Wgpu, cards.chain(vulkan(Kind::Cpu)))
 }
 
-const EMULATED: u8 = 2;
+fn named(name: fn(Option<u32>) -> Name, devices: impl Iterator<Item = cubecl::Device>) -> Vec<Gpu> {
+    (0..).zip(devices).map(|(index, device)| Gpu { name: name(Some(index)), device }).collect()
+}
 
 impl Gpu {
     /// Burn panics if the driver fails, so the error is the panic's text.
@@ -47,9 +41,11 @@ impl Gpu {
         let client = panic::catch_unwind(AssertUnwindSafe(|| self.device.client()));
         let client = client.map_err(|panic| text_of(&*panic).to_owned())?;
         let (identity, memory) = (&client.properties().identity, &client.properties().memory);
+        let emulated =
+            matches!(&self.device, cubecl::Device::Wgpu(device) if device.kind == Kind::Cpu);
         let backend = format!("Burn {}", client.name());
         let mut about = Accelerator::new(self.name, &identity.name, backend);
-        (about.memory, about.auto) = (memory.max_memory(), weakness(&self.device) < EMULATED);
+        (about.memory, about.auto) = (memory.max_memory(), !emulated);
         #[cfg(feature = "wgpu")]
         if about.memory.is_none() {
             about.memory = super::vulkan::memory_of(&about.name);

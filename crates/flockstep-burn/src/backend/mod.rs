@@ -111,7 +111,7 @@ impl Backend {
     }
 
     /// The probe of a workload that took `time` for a micro-batch here.
-    pub(crate) fn probe(&self, time: Duration) -> Probe {
+    pub(crate) fn probe(&self, time: Option<Duration>) -> Probe {
         let (device, kind, memory) = match self.gpu.as_deref() {
             Some(InUse(gpu, _)) => {
                 (gpu.device, format!("{}, {}", gpu.name, gpu.backend), gpu.memory)

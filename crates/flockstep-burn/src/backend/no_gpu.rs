@@ -12,7 +12,11 @@ pub(super) struct Gpu {
     never: Infallible,
 }
 
-pub(super) fn all() -> Vec<Gpu> {
+pub(super) fn cuda() -> Vec<Gpu> {
+    Vec::new()
+}
+
+pub(super) fn wgpu() -> Vec<Gpu> {
     Vec::new()
 }
 

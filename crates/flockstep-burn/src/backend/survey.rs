@@ -13,14 +13,14 @@ struct Family {
     name: &'static str,
     compiled: bool,
     needs: &'static str,
-    device: fn(Option<u32>) -> Device,
+    find: fn() -> Vec<Gpu>,
 }
 
 const CUDA: Family = Family {
     name: "cuda",
     compiled: cfg!(feature = "cuda"),
     needs: "check the NVIDIA driver (nvidia-smi) and CUDA_VISIBLE_DEVICES",
-    device: Device::Cuda,
+    find: gpu::cuda,
 };
 
 const WGPU: Family = Family {
@@ -28,16 +28,10 @@ const WGPU: Family = Family {
     compiled: cfg!(feature = "wgpu"),
     needs: "install Vulkan's loader and the GPU's driver (Debian: libvulkan1, and \
             mesa-vulkan-drivers or the vendor's)",
-    device: Device::Wgpu,
+    find: gpu::wgpu,
 };
 
 impl Family {
-    fn count(&self, all: &[Gpu]) -> usize {
-        (0..)
-            .take_while(|&index| all.iter().any(|gpu| gpu.name == (self.device)(Some(index))))
-            .count()
-    }
-
     /// Why there are no more than `found`, and what to do.
     fn shortage(&self, found: usize) -> String {
         let Self { name, needs, .. } = self;
@@ -53,19 +47,30 @@ impl Family {
 
 /// Opens every GPU, to ask it what it is.
 pub(crate) fn hardware() -> Hardware {
-    let (all, mut hardware, mut seen) = (gpu::all(), Hardware::default(), Vec::new());
-    for gpu in &all {
-        match gpu.open() {
-            Ok(Opened { device, mut about }) => {
-                about.auto &= !seen.iter().any(|other| gpu::same_card(other, &device));
-                hardware.accelerators.push(about);
-                seen.push(device);
+    let (mut hardware, mut seen) = (Hardware::default(), Vec::new());
+    // Vulkan does not heed this, and would bring back the cards that it hides.
+    let rationed = CUDA.compiled && std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
+    for family in [CUDA, WGPU] {
+        let gpus = (family.find)();
+        if gpus.is_empty() {
+            hardware.notes.push(format!("{}: {}", family.name, family.shortage(0)));
+        }
+        for gpu in gpus {
+            match gpu.open() {
+                Ok(Opened { device, mut about }) => {
+                    let hidden =
+                        rationed && family.name == WGPU.name && about.name.contains("NVIDIA");
+                    about.auto &=
+                        !hidden && !seen.iter().any(|other| gpu::same_card(other, &device));
+                    hardware.accelerators.push(about);
+                    seen.push(device);
+                }
+                Err(cause) => {
+                    hardware.notes.push(format!("{} cannot be opened: {cause}", gpu.name))
+                }
             }
-            Err(cause) => hardware.notes.push(format!("{} cannot be opened: {cause}", gpu.name)),
         }
     }
-    let empty = [CUDA, WGPU].into_iter().filter(|family| family.count(&all) == 0);
-    hardware.notes.extend(empty.map(|family| format!("{}: {}", family.name, family.shortage(0))));
     hardware
 }
 
@@ -77,8 +82,8 @@ pub(super) fn open(wanted: Device) -> Result<Opened, SetupError> {
         Device::Wgpu(index) => (WGPU, index),
         _ => return Err(refuse("Burn workloads run on cpu, wgpu[:N] or cuda[:N]".into())),
     };
-    let (all, name) = (gpu::all(), (family.device)(index.or(Some(0))));
-    let gpu = all.iter().find(|gpu| gpu.name == name);
-    let gpu = gpu.ok_or_else(|| refuse(family.shortage(family.count(&all))))?;
+    let all = (family.find)();
+    let gpu = all.get(index.unwrap_or(0) as usize);
+    let gpu = gpu.ok_or_else(|| refuse(family.shortage(all.len())))?;
     gpu.open().map_err(|cause| SetupError::Unopened { wanted, cause })
 }

@@ -3,11 +3,12 @@
 use burn::module::{Param, RunningState};
 use burn::nn::{Linear, LinearConfig};
 use burn::optim::momentum::MomentumConfig;
-use burn::optim::{AdamWConfig, SgdConfig};
+use burn::optim::{AdamWConfig, AdamWState, Optimizer, SgdConfig};
 use burn::prelude::*;
+use flockstep::config::Interval;
 use flockstep::workload::Slot;
 use flockstep::{Config, Context, Event, Factory, Workload, WorkloadError};
-use flockstep_burn::{Builder, Fuse, Loss, Model, burn};
+use flockstep_burn::{Builder, Fuse, FusedAdamW, Loss, Model, burn};
 
 use crate::support::{
     Job, Net, assert_close, assert_says, column, micro_batch, net, numbers, values,
@@ -90,18 +91,54 @@ fn a_gpu_trains_as_the_cpu_does_alone_beside_it_and_after_it() {
     }
 }
 
+/// AdamW that rounds another way on a GPU, as real ones do. Mesa's software driver does not.
+#[derive(Clone)]
+struct Rounding(FusedAdamW);
+
+impl Optimizer for Rounding {
+    type State<const D: usize> = AdamWState<D>;
+
+    fn step<const D: usize>(
+        &self,
+        rate: f64,
+        tensor: Tensor<D>,
+        gradient: Tensor<D>,
+        state: Option<AdamWState<D>>,
+    ) -> (Tensor<D>, Option<AdamWState<D>>) {
+        let factor = if tensor.device() == Device::flex() { 1.0 } else { 1.0 + f32::EPSILON };
+        self.0.step(rate, tensor * factor, gradient, state)
+    }
+
+    fn to_device<const D: usize>(state: AdamWState<D>, device: &Device) -> AdamWState<D> {
+        FusedAdamW::to_device(state, device)
+    }
+}
+
 #[test]
-fn a_cpu_and_a_gpu_end_with_one_state() {
-    let mut job = job("cpu,wgpu", 4);
-    let summary = job.run(|context: &Context| {
-        net(context)?.optimizer(AdamWConfig::new().init_fused(), 0.01).build()
-    });
-    assert!(job.events.iter().any(|event| matches!(event, Event::MixedDevices { .. })));
-    let last = job.events.iter().rev().find_map(|event| match event {
-        Event::ReplicasChecked { step, digest, workers, .. } => Some((*step, *digest, *workers)),
-        _ => None,
-    });
-    assert_eq!(last, Some((4, summary.digest, 2)));
+fn a_cpu_and_a_gpu_have_one_state_at_each_check_whichever_leads() {
+    for (devices, follower) in [("cpu,cpu,wgpu", 2), ("cpu,wgpu,wgpu", 0)] {
+        let mut job = job(devices, 4);
+        job.config.check_every = Some(Interval::Steps(2));
+        let optimizer = || Rounding(AdamWConfig::new().build_fused());
+        let summary =
+            job.run(move |context: &Context| net(context)?.optimizer(optimizer(), 0.01).build());
+
+        let (mut loads, mut checks) = (Vec::new(), Vec::new());
+        for event in &job.events {
+            match *event {
+                Event::TransferStarted { worker, step: step @ 1.., .. } => {
+                    loads.push((step, worker.0))
+                }
+                Event::ReplicasChecked { step: step @ 1.., workers, .. } => {
+                    checks.push((step, workers))
+                }
+                _ => {}
+            }
+        }
+        assert_eq!(loads, [(2, follower), (4, follower)]);
+        assert_eq!(checks, [(2, 2), (2, 3), (4, 2), (4, 3)]);
+        assert_eq!(job.checkpoint().unwrap().digest(), summary.digest);
+    }
 }
 
 #[test]
@@ -126,11 +163,14 @@ fn a_lost_device_is_named_and_other_failures_are_left_as_they_are() {
         let builder =
             Builder::new(model, numbers(8), column, move |_, _| Err(WorkloadError::failed(text)));
         let mut workload = builder.optimizer(SgdConfig::new().init(), 0.1).build().unwrap();
-        workload.compute(&micro_batch(1, &[1]), Slot(0)).unwrap_err().to_string()
+        workload.compute(&micro_batch(1, &[1]), Slot(0)).unwrap_err()
     };
     let poisoned = burn::tensor::ExecutionError::DevicePoisoned { reason: "a fault".into() };
-    assert_says(&fail_with(poisoned.to_string().leak()), "is lost, and this process cannot use it");
-    assert_eq!(fail_with("a bad label"), "a bad label");
+    for text in [poisoned.to_string(), format!("{poisoned:?}")] {
+        let WorkloadError::DeviceLost(cause) = fail_with(text.leak()) else { panic!("not lost") };
+        assert_says(&cause, "is lost, and this process cannot use it");
+    }
+    assert_eq!(fail_with("a bad label"), WorkloadError::failed("a bad label"));
 }
 
 #[test]

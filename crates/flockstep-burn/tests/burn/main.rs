@@ -5,6 +5,7 @@ mod fused;
 #[cfg(feature = "wgpu")]
 mod gpu;
 mod gradients;
+mod jobs;
 mod modules;
 mod optimizers;
 mod plain_loop;

@@ -132,7 +132,7 @@ fn a_probe_measures_the_device_and_changes_nothing() {
     let mut workload = net(&context()).unwrap().build().unwrap();
     let before = workload.digest().unwrap();
     let probe = workload.probe(&micro_batch(1, &[1, 2, 4])).unwrap().unwrap();
-    assert!(!probe.micro_batch_time.is_zero() && probe.memory > Some(1 << 20));
+    assert!(probe.micro_batch_time > Some(Default::default()) && probe.memory > Some(1 << 20));
     assert_says(&probe.kind, "Burn flex");
     assert_eq!(workload.digest().unwrap(), before);
 }

@@ -14,6 +14,9 @@ pub enum WorkloadError {
     /// The work failed. Another worker may succeed.
     #[error("{0}")]
     Failed(String),
+    /// The device can do no more work for this process. Even in a job, this ends the worker.
+    #[error("{0}")]
+    DeviceLost(String),
 }
 
 impl WorkloadError {

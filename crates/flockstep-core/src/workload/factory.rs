@@ -139,14 +139,14 @@ impl Factory {
         (self.select(config.workload.as_deref())?.survey)(&Context::new(config))
     }
 
-    /// Replaces `--device auto` with each GPU found here, or else the CPU, and raises the number of
-    /// workers to that of the devices.
+    /// Replaces `--device auto` with each GPU found here, or else the CPU. The default of one
+    /// worker becomes one for each device.
     pub fn place(&self, config: &mut Config) -> Result<(), WorkloadError> {
         if config.device == Placement::Auto {
             config.device = self.hardware(config)?.placement();
         }
-        if let Placement::On(devices) = &config.device {
-            config.workers = config.workers.max(devices.len() as u32);
+        if let (Placement::On(devices), 1) = (&config.device, config.workers) {
+            config.workers = devices.len().max(1) as u32;
         }
         Ok(())
     }

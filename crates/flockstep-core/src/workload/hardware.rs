@@ -62,8 +62,8 @@ pub struct Probe {
     pub memory: Option<u64>,
     /// The workload's name.
     pub workload: String,
-    /// The measured time of one micro-batch.
-    pub micro_batch_time: Duration,
+    /// The measured time of one micro-batch, unless that failed.
+    pub micro_batch_time: Option<Duration>,
 }
 
 impl Probe {
@@ -71,8 +71,9 @@ impl Probe {
     pub fn new(
         device: impl Into<String>,
         workload: impl Into<String>,
-        micro_batch_time: Duration,
+        micro_batch_time: impl Into<Option<Duration>>,
     ) -> Self {
+        let micro_batch_time = micro_batch_time.into();
         let (device, workload) = (device.into(), workload.into());
         Self { device, kind: String::new(), memory: None, workload, micro_batch_time }
     }

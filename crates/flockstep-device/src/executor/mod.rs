@@ -101,13 +101,15 @@ impl Executor {
                     workload.prefetch(&upcoming.collect::<Vec<_>>())?;
                 }
                 let batch = |index| replica.order.micro_batch(&head, index);
-                let step = &mut subtree::Step { workload, spec, pool: &self.pool, batch: &batch, leaves };
+                let step =
+                    &mut subtree::Step { workload, spec, pool: &self.pool, batch: &batch, leaves };
                 Done::Computed(replica.sum.compute(step, node, index)?)
             }
             Job::Land { head, leaves, node } => {
                 let head = Head { step: head.step - replica.in_force.start(), ..head };
                 let batch = |index| replica.order.micro_batch(&head, index);
-                let step = &mut subtree::Step { workload, spec, pool: &self.pool, batch: &batch, leaves };
+                let step =
+                    &mut subtree::Step { workload, spec, pool: &self.pool, batch: &batch, leaves };
                 Done::Landed(replica.sum.land(step, node)?)
             }
             Job::Apply { commit, sum } => {
@@ -155,7 +157,7 @@ impl Executor {
                 Done::Answered(round, Answer::Finished(Ok(workload.finish(&config.run_dir)?)))
             }
             Job::Process { round, batch } => {
-                Done::Answered(round, Answer::Processed(process::run(workload, &batch)))
+                Done::Answered(round, Answer::Processed(process::run(workload, &batch)?))
             }
             Job::Train { .. } | Job::Absorb { .. } | Job::Offer { .. } | Job::Mix { .. } => {
                 return Err(WorkloadError::failed(

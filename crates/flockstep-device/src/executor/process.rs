@@ -6,17 +6,22 @@ use flockstep_core::job::{self, JobBatch, MAX_BATCH_BYTES};
 use flockstep_core::message::job::Processed;
 use flockstep_core::{Workload, WorkloadError};
 
-/// An error is the job's and not the worker's, as `process` does not change the state.
-pub(super) fn run(workload: &mut dyn Workload, batch: &JobBatch) -> Processed {
+/// An error is the job's and not the worker's, as `process` does not change the state. Only
+/// the loss of the device ends the worker.
+pub(super) fn run(
+    workload: &mut dyn Workload,
+    batch: &JobBatch,
+) -> Result<Processed, WorkloadError> {
     let items = &batch.items;
     if items.is_empty() {
-        return Processed::Done { outputs: Vec::new(), time: Duration::ZERO };
+        return Ok(Processed::Done { outputs: Vec::new(), time: Duration::ZERO });
     }
     let started = Instant::now();
     let outputs = match workload.process(batch) {
         Ok(outputs) => outputs,
-        Err(WorkloadError::Usage(reason)) => return Processed::Refused { reason },
-        Err(error) => return Processed::Failed { cause: error.to_string() },
+        Err(WorkloadError::Usage(reason)) => return Ok(Processed::Refused { reason }),
+        Err(lost @ WorkloadError::DeviceLost(_)) => return Err(lost),
+        Err(error) => return Ok(Processed::Failed { cause: error.to_string() }),
     };
     let (time, count, bytes) = (started.elapsed(), outputs.len() as u64, job::weight(&outputs));
     let reason = if count != items.end - items.start {
@@ -28,7 +33,7 @@ pub(super) fn run(workload: &mut dyn Workload, batch: &JobBatch) -> Processed {
         )
     } else {
         metrics::counter!("flockstep_device_job_items_total").increment(count);
-        return Processed::Done { outputs, time };
+        return Ok(Processed::Done { outputs, time });
     };
-    Processed::Refused { reason }
+    Ok(Processed::Refused { reason })
 }

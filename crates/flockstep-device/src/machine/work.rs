@@ -121,7 +121,7 @@ impl Machine {
             Done::Built(description) => {
                 self.work
                     .recent_times
-                    .extend(description.probe.as_ref().map(|probe| probe.micro_batch_time));
+                    .extend(description.probe.as_ref().and_then(|probe| probe.micro_batch_time));
                 self.built = Some(*description);
                 self.join();
                 return Ok(());

@@ -36,8 +36,8 @@ impl Machine {
         self.model.get_or_insert_with(|| Model::new(&self.config, outline));
         self.order(worker, Order::Patches(self.patches.clone()));
         self.announce(worker);
-        if let Some(Probe { device, workload, micro_batch_time, .. }) = probe {
-            let seconds = micro_batch_time.as_secs_f64().max(1e-9);
+        if let Some(Probe { device, workload, micro_batch_time: Some(time), .. }) = probe {
+            let seconds = time.as_secs_f64().max(1e-9);
             let samples_per_second = f64::from(self.config.micro_batch_size) / seconds;
             self.emit(Event::WorkerProbed { worker, device, workload, samples_per_second });
         }

@@ -2,7 +2,7 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use flockstep_core::config::{Device, Placement};
-use flockstep_core::workload::{Accelerator, Probe};
+use flockstep_core::workload::{Accelerator, Slot};
 use flockstep_core::{Config, Factory, Head, WorkloadError};
 use flockstep_data::SampleOrder;
 use indicatif::HumanBytes;
@@ -55,10 +55,13 @@ fn measure(factory: &Factory, config: &Config, device: Device) -> Result<f64, Wo
     let probe = || {
         let mut built = factory.build(&config)?;
         let batch = SampleOrder::new(&config, &built.spec.train).micro_batch(&Head::START, 0);
-        let probe = built.workload.probe(&batch)?;
-        let Probe { micro_batch_time, .. } =
-            probe.ok_or_else(|| WorkloadError::failed("the workload could not time itself"))?;
-        Ok(batch.samples.len() as f64 / micro_batch_time.as_secs_f64())
+        let time = built.workload.probe(&batch)?.and_then(|probe| probe.micro_batch_time);
+        let Some(time) = time else {
+            // A probe keeps the cause of a failure to itself.
+            built.workload.compute(&batch, Slot(0))?;
+            return Err(WorkloadError::failed("the workload does not time itself"));
+        };
+        Ok(batch.samples.len() as f64 / time.as_secs_f64())
     };
     // A framework may bind the thread that builds to its own pool.
     std::thread::scope(|scope| {

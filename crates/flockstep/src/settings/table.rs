@@ -111,7 +111,7 @@ const RUN: &[Setting] = &[
     setting!("run-dir" "DIR", run_dir, "Where the run keeps its settings, events, checkpoints and result"),
     setting!("workload" "NAME", workload, "Which of this program's workloads to train, if not its first"),
     setting!("init" "FILE", init, "A safetensors file with the model's first weights"),
-    setting!("workers" "N", workers, "The workers that `run` starts, but at least one for each device"),
+    setting!("workers" "N", workers, "The workers that `run` starts; 1 means one for each device"),
     setting!("device" "DEVICE", device, "What workers compute on: cpu, wgpu[:N], cuda[:N], a list such as cpu,cuda:0, or auto for every GPU"),
     setting!("steps" "N", length, "Finish after this many steps",
         |text| u64::read(text).map(Length::Steps),

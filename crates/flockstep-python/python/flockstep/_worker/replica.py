@@ -27,7 +27,7 @@ from flockstep._worker.state import Snapshot
 
 # Keeps the model's random numbers, such as dropout's, apart from those that made its batch.
 _MODEL_STREAM = 0x9E3779B97F4A7C15
-# A probe that takes less is run again, as the first run pays for setting kernels up.
+# A probe that takes less is run again, as is any on a GPU: the first run sets kernels up.
 _QUICK_SECONDS = 0.5
 
 
@@ -70,7 +70,8 @@ class Replica:
                 started = time.perf_counter()
                 self.compute(order, [], 0, home)
                 self._backend.synchronize()
-                if (seconds := time.perf_counter() - started) > _QUICK_SECONDS:
+                seconds = time.perf_counter() - started
+                if seconds > _QUICK_SECONDS and self._backend.device.type == "cpu":
                     break
         except Exception:
             return None

@@ -61,10 +61,10 @@ class Stepper:
         for parameter, gradient in gradients.items():
             if isinstance(self._optimizer, torch.optim.SparseAdam):
                 parameter.grad = gradient.to(parameter).to_sparse(1)
-            elif parameter.is_cpu and parameter.is_contiguous():
-                parameter.grad = gradient.to(parameter.dtype)
+            elif parameter.is_contiguous() and (parameter.is_cpu or gradient.data_ptr() % 16 == 0):
+                parameter.grad = gradient.to(parameter)
             else:
-                # Fused kernels take a gradient to have its parameter's strides.
+                # Fused kernels take a gradient to have its parameter's strides, and to be aligned.
                 parameter.grad = torch.empty_like(parameter).copy_(gradient)
         with self._at_rate(rate):
             self._optimizer.step()
