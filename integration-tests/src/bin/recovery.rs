@@ -96,6 +96,8 @@ fn failovers(count: u32, lease: u32) -> Value {
         std::thread::sleep(STEP / 2);
         kills.push(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64());
         drop(std::mem::replace(&mut leader, standby));
+        // Or the next standby might win in its place.
+        next!(cluster, Event::SchedulerStarted { pid, .. } if pid == leader.pid());
     }
     cluster.journal.advance(STEPS_BETWEEN_KILLS);
     let commits = commit_times(&mut cluster);

@@ -64,10 +64,20 @@ impl Process {
         process::kill_process_group(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// What it has written so far.
+    pub fn output(&self) -> String {
+        fs::read_to_string(&self.output).unwrap()
+    }
+
+    /// What it has written so far.
+    pub fn output(&self) -> String {
+        fs::read_to_string(&self.output).unwrap()
+    }
+
     /// Waits until it has written `words`.
     #[track_caller]
     pub fn says(&self, words: &str) {
-        let said = || fs::read_to_string(&self.output).unwrap().contains(words).then_some(());
+        let said = || self.output().contains(words).then_some(());
         eventually(&format!("process {} to say {words:?}", self.pid()), said);
     }
 
@@ -76,7 +86,7 @@ impl Process {
     pub fn wait(mut self) -> Exit {
         let what = format!("process {} to exit", self.pid());
         let status = eventually(&what, || self.child.try_wait().unwrap());
-        Exit { code: status.code(), output: fs::read_to_string(&self.output).unwrap() }
+        Exit { code: status.code(), output: self.output() }
     }
 
     /// Waits for its end with status `code`, and returns what it wrote.

@@ -143,15 +143,18 @@ fn training_stops_while_etcd_is_down_and_goes_on_when_it_is_back() {
         ("ETCDCTL_KEY", key),
     ]);
     elect(&mut cluster, &etcd);
-    let mut schedulers = schedulers(&mut cluster, 1);
+    let schedulers = schedulers(&mut cluster, 1);
     let workers = Vec::from([(); 2].map(|()| worker(&mut cluster, "")));
     cluster.journal.ready(2);
     cluster.journal.advance(3);
 
+    // Only a scheduler that does not lead says this, as it may have while etcd was starting.
+    let waits = |scheduler: &Process| scheduler.output().matches("waiting for etcd").count();
+    let before = Vec::from_iter(schedulers.iter().map(waits));
     etcd.kill();
-    let leader = take_leader(&mut cluster, &mut schedulers);
-    leader.says("waiting for etcd");
-    schedulers.push(leader);
+    for (scheduler, before) in schedulers.iter().zip(before) {
+        eventually("no scheduler to lead", || (waits(scheduler) > before).then_some(()));
+    }
     let events = cluster.journal.events().len();
     let status = cluster.start("status run --timeout 300ms").exits(1);
     assert_mentions(&status, &["etcd fails"]);
