@@ -69,11 +69,6 @@ impl Process {
         fs::read_to_string(&self.output).unwrap()
     }
 
-    /// What it has written so far.
-    pub fn output(&self) -> String {
-        fs::read_to_string(&self.output).unwrap()
-    }
-
     /// Waits until it has written `words`.
     #[track_caller]
     pub fn says(&self, words: &str) {
