@@ -48,8 +48,11 @@ impl<M: Module, I, B> Replica<M, I, B> {
     ) -> Result<Measure, WorkloadError> {
         let Self { model, recipe, .. } = self;
         let loss = model.backend.seeded(batch.seed, || {
+            let asked = Instant::now();
             let items = recipe.train.items(&batch.samples)?;
-            (recipe.loss)(model, (recipe.batcher)(items, &model.backend.training))
+            let loaded = (recipe.batcher)(items, &model.backend.training);
+            metrics::histogram!("flockstep_device_data_seconds").record(asked.elapsed());
+            (recipe.loss)(model, loaded)
         })?;
         let (measure, sum) = loss.summed(batch.samples.len())?;
         // A loss that depends on no parameter touches none, which the runtime reports.

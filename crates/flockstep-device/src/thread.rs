@@ -9,7 +9,7 @@ use std::time::Instant;
 use flockstep_core::patch::Patches;
 use flockstep_core::{Config, Factory, Pool, Port, WorkloadError};
 
-use crate::executor::{Done, Executor, Job};
+use crate::executor::{Activity, Done, Executor, Job};
 
 const THREAD_NAME: &str = "flockstep-compute";
 /// Frameworks recurse through deep graphs, so the thread gets twice a main thread's usual stack.
@@ -32,7 +32,11 @@ pub(crate) fn spawn(
     std::thread::Builder::new().name(THREAD_NAME.into()).stack_size(STACK_BYTES).spawn(
         move || {
             let mut executor = Executor::new(config, factory, pool);
+            let current_step = metrics::gauge!("flockstep_device_step");
             for (job, patches) in inbox {
+                if let Activity::Compute { step, .. } | Activity::Update { step } = job.activity() {
+                    current_step.set(step as f64);
+                }
                 let (phase, started) = (job.activity().phase(), Instant::now());
                 let result = panic::catch_unwind(AssertUnwindSafe(|| executor.run(job, &patches)))
                     .unwrap_or_else(|_| {

@@ -148,7 +148,7 @@ mod tests {
         registry.keep_spans(true);
         metrics::with_local_recorder(&registry, || {
             let task = metrics::histogram!("flockstep_comm_run_seconds", "priority" => "high");
-            [1.0; 3].map(|seconds| task.record(seconds));
+            task.record_many(1.0, 3);
         });
         let mut reading = Reading { time: 20.0, ..registry.take() };
         reading.spans.iter_mut().zip([10.0, 10.5, 11.0]).for_each(|(span, end)| span.end = end);

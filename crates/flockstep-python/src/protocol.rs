@@ -152,6 +152,8 @@ pub(crate) struct Computed {
     /// The buffers that changed and have no mean, in Python's own encoding.
     pub exact: String,
     pub reproducible: bool,
+    /// How long the micro-batch took to load.
+    pub data_seconds: f64,
 }
 
 #[derive(Deserialize)]

@@ -98,6 +98,7 @@ impl Workload for PythonWorkload {
         let home = self.home.as_ref().filter(|_| shared).map(|home| (home, Term::Lasting));
         let request = Request::Compute { batch: batch.into(), ahead: &self.ahead, slot: slot.0 };
         let computed: Computed = self.python.call(&request, home)?;
+        metrics::histogram!("flockstep_device_data_seconds").record(computed.data_seconds);
 
         let mut outcome =
             Outcome::new(computed.measure.into(), computed.touched.into_iter().collect());

@@ -127,7 +127,7 @@ impl Run {
                 on_event.lock().into_iter().for_each(|mut on_event| on_event(&event));
             }
             Notice::Warning(warning) => tracing::warn!("{warning}"),
-            Notice::Draining | Notice::Alive => {}
+            Notice::Dashboard { .. } | Notice::Draining | Notice::Alive => {}
         });
         let mut scheduler = Scheduler::start(&config, None, config.workers, notices).await?;
         let Served { run, scheduler: port, store } = scheduler.served();

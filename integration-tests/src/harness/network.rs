@@ -132,7 +132,7 @@ impl Host {
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    /// Every IPv4 address on which something listens there for TCP.
+    /// Every IPv4 address on which something listens there for TCP from other hosts.
     pub fn listeners(&self) -> Vec<SocketAddr> {
         let table = self.enter(|| fs::read_to_string("/proc/thread-self/net/tcp").unwrap());
         let parse = |line: &str| {
@@ -143,7 +143,7 @@ impl Host {
             let ip = Ipv4Addr::from(u32::from_str_radix(ip, 16).ok()?.to_ne_bytes());
             Some(SocketAddr::from((ip, u16::from_str_radix(port, 16).ok()?)))
         };
-        table.lines().filter_map(parse).collect()
+        table.lines().filter_map(parse).filter(|it| !it.ip().is_loopback()).collect()
     }
 
     /// Has `name` resolve to `ip` on this host.

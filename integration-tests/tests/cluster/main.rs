@@ -14,6 +14,7 @@ mod launch;
 mod membership;
 mod modes;
 mod modes_faults;
+mod observing;
 mod overlaps;
 mod patches;
 mod ports;

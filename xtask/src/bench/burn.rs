@@ -104,6 +104,13 @@ fn our_steps(
         .output()?;
     ensure!(output.status.success(), "gpt failed: {}", String::from_utf8_lossy(&output.stderr));
 
+    let commits = commit_times(&dir)?;
+    ensure!(commits.len() == STEPS, "gpt committed {} steps of {STEPS}", commits.len());
+    Ok(commits[WARM_UP - 1..].windows(2).map(|pair| pair[1] - pair[0]).collect())
+}
+
+/// When the run in `dir` committed each step.
+pub(super) fn commit_times(dir: &Path) -> Result<Vec<f64>> {
     let mut commits = Vec::new();
     for line in fs::read_to_string(dir.join("events.jsonl"))?.lines() {
         let event: Value = serde_json::from_str(line)?;
@@ -111,6 +118,5 @@ fn our_steps(
             commits.push(event["time"].as_f64().context("a commit has no time")?);
         }
     }
-    ensure!(commits.len() == STEPS, "gpt committed {} steps of {STEPS}", commits.len());
-    Ok(commits[WARM_UP - 1..].windows(2).map(|pair| pair[1] - pair[0]).collect())
+    Ok(commits)
 }

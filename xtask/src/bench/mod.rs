@@ -5,6 +5,7 @@ mod checkpoint;
 mod comm;
 mod jobs;
 mod gpu;
+mod observe;
 mod optimizer;
 mod recovery;
 mod row;
@@ -60,6 +61,8 @@ enum Case {
     Gpu,
     /// A job on devices of speeds 1 : 2 : 4, beside the ideal time
     Jobs,
+    /// digits with its metrics and dashboard, beside the same run with neither
+    Observe,
 }
 
 impl Options {
@@ -82,6 +85,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Case::Gpu => gpu::run(options),
             Case::Wan => wan::run(options),
             Case::Checkpoint => checkpoint::run(options),
+            Case::Observe => observe::run(options),
             Case::Jobs => jobs::run(options),
         }?;
         row::print(&rows, options.json)?;

@@ -49,7 +49,7 @@ impl Engine {
         self.jobs.insert(tag, job);
         self.replies.insert(tag, reply);
         self.awake.insert(tag);
-        self.meter.submitted();
+        self.meter.submitted(priority);
         for (peer, early) in early {
             let outcome = early.map_err(Fault::Task).and_then(|it| self.replay(tag, peer, it));
             if let Err(fault) = outcome {
@@ -140,7 +140,7 @@ impl Engine {
         if self.jobs.is_empty() {
             self.arbiter.rest();
         }
-        self.meter.ended(job.ticket.created, job.started, succeeded);
+        self.meter.ended(job.ticket.priority, job.ticket.created, job.started, succeeded);
         for link in self.links.values_mut() {
             link.outbox.detach(tag, |body| &job.plan.slots[body.slot].bytes()[body.range.clone()]);
         }

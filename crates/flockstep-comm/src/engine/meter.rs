@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use flockstep_core::message::comm::CommStats;
+use flockstep_core::message::comm::{CommStats, Priority};
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 
 use crate::link::{Link, Links};
@@ -19,7 +19,15 @@ pub(super) struct Meter {
     received: Counter,
     saved: Counter,
     links_closed: Counter,
+    /// In the order of [`Priority`].
+    queues: [Queue; 4],
+}
+
+/// The tasks of one priority.
+#[derive(Debug)]
+struct Queue {
     queued: Gauge,
+    started: Gauge,
     waiting: Histogram,
     running: Histogram,
 }
@@ -35,37 +43,49 @@ impl Meter {
             received: counter!("flockstep_comm_received_bytes_total"),
             saved: counter!("flockstep_comm_saved_bytes_total"),
             links_closed: counter!("flockstep_comm_links_closed_total"),
-            queued: gauge!("flockstep_comm_tasks_queued"),
-            waiting: histogram!("flockstep_comm_wait_seconds"),
-            running: histogram!("flockstep_comm_run_seconds"),
+            queues: ["low", "normal", "high", "critical"].map(|priority| Queue {
+                queued: gauge!("flockstep_comm_tasks_queued", "priority" => priority),
+                started: gauge!("flockstep_comm_tasks_running", "priority" => priority),
+                waiting: histogram!("flockstep_comm_wait_seconds", "priority" => priority),
+                running: histogram!("flockstep_comm_run_seconds", "priority" => priority),
+            }),
         }
     }
 
-    pub(super) fn submitted(&mut self) {
+    pub(super) fn submitted(&mut self, priority: Priority) {
         self.stats.queued += 1;
         self.stats.peak_queued = self.stats.peak_queued.max(self.stats.queued);
-        self.queued.increment(1);
+        self.queues[priority as usize].queued.increment(1);
     }
 
-    pub(super) fn started(&mut self) {
+    pub(super) fn started(&mut self, priority: Priority) {
         self.stats.queued -= 1;
         self.stats.running += 1;
         self.stats.peak_running = self.stats.peak_running.max(self.stats.running);
-        self.queued.decrement(1);
+        let queue = &self.queues[priority as usize];
+        queue.queued.decrement(1);
+        queue.started.increment(1);
     }
 
-    pub(super) fn ended(&mut self, created: Instant, started: Option<Instant>, succeeded: bool) {
-        let now = Instant::now();
+    pub(super) fn ended(
+        &mut self,
+        priority: Priority,
+        created: Instant,
+        started: Option<Instant>,
+        succeeded: bool,
+    ) {
+        let (now, queue) = (Instant::now(), &self.queues[priority as usize]);
         let waited = started.unwrap_or(now) - created;
         self.stats.time_waiting += waited;
-        self.waiting.record(waited);
+        queue.waiting.record(waited);
         if let Some(started) = started {
             self.stats.running -= 1;
             self.stats.time_running += now - started;
-            self.running.record(now - started);
+            queue.running.record(now - started);
+            queue.started.decrement(1);
         } else {
             self.stats.queued -= 1;
-            self.queued.decrement(1);
+            queue.queued.decrement(1);
         }
         self.count(succeeded);
     }

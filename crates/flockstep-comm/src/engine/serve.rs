@@ -76,7 +76,7 @@ impl Engine {
         };
         if job.started.is_none() && job.parties.iter().all(|party| party.admitted) {
             job.started = Some(self.now);
-            self.meter.started();
+            self.meter.started(job.ticket.priority);
         }
         // What is cheap to send goes before the arithmetic, so that peers work at the same time.
         let mut moved = job.transmit(&mut self.links, &mut self.throttle, None);

@@ -89,10 +89,12 @@ mod tests {
         let registry = Registry::default();
         metrics::with_local_recorder(&registry, || {
             metrics::counter!("1.total", "set" => "a\"\\\nb").increment(2);
-            [0.1, 0.25, 1e3].map(|seconds| metrics::histogram!("seconds").record(seconds));
+            [0.1, 0.25, 1e3]
+                .into_iter()
+                .for_each(|seconds| metrics::histogram!("seconds").record(seconds));
         });
         let mut exposition = Exposition::default();
-        [3, 4].map(|id| exposition.add(&registry.read(), Some(WorkerId(id))));
+        (3..=4).for_each(|id| exposition.add(&registry.read(), Some(WorkerId(id))));
         let text = exposition.text();
         for expected in [
             "counter\n_1_total{worker=\"3\",set=\"a\\\"\\\\\\nb\"} 2\n_1_total{worker=\"4\",",

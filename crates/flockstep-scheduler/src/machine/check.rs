@@ -18,7 +18,7 @@ pub(super) struct Check {
     round: Round,
     started: Duration,
     voters: BTreeSet<WorkerId>,
-    awaited: BTreeSet<WorkerId>,
+    pub(super) awaited: BTreeSet<WorkerId>,
     /// Those that were late already. They are waited for only if their votes could matter.
     late: BTreeSet<WorkerId>,
     digests: BTreeMap<WorkerId, Digest>,

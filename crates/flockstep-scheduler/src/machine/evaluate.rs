@@ -26,7 +26,7 @@ pub(super) struct Evaluation {
     started: Duration,
     blocks: Vec<Block>,
     queue: VecDeque<usize>,
-    assigned: BTreeMap<WorkerId, Assignment>,
+    pub(super) assigned: BTreeMap<WorkerId, Assignment>,
     longest_block: Option<Duration>,
     pub(super) deadline: Option<Duration>,
 }
@@ -39,7 +39,7 @@ struct Block {
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Assignment {
+pub(super) struct Assignment {
     block: usize,
     round: Round,
     since: Duration,

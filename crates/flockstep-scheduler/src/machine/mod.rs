@@ -31,6 +31,7 @@ mod merge;
 mod mixed;
 mod patch;
 mod save;
+mod stall;
 mod status;
 mod step;
 mod straggler;
@@ -137,6 +138,7 @@ pub struct Machine {
     failures: Vec<Option<u64>>,
     /// The latest notices, so that each is given once.
     waiting_for: Option<String>,
+    stall: stall::Stall,
     spares: u32,
 }
 
@@ -176,6 +178,7 @@ impl Machine {
             doom: None,
             failures: Vec::new(),
             waiting_for: None,
+            stall: stall::Stall::default(),
             spares: 0,
         }
     }
@@ -276,6 +279,7 @@ impl Machine {
             return;
         }
         self.next_beat = self.now + self.config.heartbeat_interval();
+        self.watch_for_stall();
         self.evict_silent();
         self.suspect_links.retain(|_, forgotten| *forgotten > self.now);
         self.beat(self.members.ids(|_| true));

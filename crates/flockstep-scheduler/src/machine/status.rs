@@ -36,6 +36,9 @@ impl Machine {
             (Phase::Finishing(_), _) => "finishing".into(),
             (Phase::Ended(_) | Phase::Stopped, _) => "ended".into(),
         };
+        if let Some((who, why)) = self.stalled() {
+            status.state = format!("waiting for {who} {why}");
+        }
         status.term = self.round.term;
         status.step = self.head.step;
         status.total_steps = self.model.as_ref().map(|_| self.total_steps());

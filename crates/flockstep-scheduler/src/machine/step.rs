@@ -212,6 +212,8 @@ impl Machine {
             && let Phase::Stepping(attempt) = std::mem::replace(&mut self.phase, Phase::Boundary)
         {
             self.stirred = true;
+            let computed = attempt.leases.values().map(|lease| lease.since).max();
+            self.record_phase("reduce", computed.unwrap_or(attempt.started));
             if self.has_windows() { self.commit_merge(attempt, true) } else { self.commit(attempt) }
         }
     }

@@ -9,8 +9,8 @@ use flockstep_core::config::Python;
 use flockstep_core::{Config, WorkloadError};
 
 use super::{
-    JOB, access, checkpoint, coordinator, credentials, devices, election, launch, patch, site,
-    status,
+    JOB, access, checkpoint, coordinator, credentials, devices, election, launch, logging, patch,
+    report, site, status, token, watch,
 };
 use crate::Error;
 use crate::launcher::{EXPECTED_WORKERS, LAUNCHED_BY, SETTINGS_VARIABLE, WORKER_ID};
@@ -48,14 +48,16 @@ pub(super) fn command(name: &str, defaults: &Config) -> Command {
     };
     let elected =
         |command: Command| command.args(election::arguments()).arg(election::lease_argument());
+    let watched = |command| with_run_settings(command, defaults).args(watch::arguments());
     let commands = [
-        with_run_settings(listening(run), defaults),
-        with_run_settings(elected(placed(launch::command())), defaults),
-        with_run_settings(elected(listening(scheduler)), defaults),
+        watched(listening(run)),
+        watched(elected(placed(launch::command()))),
+        watched(elected(listening(scheduler))),
         with_worker_settings(placed(worker).args(election::arguments()), defaults),
     ];
     let commands = commands
         .into_iter()
+        .map(|command| command.arg(logging::argument()))
         .chain([devices::command(|command| with_run_settings(listening(command), defaults))]);
     let hide = |arg: Arg| {
         let foreign = |s: &Setting| s.is_python() && arg.get_id() == s.key;
@@ -77,9 +79,11 @@ pub(super) fn command(name: &str, defaults: &Config) -> Command {
         .subcommands(commands.map(|command| command.args_override_self(true)))
         .subcommands([
             status::command(),
+            report::command(),
             patch::command(),
             checkpoint::command(),
             credentials::command(),
+            token::command(),
             coordinator::command(),
         ])
 }
@@ -210,6 +214,7 @@ fn variables(
 ) -> Result<Layer, SettingsError> {
     let options = launch::command().arg(site::advertise()).args(access::arguments());
     let options = options.args(election::arguments()).arg(election::lease_argument());
+    let options = options.args(watch::arguments()).arg(logging::argument());
     let mut others =
         Vec::from_iter(options.get_arguments().filter_map(|arg| arg.get_env()?.to_str()));
     others.extend([CONFIG_VARIABLE, LISTEN_VARIABLE, JOIN_VARIABLE, SETTINGS_VARIABLE]);

@@ -59,7 +59,7 @@ pub(super) fn run(
     config.workers = 1;
     let (index, launcher, device) = (rank.index, rank.launcher, config.device.of_worker(0));
     progress::print(&format!("rank {index} of {size} under {launcher}, on {device}"));
-    let open = |port| open(&rank, port, loopback, advertised, access.clone());
+    let open = |port| open(&rank, port, loopback, advertised, access.clone())?.watched(arguments);
     let outpost = |join| {
         let (config, access, advertise) =
             (config.clone(), access.clone(), advertised.map(|a| a.ip));

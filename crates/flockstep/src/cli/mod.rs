@@ -8,8 +8,10 @@ mod credentials;
 mod devices;
 mod election;
 mod launch;
+mod logging;
 mod patch;
 mod progress;
+mod report;
 mod scheduler;
 mod signals;
 mod site;
@@ -17,19 +19,20 @@ mod standby;
 mod status;
 #[cfg(test)]
 mod tests;
+mod token;
 mod tool;
+mod watch;
 mod wording;
 mod worker;
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::ArgMatches;
 use flockstep_core::{Config, Factory, Port};
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
 
 pub(crate) use access::{Access, explain};
+pub(crate) use logging::hand_down as hand_down_logging;
 pub(crate) use signals::{Request, Signals};
 pub(crate) use site::{JOB, Site};
 
@@ -60,7 +63,7 @@ fn dispatch(factory: Factory) -> Result<(), Error> {
     let Some((command, arguments)) = matches.subcommand() else { return Ok(()) };
     let launcher = arguments.try_get_one::<i32>(LAUNCHED_BY).ok().flatten();
     launcher.map_or(Ok(()), |&pid| launcher::die_with(pid)).map_err(os("follow the launcher"))?;
-    start_logging();
+    logging::start(arguments);
     let settings = |defaults| {
         let resolve = |defaults| arguments::run_settings(defaults, arguments, std::env::vars_os());
         // The settings name the workload, whose own defaults lie under them.
@@ -75,6 +78,8 @@ fn dispatch(factory: Factory) -> Result<(), Error> {
         ("checkpoint", _) => block_on(checkpoint::run(arguments)),
         ("coordinator", _) => block_on(coordinator::run(arguments)),
         ("devices", _) => devices::run(&factory, &settings(defaults)?, arguments),
+        ("report", _) => report::run(arguments),
+        ("token", _) => token::run(arguments),
         ("credentials", _) => credentials::run(arguments),
         ("launch", _) => launch::run(settings(defaults)?, &factory, arguments),
         ("worker", _) => block_on(worker::run(factory.clone(), defaults, arguments)),
@@ -143,15 +148,4 @@ fn block_on(command: impl Future<Output = Result<(), Error>>) -> Result<(), Erro
     // A write that is stuck must not keep the process alive.
     runtime.shutdown_background();
     result
-}
-
-/// Logs to standard error as `RUST_LOG` says, unless the program has its own subscriber.
-fn start_logging() {
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
-    let logger = tracing_subscriber::fmt()
-        .with_env_filter(filter.from_env_lossy())
-        .with_ansi(io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .with_writer(io::stderr);
-    drop(logger.try_init());
 }

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use flockstep_core::{Event, Port};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use tracing::Level;
 
-use super::wording;
+use super::{logging, wording};
 use crate::node::{Notice, outcome};
 
 const BAR_EVERY: Duration = Duration::from_millis(100);
@@ -32,7 +33,7 @@ pub(super) fn show(run_dir: PathBuf) -> Port<Notice> {
 
 /// Prints a line. Training does not depend on anyone reading it.
 pub(super) fn print(line: &str) {
-    drop(io::stdout().write_all(format!("{line}\n").as_bytes()));
+    drop(io::stdout().write_all(logging::line(Level::INFO, line).as_bytes()));
 }
 
 struct Progress {
@@ -50,7 +51,12 @@ impl Progress {
         let event = match notice {
             Notice::Event(event) => event,
             Notice::Warning(warning) => {
-                return self.above_bar(|| drop(writeln!(io::stderr(), "warning: {warning}")));
+                let line = logging::line(Level::WARN, &warning);
+                return self.above_bar(|| drop(io::stderr().write_all(line.as_bytes())));
+            }
+            Notice::Dashboard { url, has_secret } => {
+                let hint = if has_secret { " (`token` prints what opens it)" } else { "" };
+                return self.above_bar(|| print(&format!("the dashboard is at {url}{hint}")));
             }
             Notice::Draining => {
                 let hint = if self.bar.is_some() { " (Ctrl-C again to skip that)" } else { "" };
@@ -94,7 +100,7 @@ impl Progress {
         self.total_steps = Some(total_steps);
         self.speed = Speed::default();
         self.speed.record(Instant::now(), step, 0);
-        if self.bar.is_none() && io::stdout().is_terminal() {
+        if self.bar.is_none() && io::stdout().is_terminal() && !logging::is_json() {
             let style = ProgressStyle::with_template("{wide_bar:.cyan/dim} {pos}/{len}  {msg}");
             let style =
                 style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("━╸─");

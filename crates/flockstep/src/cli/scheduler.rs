@@ -14,6 +14,7 @@ use flockstep_core::message::control::SchedulerMsg;
 use flockstep_core::{Config, Factory, Port, Summary};
 use tokio::time::MissedTickBehavior;
 
+use super::watch::{Watch, Watcher};
 use super::{Access, JOB, Signals, Site, election, progress, site, standby, warn_of_patches};
 use crate::error::os;
 use crate::launcher::{EXPECTED_WORKERS, SETTINGS_VARIABLE, Uplink};
@@ -70,7 +71,8 @@ pub(super) async fn run_launched(arguments: &ArgMatches) -> Result<(), Error> {
     let address =
         advertised.map_or(bound, |given| (given.ip, given.port.unwrap_or(bound.port())).into());
     let (access, job) = (Access::given(arguments)?, arguments.get_one(JOB).cloned());
-    let site = Site { listener, bound, address, advertised, access, job };
+    let watch = Watch::handed_down(arguments);
+    let site = Site { listener, bound, address, advertised, access, job, watch };
     let uplink = Arc::new(Uplink::new(io::stdout()).map_err(&inherit)?);
     let notices = Arc::clone(&uplink);
     let notices = Port::new(move |notice| notices.send(&notice));
@@ -113,17 +115,31 @@ pub(super) async fn serve(
     abort: impl Future<Output = ()>,
 ) -> Result<Summary, Error> {
     let served = scheduler.served();
-    let description =
-        Description { job: site.job.clone(), ..Description::new(served.run, config, site.address) };
+    let watcher = Watcher::start(site, &config.run_dir, &served, scheduler.notices())?;
+    let description = Description {
+        job: site.job.clone(),
+        measures: site.watch.measures(),
+        ..Description::new(served.run, config, site.address)
+    };
     let (port, coordinator) =
         (served.scheduler.clone(), Coordinator::new(config.heartbeat_timeout));
-    let others = rpc::add_admin(coordinator.routes(), coordinator, Some(served));
+    let mut others = rpc::add_admin(coordinator.routes(), coordinator, Some(served));
+    if let Some(watcher) = &watcher {
+        others = watcher.collector.add_to(others);
+    }
     let listener = site.listener.try_clone().map_err(os("serve the control plane"))?;
     let server = Server::start(listener, &site.access.security, description, port, others)?;
     let result = tokio::select! {
         result = scheduler.wait(drain) => result,
         () = abort => return scheduler.abandon(),
     };
-    server.flush().await;
+    // The files are another's by now.
+    let watcher = watcher.filter(|_| !result.as_ref().is_err_and(Error::is_deposed));
+    let finish = async {
+        if let Some(watcher) = watcher {
+            watcher.finish().await;
+        }
+    };
+    tokio::join!(server.flush(), finish);
     result
 }

@@ -7,6 +7,7 @@ use flockstep_core::Port;
 
 use super::Access;
 use super::arguments::{text, with_variable};
+use super::watch::Watch;
 use crate::network::{self, Advertised};
 use crate::node::Notice;
 use crate::{Error, rpc};
@@ -32,12 +33,18 @@ pub(crate) struct Site {
     pub advertised: Option<Advertised>,
     pub access: Access,
     pub job: Option<String>,
+    pub watch: Watch,
 }
 
 impl Site {
     pub(super) fn given(arguments: &ArgMatches) -> Result<Self, Error> {
         let listen = text(arguments, "listen").unwrap_or_default();
-        Self::open(listen, advertised(arguments)?, Access::given(arguments)?)
+        Self::open(listen, advertised(arguments)?, Access::given(arguments)?)?.watched(arguments)
+    }
+
+    /// Adds what its scheduler is to show.
+    pub(super) fn watched(self, arguments: &ArgMatches) -> Result<Self, Error> {
+        Ok(Self { watch: Watch::given(arguments, &self.access.security)?, ..self })
     }
 
     pub(super) fn open(
@@ -47,11 +54,24 @@ impl Site {
     ) -> Result<Self, Error> {
         let (listener, bound) = rpc::listen(listen, &access.security)?;
         let address = network::scheduler_address(listen, bound, advertised)?;
-        Ok(Self { listener, bound, address, advertised, access, job: None })
+        Ok(Self {
+            listener,
+            bound,
+            address,
+            advertised,
+            access,
+            job: None,
+            watch: Watch::default(),
+        })
     }
 
     pub(super) fn warn_if_open(&self, notices: &Port<Notice>) {
         if let Some(warning) = openness(self.bound, &self.access) {
+            notices.send(Notice::Warning(warning));
+        }
+        if let Some(bound) = self.watch.dashboard.filter(|&it| openness(it, &self.access).is_some())
+        {
+            let warning = format!("anyone who reaches {bound} can see the dashboard (--insecure)");
             notices.send(Notice::Warning(warning));
         }
     }

@@ -19,7 +19,7 @@ use crate::launcher::{LAUNCHED_BY, SETTINGS_VARIABLE, WORKER_ID};
 use crate::network::Network;
 use crate::node::Worker;
 use crate::restarts::FIRST_OUTSIDE_ID;
-use crate::rpc::{self, Proxy, Remote, RpcError, Target};
+use crate::rpc::{self, Proxy, Remote, Reporter, RpcError, Target};
 use crate::run_dir::{Record, RunDirError};
 use crate::settings::{self, Layer, SettingsError};
 
@@ -93,6 +93,8 @@ pub(super) async fn run(
             (target.clone(), security.clone(), config.checkpoint_timeout);
         Remote { target, security, run: Some(run), timeout }.store().or_direct(&config)
     };
+    let reporter =
+        description.measures.then(|| Reporter::start(target.clone(), security.clone(), run, id));
     let proxy = Proxy::new(target, security);
     let worker =
         Worker { config, factory, run, id, network, has_run_dir, store, scheduler: proxy.port() };
@@ -101,7 +103,12 @@ pub(super) async fn run(
         ending = worker.run(drain) => ending,
         () = abort => return Err(Cause::Left.into()),
     };
-    proxy.flush().await;
+    let report = async {
+        if let Some(reporter) = reporter {
+            reporter.flush().await;
+        }
+    };
+    tokio::join!(proxy.flush(), report);
     match ending {
         Ending::Finished => {
             progress::print("the run is finished");

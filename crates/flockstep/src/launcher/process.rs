@@ -9,7 +9,7 @@ use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use rustix::process::{Pid, Signal};
 
 use crate::ErrorKind;
-use crate::cli::Access;
+use crate::cli::{Access, hand_down_logging};
 use crate::restarts::Exit;
 use crate::run_dir::LOGS;
 
@@ -113,6 +113,7 @@ pub(super) fn command(subcommand: &str, access: &Access) -> Command {
     command.arg(subcommand).arg(format!("--{LAUNCHED_BY}={}", std::process::id()));
     command.env_remove(super::SETTINGS_VARIABLE);
     access.hand_down(&mut command);
+    hand_down_logging(&mut command);
     command
 }
 

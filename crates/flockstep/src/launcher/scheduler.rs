@@ -41,6 +41,7 @@ impl SchedulerProcess {
         let command = process::command("scheduler", &site.access);
         let mut process = Process::spawn(&config.run_dir, "scheduler", command, |command| {
             command.arg(format!("--advertise={}", site.address));
+            command.args(site.watch.flags());
             command.args(site.job.iter().map(|job| format!("--{JOB}={job}")));
             command.arg(format!("--{EXPECTED_WORKERS}={expected_workers}"));
             command.env(SETTINGS_VARIABLE, settings::to_toml(config));

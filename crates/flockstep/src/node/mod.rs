@@ -28,6 +28,11 @@ pub(crate) enum Notice {
     Event(Event),
     /// Something for the user that is no event, such as a journal that cannot be written.
     Warning(String),
+    /// The dashboard is served.
+    Dashboard {
+        url: String,
+        has_secret: bool,
+    },
     /// The scheduler was asked to save and stop.
     Draining,
     /// The scheduler actor still answers.

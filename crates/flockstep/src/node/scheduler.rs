@@ -131,6 +131,11 @@ impl Scheduler {
         Served { run: self.run, scheduler, store: self.store.clone() }
     }
 
+    /// Where its notices go.
+    pub(crate) fn notices(&self) -> Port<Notice> {
+        self.herald.notices.clone()
+    }
+
     /// Waits for the scheduler's end, and asks for it once `drain` is ready.
     ///
     /// If the actor dies, the error says how, and no last event is recorded: whoever started the
@@ -260,6 +265,13 @@ impl Herald {
         }
         if let Some(warning) = state.recorder.log(&event) {
             self.notices.send(Notice::Warning(warning));
+        }
+        let json = || serde_json::to_string(&event).unwrap_or_default();
+        match event {
+            Event::StepCommitted { .. } | Event::Merged { .. } | Event::Gossiped { .. } => {
+                tracing::debug!(target: "flockstep::events", "{}", json());
+            }
+            _ => tracing::info!(target: "flockstep::events", "{}", json()),
         }
         state.step = step_of(&event).unwrap_or(state.step);
         if let Event::CheckpointSaved { step } | Event::CheckpointRestored { step, .. } = event {

@@ -122,9 +122,13 @@ pub(crate) async fn describe(
     {
         return Err(RpcError::WrongRun { target: target.to_string(), expected, found });
     }
-    let DescribeResponse { settings, working_directory, address: dialled, job, .. } = answer;
+    let DescribeResponse { settings, working_directory, address: dialled, job, measures, .. } =
+        answer;
     let dialled = dialled.parse().unwrap_or(address);
-    Ok((Description { run: found, settings, working_directory, address: dialled, job }, address))
+    Ok((
+        Description { run: found, settings, working_directory, address: dialled, job, measures },
+        address,
+    ))
 }
 
 /// Takes a device's messages to a scheduler in another process.

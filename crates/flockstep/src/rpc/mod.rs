@@ -12,6 +12,7 @@
 
 mod admin;
 mod client;
+mod readings;
 mod remote;
 mod server;
 mod session;
@@ -27,8 +28,9 @@ use flockstep_core::{Config, RunId};
 
 pub(crate) use admin::{Overview, Question, Served, Verdict, add_admin};
 pub(crate) use client::{Proxy, describe};
+pub(crate) use readings::{Collector, Reporter};
 pub(crate) use remote::Remote;
-pub(crate) use server::{Server, listen};
+pub(crate) use server::{Server, listen, listen_for};
 pub(crate) use target::{Target, local_address, reachable};
 
 use crate::settings;
@@ -54,12 +56,21 @@ pub(crate) struct Description {
     pub address: SocketAddr,
     /// The job that `launch` started it in.
     pub job: Option<String>,
+    /// Whether it takes its workers' metrics.
+    pub measures: bool,
 }
 
 impl Description {
     pub(crate) fn new(run: RunId, config: &Config, address: SocketAddr) -> Self {
         let working_directory = std::env::current_dir().unwrap_or_default().display().to_string();
-        Self { run, settings: settings::to_toml(config), working_directory, address, job: None }
+        Self {
+            run,
+            settings: settings::to_toml(config),
+            working_directory,
+            address,
+            job: None,
+            measures: false,
+        }
     }
 }
 

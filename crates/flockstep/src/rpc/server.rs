@@ -27,7 +27,16 @@ pub(crate) fn listen(
     address: &str,
     security: &Security,
 ) -> Result<(TcpListener, SocketAddr), Error> {
-    let failed = |cause| RpcError::Listen { address: address.into(), cause, flag: "--listen" };
+    listen_for("--listen", address, security)
+}
+
+/// The same, for an address that `flag` gives.
+pub(crate) fn listen_for(
+    flag: &'static str,
+    address: &str,
+    security: &Security,
+) -> Result<(TcpListener, SocketAddr), Error> {
+    let failed = |cause| RpcError::Listen { address: address.into(), cause, flag };
     let resolved = Vec::from_iter(address.to_socket_addrs().map_err(failed)?);
     resolved.iter().try_for_each(|address| security.check_listen(address.ip()))?;
     let bind = || {
@@ -100,7 +109,7 @@ impl Control for Service {
         request: Request<DescribeRequest>,
     ) -> Result<Response<DescribeResponse>, Status> {
         check_protocol(&request)?;
-        let Description { run, settings, working_directory, address, job } =
+        let Description { run, settings, working_directory, address, job, measures } =
             self.description.clone();
         let (protocol, run, address) = (PROTOCOL.into(), run.0, address.to_string());
         Ok(Response::new(DescribeResponse {
@@ -110,6 +119,7 @@ impl Control for Service {
             working_directory,
             address,
             job,
+            measures,
         }))
     }
 

@@ -34,9 +34,12 @@ const CONFIG: &str = "config.toml";
 pub(crate) const EVENTS: &str = "events.jsonl";
 const SUMMARY: &str = "summary.json";
 pub(crate) const LOGS: &str = "logs";
+pub(crate) const USAGE: &str = "logs/usage.json";
+pub(crate) const TENSORBOARD: &str = "tensorboard";
+pub(crate) const TRACE: &str = "trace.json";
 /// What a run writes over or deletes from.
-const OWN_NAMES: [&str; 8] =
-    [RECORD, CONFIG, EVENTS, SUMMARY, LOGS, "checkpoints", "model.safetensors", "export"];
+const OWN_NAMES: [&str; 9] =
+    [RECORD, CONFIG, EVENTS, SUMMARY, LOGS, TRACE, "checkpoints", "model.safetensors", "export"];
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RunDirError {

@@ -39,10 +39,14 @@ class Replica:
         self._parameters = list(built.inventory.parameters.values())
         self._buffers = ModelBuffers(built.inventory)
         self.slots, self.state = Slots(built.inventory, self._backend.device), built.state
+        # How long the latest micro-batch took to load.
+        self.data_seconds = 0.0
 
     def compute(self, order: Order, ahead: list[Order], slot: int, home: Buffer | None) -> Message:
         self.slots.clear(slot)
+        asked = time.perf_counter()
         batch = self._built.loader.get(order, ahead)
+        self.data_seconds = time.perf_counter() - asked
         touched: set[int] = set()
         try:
             with _context.at(order.step, order.epoch):

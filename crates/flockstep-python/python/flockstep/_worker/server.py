@@ -79,7 +79,8 @@ class Server:
     def compute(
         self, batch: Message, ahead: list[Message], slot: int, buffer: Buffer | None = None
     ) -> Message:
-        return self._replica.compute(Order.of(batch), list(map(Order.of, ahead)), slot, buffer)
+        computed = self._replica.compute(Order.of(batch), list(map(Order.of, ahead)), slot, buffer)
+        return computed | {"data_seconds": self._replica.data_seconds}
 
     def add(self, into: int, source: int) -> None:
         self._replica.slots.add(into, source)

@@ -1,0 +1,40 @@
+//! The `report` command.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use clap::{Arg, ArgMatches, Command, value_parser};
+
+use super::{arguments, tool, watch};
+use crate::Error;
+use crate::error::os;
+use crate::run_dir::{EVENTS, RunDirError};
+
+pub(super) fn command() -> Command {
+    let help = "The file to write [default: RUN/report.html]";
+    Command::new("report").about("Write a run's dashboard as one HTML file").args(
+        [
+            Arg::new("RUN").required(true).help("A run directory"),
+            arguments::option("output", "FILE", help).short('o'),
+        ]
+        .map(|arg| arg.value_parser(value_parser!(PathBuf))),
+    )
+}
+
+pub(super) fn run(arguments: &ArgMatches) -> Result<(), Error> {
+    let path = |name| arguments.get_one::<PathBuf>(name).cloned();
+    let run_dir = path("RUN").unwrap_or_default();
+    let (journal, output) = (run_dir.join(EVENTS), path("output"));
+    if !journal.exists() {
+        return Err(RunDirError::NotARun { path: run_dir }.into());
+    }
+    let failed = |action, path: &Path, error| {
+        os(action)(io::Error::other(format!("{}: {error}", path.display())))
+    };
+    let html = flockstep_observe::report(&watch::source(&run_dir))
+        .map_err(|error| failed("read the run", &journal, error))?;
+    let output = output.unwrap_or_else(|| run_dir.join("report.html"));
+    fs::write(&output, html).map_err(|error| failed("write the report", &output, error))?;
+    tool::print(format_args!("wrote {}", output.display()))
+}
