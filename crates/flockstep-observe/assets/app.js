@@ -5,7 +5,7 @@ const PHASES = Object.entries({
   data: "amber", compute: "blue", waiting: "faint", communication: "violet", update: "green", other: "grey",
 });
 const TONES = {
-  finished: "blue", failed: "red", left: "red", stopped: "grey", unfinished: "grey", offline: "grey",
+  finished: "blue", failed: "red", left: "red", stopped: "grey", unfinished: "grey", offline: "grey", dismissed: "grey",
   waiting: "amber", joining: "amber", healing: "amber", silent: "amber", writing: "amber",
 };
 const MOST_ROWS = 256;
@@ -19,6 +19,8 @@ const stepTime = spent => sum(PHASES.map(([phase]) => spent[phase]));
 
 let shown = null;
 let isOffline = false;
+/** Until the user chooses, a loss that spans two decades gets a log scale. */
+let wantsLog = null;
 
 function draw(run = shown) {
   if (!(shown = run)) return;
@@ -49,8 +51,9 @@ function drawHeader({ name, workload, end, now, status, epoch }) {
 
 function drawFigures(run) {
   const isLive = run.now !== null && !run.end && !isOffline;
+  const waits = isLive && run.status?.state.startsWith("waiting");
   const recent = run.throughput[1].slice(-20);
-  const lately = recent.length / sum(recent.map(point => 1 / point[2]));
+  const lately = waits ? NaN : recent.length / sum(recent.map(point => 1 / point[2]));
   const left = ((run.total_steps - run.step) * (run.samples / run.commits)) / lately;
   const workers = Object.values(run.workers);
   const ready = workers.filter(worker => worker.state === "ready").length;
@@ -63,7 +66,7 @@ function drawFigures(run) {
     figure("Samples a second", rate(isLive ? lately : run.samples / run.seconds)),
     figure("Workers", whole(ready), coming ? `and ${coming} coming` : ""),
     figure("Faults", whole(run.fault_count)),
-    figure("Time", duration(run.seconds), isLive && left > 0 ? `${duration(left)} left` : ""),
+    figure("Time", duration(run.seconds + (isLive ? Math.max(run.now - (run.time ?? run.now), 0) : 0)), isLive && left > 0 ? `${duration(left)} left` : ""),
   );
   byId("done").style.width = `${(100 * run.step) / (run.total_steps || Infinity)}%`;
 }
@@ -78,7 +81,9 @@ function drawCurves(run) {
   }
   const legend = series =>
     series.map(({ name, tone, latest }) => key(latest == null ? name : `${name} ${number(latest)}`, tone));
-  const [loss, log] = [curves.get("loss"), byId("log").ariaPressed === "true"];
+  const [loss, means] = [curves.get("loss"), run.loss[1].map(point => point[2])];
+  const [least, most] = [Math.min(...means), Math.max(...means)];
+  const log = (byId("log").ariaPressed = wantsLog ?? (least > 0 && most > 100 * least));
   curves.delete("loss");
   byId("loss-legend").replaceChildren(...legend(loss), ...(run.faults.length ? [key("fault", "red")] : []));
   chart(byId("loss"), loss, { ...options, log });
@@ -107,7 +112,7 @@ function stack(spent) {
   return element("div", "stack", ...parts);
 }
 
-function drawWorkers({ workers, usage, status, now }) {
+function drawWorkers({ workers, usage, status, now, end }) {
   const members = new Map(status?.workers.map(member => [String(member.peer.id), member]));
   const isGone = ([, worker]) => worker.state === "left";
   const all = Object.entries(workers).sort((a, b) => isGone(a) - isGone(b));
@@ -119,7 +124,7 @@ function drawWorkers({ workers, usage, status, now }) {
     const silence = members.get(id)?.last_seen.secs;
     return [
       id,
-      pill(silence >= SILENT_AFTER ? "silent" : worker.state),
+      pill(silence >= SILENT_AFTER ? "silent" : end && !isGone(entry) ? "dismissed" : worker.state),
       worker.device,
       spent ? duration((spent.data + spent.compute) / spent.micro_batches) : NONE,
       spent ? percent(work(spent) / total) : NONE,
@@ -184,7 +189,7 @@ byId("login").onsubmit = event => {
   refresh();
 };
 byId("log").onclick = ({ target }) => {
-  target.ariaPressed = target.ariaPressed !== "true";
+  wantsLog = target.ariaPressed !== "true";
   draw();
 };
 byId("theme").onclick = () => {

@@ -53,7 +53,7 @@ function chart(box, series, { last, faults, log = false, rates = false }) {
   const middle = point => x((point[0] + point[1]) / 2);
 
   const svg = shape("svg", { role: "img", "aria-label": series.map(one => one.name).join(", ") });
-  const count = height / 55;
+  const count = Math.max(height / 55, 3.5);
   let levels = log ? ticks(10 ** low, 10 ** high, count) : ticks(low, high, count);
   if (log && high - low > 1) {
     const factors = high - low > 3 ? [1] : [1, 3];

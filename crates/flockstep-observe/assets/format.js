@@ -45,6 +45,6 @@ function duration(seconds) {
 
 function clock(time, now) {
   const [date, isToday] = [new Date(time * 1e3), now - time < 12 * 3600];
-  const day = isToday ? {} : { month: "short", day: "numeric" };
-  return date.toLocaleString("en-GB", { ...day, hour: "2-digit", minute: "2-digit", second: "2-digit" });
+  const more = isToday ? { second: "2-digit" } : { month: "short", day: "numeric" };
+  return date.toLocaleString("en-GB", { hour: "2-digit", minute: "2-digit", ...more });
 }
