@@ -3,8 +3,8 @@
 mod burn;
 mod checkpoint;
 mod comm;
-mod jobs;
 mod gpu;
+mod jobs;
 mod observe;
 mod optimizer;
 mod recovery;
