@@ -19,6 +19,8 @@ set -u
 program=${1:?name the training program, and then its settings}
 shift
 
+export FLOCKSTEP_DEVICE=${FLOCKSTEP_DEVICE:-auto}
+
 # Every node must be able to read this folder.
 export FLOCKSTEP_CREDENTIALS=${FLOCKSTEP_CREDENTIALS:-$HOME/.flockstep/credentials}
 if [[ ! -e $FLOCKSTEP_CREDENTIALS ]]; then
@@ -35,8 +37,10 @@ trap : TERM USR1
 srun --no-kill --kill-on-bad-exit=0 --wait=0 "$program" launch "$@"
 status=$?
 
-# 75 means saved and ready to resume. A job that was cancelled is no longer RUNNING.
-if ((status == 75)) && [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == RUNNING ]]; then
+# 75 means saved and ready to resume. srun gives the highest status of its tasks, so one that was
+# killed along the way hides it. A job that was cancelled is no longer RUNNING.
+if ((status == 75 || (status > 128 && ${SLURM_RESTART_COUNT:-0} < 20))) &&
+    [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == RUNNING ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -93,6 +93,16 @@ impl Store {
         self.keeper()?.claim()
     }
 
+    /// The same for a claimant that was elected, and knows whether it still `leads`. For that long
+    /// it takes the store back from a predecessor whose claim comes late, and after that never.
+    pub fn claim_while(
+        &self,
+        leads: impl Fn() -> bool + Send + 'static,
+    ) -> Result<(), CheckpointError> {
+        self.keeper()?.elect(Box::new(leads));
+        self.claim()
+    }
+
     /// Whether a run has ever [claimed](Self::claim) it.
     pub fn is_claimed(&self) -> Result<bool, CheckpointError> {
         Ok(!self.keeper()?.backend.claims()?.is_empty())

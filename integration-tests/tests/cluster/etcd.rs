@@ -111,7 +111,9 @@ fn a_leader_that_is_cut_off_with_a_worker_stops_and_one_history_survives() {
     let mut cluster = endless("--checkpoint-every 7 --heartbeat-timeout 1s").undirected();
     cluster.variables.push(("FLOCKSTEP_ETCD", etcd.url.clone()));
     cluster.variables.push(("FLOCKSTEP_ETCD_LEASE", "4s".into()));
-    cluster.variables.push(("FLOCKSTEP_SECRET", "a secret for one test".into()));
+    let keys = cluster.home().join("keys");
+    Credentials::generate(&keys, &[], 1).unwrap();
+    cluster.variables.push(("FLOCKSTEP_CREDENTIALS", keys.display().to_string()));
     let first = cluster.on(cut).scheduler("0.0.0.0:0", "");
     let second = cluster.on(other).lead("scheduler --listen 0.0.0.0:0", "");
     second.says("standing by");
@@ -202,7 +204,7 @@ fn a_patch_reaches_a_successor_that_has_only_the_store_and_etcd() {
 }
 
 #[test]
-fn a_job_under_launch_outlives_the_rank_that_leads_it() {
+fn a_job_under_launch_takes_no_other_jobs_ranks_and_outlives_the_rank_that_leads_it() {
     let Some(etcd) = Etcd::start(own_loopback()) else { return };
     let mut cluster = endless("");
     elect(&mut cluster, &etcd);
@@ -214,6 +216,9 @@ fn a_job_under_launch_outlives_the_rank_that_leads_it() {
     }));
     cluster.journal.ready(2);
     cluster.journal.advance(3);
+
+    cluster.variables.extend([("MASTER_PORT", "9".into()), ("LOCAL_RANK", "1".into())]);
+    assert_mentions(&cluster.lead("launch", "").exits(2), &["job"]);
 
     let killed = take_leader(&mut cluster, &mut ranks).pid();
     await_successor(&mut cluster, killed, 1);

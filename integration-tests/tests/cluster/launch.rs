@@ -111,3 +111,18 @@ fn n3_a_second_job_on_the_same_port_is_told_so_and_the_first_is_unharmed() {
     assert_eq!(first.journal.members(), members);
     first.stop_and_verify(leader);
 }
+
+#[test]
+fn under_mpirun_a_rank_that_is_stopped_alone_stays_until_the_run_ends() {
+    let mut cluster = endless("");
+    let [first, second] = [0, 1].map(|index| {
+        let variables = format!("OMPI_COMM_WORLD_RANK={index} OMPI_COMM_WORLD_SIZE=2");
+        rank(&mut cluster, &variables, &format!("--advertise {}", own_loopback()))
+    });
+    cluster.journal.ready(2);
+    second.signal(Signal::TERM);
+    next!(cluster, Event::WorkerLeft { .. });
+    second.says("the run goes on");
+    cluster.stop_and_verify(first);
+    second.exits(0);
+}

@@ -37,6 +37,8 @@ pub(crate) struct Keeper {
 #[derive(Default)]
 struct Books {
     claim: Option<String>,
+    /// Whether an elected claimant still has the right to be one.
+    leads: Option<Box<dyn Fn() -> bool + Send>>,
     /// The frozen tensors and the aliases of the last commit.
     constants: Option<(Entries, BTreeMap<String, String>)>,
 }
@@ -67,7 +69,16 @@ impl Keeper {
         self.take(&mut self.books()).map(drop)
     }
 
+    pub(crate) fn elect(&self, leads: Box<dyn Fn() -> bool + Send>) {
+        self.books().leads = Some(leads);
+    }
+
     fn take(&self, books: &mut Books) -> Result<String> {
+        let check_lead = |books: &Books| match books.leads.as_ref().is_none_or(|leads| leads()) {
+            true => Ok(()),
+            false => Err(CheckpointError::Claimed { path: self.backend.location().into() }),
+        };
+        check_lead(books)?;
         let identity = match self.identity()? {
             Some(identity) => identity,
             None => {
@@ -81,6 +92,8 @@ impl Keeper {
         };
         let claim = format!("{identity}-{}", Nonce::new());
         self.backend.claim(&claim)?;
+        // If it leads even now, any successor's claim comes after this one and replaces it.
+        check_lead(books)?;
         Ok(books.claim.insert(claim).clone())
     }
 
@@ -109,7 +122,7 @@ impl Keeper {
         let claims = self.backend.claims()?;
         let may_take = match &books.claim {
             Some(claim) if claims.contains(claim) => return Ok(claim.clone()),
-            Some(_) => claims.is_empty(),
+            Some(_) => claims.is_empty() || books.leads.is_some(),
             None => {
                 let own = self.identity()?.map(|identity| format!("{identity}-"));
                 claims.iter().all(|claim| own.as_ref().is_some_and(|own| claim.starts_with(own)))

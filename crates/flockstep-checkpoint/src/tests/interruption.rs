@@ -87,6 +87,21 @@ fn a_frozen_scheduler_that_was_replaced_harms_nothing_when_it_wakes() {
 }
 
 #[test]
+fn an_elected_claimant_takes_the_store_back_from_one_whose_claim_came_late() {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    let run = Run::new(1, &[1]);
+    let deposed = run.rival();
+    run.store.claim_while(|| true).unwrap();
+    // It led when it last looked.
+    let led = AtomicBool::new(true);
+    let late = deposed.store.claim_while(move || led.swap(false, Ordering::Relaxed));
+    assert_fails(late, "another run has taken over");
+    assert_fails(deposed.store.save(&checkpoint(2)), "another run has taken over");
+    run.assert_recovers();
+}
+
+#[test]
 fn a_tool_changes_only_a_store_that_its_run_directory_had_last() {
     let run = Run::new(1, &[1]);
     run.reopen().pin(ArtifactId::full(1), true).unwrap();

@@ -63,7 +63,14 @@ pub(super) fn run(
     let outpost = |join| {
         let (config, access, advertise) =
             (config.clone(), access.clone(), advertised.map(|a| a.ip));
-        Outpost { config, access, advertise, join }
+        Outpost {
+            config,
+            access,
+            advertise,
+            join,
+            job: rank.job.clone(),
+            lingers: rank.ends_with_any_process(),
+        }
     };
 
     let Some(etcd) = etcd else {
@@ -75,14 +82,14 @@ pub(super) fn run(
             (Meeting::Loopback, ip) => ip.unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string(),
         };
         let host = if host.contains(':') { format!("[{host}]") } else { host };
-        let join = Join::Address { address: format!("{host}:{port}"), job: rank.job.clone() };
+        let join = Join::Address(format!("{host}:{port}"));
         return block_on(outpost(join).keep());
     };
     let (worker, lease) = (outpost(Join::Etcd(etcd.clone())).keep(), election::lease(arguments)?);
     if rank.local > 0 {
         return block_on(worker);
     }
-    let site = Site { job: None, ..open(port.unwrap_or(0))? };
+    let site = open(port.unwrap_or(0))?;
     block_on(both(standby::run(config.clone(), factory, site, (etcd, lease), size), worker))
 }
 

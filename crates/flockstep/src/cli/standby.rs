@@ -131,7 +131,8 @@ impl Standby<'_> {
         inherited: Option<Record>,
         began: &mut bool,
     ) -> Result<(), Error> {
-        let claim = Claim::elected(self.config.clone(), inherited, !self.has_seen_run)?;
+        let claim =
+            Claim::elected(self.config.clone(), inherited, !self.has_seen_run, tenure.clone())?;
         let office = Office { tenure: tenure.clone(), has_journal: claim.has_journal() };
         tenure.check().map_err(RunDirError::Deposed)?;
         let (lock, config) = claim.commit()?;

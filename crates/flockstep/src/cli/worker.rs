@@ -53,7 +53,12 @@ pub(super) async fn run(
         _ = signals.next() => return Err(Cause::Left.into()),
     };
 
-    if let Some(job) = arguments.get_one(JOB).filter(|job| description.job.as_ref() != Some(job)) {
+    // A job's election may also have standbys that were started by hand.
+    let jobless_standby = description.job.is_none() && matches!(target, Target::Etcd(_));
+    if let Some(job) = arguments
+        .get_one(JOB)
+        .filter(|job| description.job.as_ref() != Some(job) && !jobless_standby)
+    {
         return Err(RpcError::WrongJob { target: target.to_string(), job: job.clone() }.into());
     }
     let route = rpc::local_address(scheduler).map_err(os("find a route to the scheduler"))?;

@@ -1,7 +1,9 @@
 //! Single calls to etcd. Each has a time limit, and after a failure the next goes to another member.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use tokio::task::JoinSet;
 use tokio_stream::StreamExt;
 use tonic::Status;
 use tonic::transport::Channel;
@@ -18,14 +20,15 @@ use super::{Etcd, RETRY};
 use crate::rpc::root_cause;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a watch is trusted. A member that is cut off says nothing, and looks like no news.
-const WATCH_TIME: Duration = Duration::from_secs(5);
+/// How long a watch is trusted. A member that is cut off says nothing, and looks like no news. It is
+/// long, because the read that follows may wait for such a member while the others have news.
+const WATCH_TIME: Duration = Duration::from_secs(30);
 
 pub(super) struct Client {
     pub etcd: Etcd,
     pub timeout: Duration,
     member: usize,
-    channel: Option<Channel>,
+    channels: Vec<Option<Channel>>,
 }
 
 /// What came of a transaction.
@@ -47,8 +50,8 @@ pub(super) fn has_lease(key: String, lease: i64) -> Compare {
 
 impl Client {
     pub(super) fn new(etcd: Etcd) -> Self {
-        let member = fastrand::usize(..etcd.endpoints.len());
-        Self { etcd, timeout: CALL_TIMEOUT, member, channel: None }
+        let (member, channels) = (etcd.answering.load(Relaxed), vec![None; etcd.endpoints.len()]);
+        Self { etcd, timeout: CALL_TIMEOUT, member, channels }
     }
 
     /// Reads `keys` at one instant, as a quorum has them.
@@ -72,7 +75,7 @@ impl Client {
 
     async fn transact<const N: usize>(&mut self, txn: TxnRequest) -> Result<Answer<N>, String> {
         let call = |channel| async move { KvClient::new(channel).txn(txn).await };
-        let answer = self.call(self.timeout, call).await?.into_inner();
+        let answer = self.call(call).await?.into_inner();
         let mut found = answer.responses.into_iter().map(|op| op.response_range?.kvs.pop());
         Ok(Answer {
             succeeded: answer.succeeded,
@@ -85,7 +88,7 @@ impl Client {
     pub(super) async fn grant(&mut self, id: i64, length: Duration) -> Result<Duration, String> {
         let request = LeaseGrantRequest { id, ttl: length.as_secs_f64().ceil() as i64 };
         let call = |channel| async move { LeaseClient::new(channel).lease_grant(request).await };
-        Ok(seconds(self.call(self.timeout, call).await?.into_inner().ttl))
+        Ok(seconds(self.call(call).await?.into_inner().ttl))
     }
 
     /// Starts the lease `id` over, and says how long it is. That is zero if it has ended.
@@ -94,55 +97,78 @@ impl Client {
             let request = tokio_stream::once(LeaseRequest { id });
             LeaseClient::new(channel).lease_keep_alive(request).await?.into_inner().message().await
         };
-        Ok(seconds(self.call(self.timeout, call).await?.ok_or("it gave no answer")?.ttl))
+        Ok(seconds(self.call(call).await?.ok_or("it gave no answer")?.ttl))
     }
 
     pub(super) async fn revoke(&mut self, id: i64) -> Result<(), String> {
         let request = LeaseRequest { id };
         let call = |channel| async move { LeaseClient::new(channel).lease_revoke(request).await };
-        self.call(self.timeout, call).await.map(drop)
+        self.call(call).await.map(drop)
     }
 
-    /// Returns when `key` may have changed since `revision`, and within [`WATCH_TIME`] anyway.
+    /// Returns when `key` may have changed since `revision`, and within [`WATCH_TIME`] anyway. It
+    /// asks every member, as the host that took a leader with it may have had one of them, and goes
+    /// on with the one that has the news.
     pub(super) async fn watch(&mut self, key: String, revision: i64) {
-        let create_request = Some(WatchCreateRequest { key, start_revision: revision + 1 });
-        // The watch lasts only as long as the stream of requests does.
-        let requests =
-            tokio_stream::once(WatchRequest { create_request }).chain(tokio_stream::pending());
-        let changed = |channel| async move {
-            let mut news = WatchClient::new(channel).watch(requests).await?.into_inner();
-            while let Some(news) = news.message().await?.filter(|news| !news.canceled) {
-                if !news.events.is_empty() {
-                    return Ok(());
-                }
-            }
-            Err(Status::cancelled("etcd ended the watch"))
-        };
-        let quiet = |channel| async move {
-            tokio::time::timeout(WATCH_TIME, changed(channel)).await.unwrap_or(Ok(()))
-        };
-        if let Err(cause) = self.call(2 * WATCH_TIME, quiet).await {
-            tracing::debug!(cause, "a watch on etcd failed");
-            tokio::time::sleep(RETRY).await;
+        let mut watches = JoinSet::new();
+        for member in 0..self.channels.len() {
+            let changed = changed(self.channel(member), key.clone(), revision);
+            watches.spawn(async move { (member, changed.await) });
         }
+        let news = async {
+            while let Some(Ok((member, result))) = watches.join_next().await {
+                let Err(status) = result else { return self.stay_with(member) };
+                tracing::debug!(cause = root_cause(&status), "a watch on etcd failed");
+                self.channels[member] = None;
+            }
+            tokio::time::sleep(RETRY).await;
+        };
+        drop(tokio::time::timeout(WATCH_TIME, news).await);
+    }
+
+    fn stay_with(&mut self, member: usize) {
+        self.member = member;
+        self.etcd.answering.store(member, Relaxed);
+    }
+
+    fn channel(&mut self, member: usize) -> Channel {
+        let endpoint = &self.etcd.endpoints[member];
+        let connect = || endpoint.clone().connect_timeout(self.timeout).connect_lazy();
+        self.channels[member].get_or_insert_with(connect).clone()
     }
 
     async fn call<T, F: Future<Output = Result<T, Status>>>(
         &mut self,
-        limit: Duration,
         call: impl FnOnce(Channel) -> F,
     ) -> Result<T, String> {
-        let endpoint = &self.etcd.endpoints[self.member];
-        let connect = || endpoint.clone().connect_timeout(self.timeout).connect_lazy();
-        let channel = self.channel.get_or_insert_with(connect).clone();
-        let cause = match tokio::time::timeout(limit, call(channel)).await {
-            Ok(Ok(answer)) => return Ok(answer),
+        let cause = match tokio::time::timeout(self.timeout, call(self.channel(self.member))).await
+        {
+            Ok(Ok(answer)) => {
+                self.stay_with(self.member);
+                return Ok(answer);
+            }
             Ok(Err(status)) => root_cause(&status),
             Err(_) => "it was silent".into(),
         };
-        (self.member, self.channel) = ((self.member + 1) % self.etcd.endpoints.len(), None);
+        self.channels[self.member] = None;
+        self.member = (self.member + 1) % self.channels.len();
         Err(cause)
     }
+}
+
+/// Returns once `key` has changed since `revision`.
+async fn changed(channel: Channel, key: String, revision: i64) -> Result<(), Status> {
+    let create_request = Some(WatchCreateRequest { key, start_revision: revision + 1 });
+    // The watch lasts only as long as the stream of requests does.
+    let requests =
+        tokio_stream::once(WatchRequest { create_request }).chain(tokio_stream::pending());
+    let mut news = WatchClient::new(channel).watch(requests).await?.into_inner();
+    while let Some(news) = news.message().await?.filter(|news| !news.canceled) {
+        if !news.events.is_empty() {
+            return Ok(());
+        }
+    }
+    Err(Status::cancelled("etcd ended the watch"))
 }
 
 fn reads<const N: usize>(keys: [String; N]) -> Vec<RequestOp> {

@@ -18,6 +18,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use flockstep_core::Event;
@@ -44,6 +45,8 @@ const RETRY: Duration = Duration::from_millis(100);
 pub(crate) struct Etcd {
     urls: String,
     endpoints: Arc<[Endpoint]>,
+    /// The endpoint that last answered any client of this process. A new client starts there.
+    answering: Arc<AtomicUsize>,
     name: String,
 }
 
@@ -97,8 +100,9 @@ impl Etcd {
             let shown = url.rsplit('@').next().unwrap_or(url).into();
             endpoint(url, tls).map_err(|cause| EtcdError::BadUrl { url: shown, cause })
         });
-        let endpoints = endpoints.collect::<Result<_, _>>()?;
-        Ok(Self { urls: urls.into(), endpoints, name: name.into() })
+        let endpoints: Arc<[_]> = endpoints.collect::<Result<_, _>>()?;
+        let answering = Arc::new(fastrand::usize(..endpoints.len()).into());
+        Ok(Self { urls: urls.into(), endpoints, answering, name: name.into() })
     }
 
     pub(crate) fn urls(&self) -> &str {

@@ -20,6 +20,8 @@ use crate::run_dir::Record;
 use crate::{Error, ErrorKind, settings};
 
 const POLL: Duration = Duration::from_millis(50);
+/// How often a rank whose worker has left asks whether the run goes on.
+const LINGER: Duration = Duration::from_millis(250);
 /// The pause before a worker is replaced. The others' commits end every row of restarts, so without
 /// one a worker that always fails would spin.
 const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
@@ -27,10 +29,7 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(3
 /// Where the worker finds its scheduler.
 #[derive(Debug)]
 pub(crate) enum Join {
-    Address {
-        address: String,
-        job: String,
-    },
+    Address(String),
     /// In the run directory, once rank 0 has made it.
     RunDir,
     Etcd(Etcd),
@@ -42,6 +41,10 @@ pub(crate) struct Outpost {
     pub access: Access,
     pub advertise: Option<IpAddr>,
     pub join: Join,
+    /// The job whose scheduler alone its worker joins.
+    pub job: String,
+    /// Whether the job's launcher would kill the other ranks if this one stopped first.
+    pub lingers: bool,
 }
 
 impl Outpost {
@@ -61,7 +64,7 @@ impl Outpost {
                 Some(2) => {
                     return Err(Cause::Refused("this rank's worker was refused".into()).into());
                 }
-                _ if process::was_stopped(status) => return Err(Cause::Left.into()),
+                _ if process::was_stopped(status) => return self.linger(&mut signals).await,
                 _ => {}
             }
             let failed =
@@ -79,6 +82,31 @@ impl Outpost {
                 return Err(failed(format!("with no restart left (--max-restarts {most})")).into());
             }
             tracing::warn!("{}", failed("and is replaced".into()));
+        }
+    }
+
+    /// The worker has left. If this process must not end first, it stays for as long as the run
+    /// goes on. Where the run trained on without it, its leaving is then no reason to resume the job.
+    async fn linger(&self, signals: &mut Signals) -> Result<(), Error> {
+        let outlast = async {
+            let (mut first, mut went_on) = (None, false);
+            while self.lingers
+                && let Some(step) = self.live_step().await
+            {
+                // A run that is stopping too may yet commit the step in flight.
+                if step > *first.get_or_insert(step) + 1 && !std::mem::replace(&mut went_on, true) {
+                    tracing::warn!(
+                        "the run goes on, so this rank stays without a worker until it ends"
+                    );
+                }
+                tokio::time::sleep(LINGER).await;
+            }
+            went_on
+        };
+        let abort = async { while signals.next().await != Request::Abort {} };
+        tokio::select! {
+            went_on = outlast => went_on.then_some(()).ok_or(Cause::Left.into()),
+            () = abort => Err(Cause::Left.into()),
         }
     }
 
@@ -103,13 +131,12 @@ impl Outpost {
         let mut command = process::command("worker", &self.access);
         command.env(SETTINGS_VARIABLE, settings::to_toml(&self.config));
         command.args(self.advertise.map(|ip| format!("--advertise={ip}")));
+        let job = format!("--{JOB}={}", self.job);
         command.args(match &self.join {
-            Join::Address { address, job } => {
-                vec![format!("--join={address}"), format!("--{JOB}={job}")]
-            }
+            Join::Address(address) => vec![format!("--join={address}"), job],
             Join::RunDir => vec![format!("--join={}", self.config.run_dir.display())],
             Join::Etcd(etcd) => {
-                vec![format!("--etcd={}", etcd.urls()), format!("--etcd-key={}", etcd.name())]
+                vec![format!("--etcd={}", etcd.urls()), format!("--etcd-key={}", etcd.name()), job]
             }
         });
         let child = tokio::process::Command::from(command).kill_on_drop(true).spawn();
@@ -135,7 +162,7 @@ impl Outpost {
     /// The run's step, if it goes on.
     async fn live_step(&self) -> Option<u64> {
         let target = match &self.join {
-            Join::Address { address, .. } => Target::Address(address.clone()),
+            Join::Address(address) => Target::Address(address.clone()),
             Join::RunDir => Target::parse(self.config.run_dir.to_str()?).ok()?,
             Join::Etcd(etcd) => Target::Etcd(Finder::start(etcd.clone())),
         };

@@ -81,9 +81,12 @@ impl Scheduler {
         complete: impl FnOnce(SchedulerArgs) -> A::Arguments,
     ) -> Result<Self, Error> {
         let store = Store::open(config).map_err(RunDirError::from)?;
+        let claimed = match tenure.clone() {
+            Some(tenure) => store.claim_while(move || tenure.check().is_ok()),
+            None => store.claim(),
+        };
         tenure.as_ref().map_or(Ok(()), Tenure::check).map_err(RunDirError::Deposed)?;
-        let checkpoint = store.claim().and_then(|()| store.latest_step());
-        let checkpoint = checkpoint.map_err(RunDirError::from)?;
+        let checkpoint = claimed.and_then(|()| store.latest_step()).map_err(RunDirError::from)?;
         let recorder = Recorder::begin_term(config, address, tenure.clone())?;
         let record = recorder.record().clone();
         let state = State { recorder, step: checkpoint.unwrap_or(0), checkpoint, last: None };

@@ -103,6 +103,11 @@ const SRUN: Dialect = Dialect {
 const POD_INDEX: &str = "JOB_COMPLETION_INDEX";
 
 impl Rank {
+    /// Whether its launcher ends the whole job when one process exits with a status other than 0.
+    pub(crate) fn ends_with_any_process(&self) -> bool {
+        !matches!(self.launcher, "srun" | "Kubernetes")
+    }
+
     /// Reads the variables that `get` has. `run` tells jobs apart whose launcher does not.
     pub(crate) fn detect(
         get: impl Fn(&str) -> Option<String>,

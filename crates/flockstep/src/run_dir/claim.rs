@@ -8,10 +8,10 @@ use flockstep_checkpoint::Store;
 use flockstep_core::config::{Length, Mode};
 use flockstep_core::{Config, Difference, Factory, Revision};
 
-use super::record::replace;
+use super::replace::{Fence, replace, sweep};
 use super::{CONFIG, Lock, OWN_NAMES, Record, RunDirError, failed_to};
 use crate::Error;
-use crate::etcd::Etcd;
+use crate::etcd::{Etcd, Tenure};
 use crate::observer::Observer;
 use crate::settings::{self, Layer, SettingsError};
 
@@ -36,8 +36,8 @@ pub(crate) struct Claim {
     saved: Option<u64>,
     /// Whether the workload's part of the revision is known to fit too.
     workload_checked: bool,
-    /// Whether its holder was elected, and shares the lock with standbys.
-    is_elected: bool,
+    /// Its holder's, if that was elected. It then shares the lock with standbys.
+    tenure: Option<Tenure>,
     /// Whether the record is the directory's own, and not a newer one from etcd.
     has_journal: bool,
 }
@@ -54,9 +54,10 @@ impl Claim {
         config: Config,
         inherited: Option<Record>,
         first: bool,
+        tenure: Tenure,
     ) -> Result<Self, Error> {
         let claim = Self::open(config, if first { Lock::take } else { Lock::share }, inherited)?;
-        Ok(Self { is_elected: true, ..claim })
+        Ok(Self { tenure: Some(tenure), ..claim })
     }
 
     /// Checks that a scheduler with `config` could take over the run that `etcd` has the `record`
@@ -96,7 +97,7 @@ impl Claim {
             record,
             saved,
             workload_checked: false,
-            is_elected: false,
+            tenure: None,
             has_journal,
         }
     }
@@ -188,20 +189,21 @@ impl Claim {
     /// settings returned name it by its absolute path.
     pub(crate) fn commit(self) -> Result<(Lock, Config), RunDirError> {
         self.check_settings()?;
-        let Self { named, config, lock, record, workload_checked, is_elected, .. } = self;
+        let Self { named, config, lock, record, workload_checked, tenure, .. } = self;
         let length = config.schedule_length.unwrap_or(config.length);
         let lock = lock.map_or_else(|| create(&named), Ok)?;
-        if is_elected {
+        if tenure.is_some() {
             lock.loosen(&named)?;
+            sweep(&named)?;
         }
         let mut record = record.unwrap_or_else(|| Record::new(length));
         record.store.clone_from(&config.store);
         record.schedule_length = length;
         record.address = None;
-        record.write(&named)?;
+        record.write(&named, &tenure)?;
         // Settings that a worker may yet be refused for must not replace the run's.
         if workload_checked || record.revisions.is_empty() {
-            write_config(&config)?;
+            write_config(&config, &tenure)?;
         }
         Ok((lock, config))
     }
@@ -324,7 +326,7 @@ fn create(dir: &Path) -> Result<Lock, RunDirError> {
 
 /// Writes `config.toml`. `--allow-change` and `--drop-patches-from` are left out, as they are for
 /// one launch only. So is `--run-dir`, or the file in a copy of the directory would lead back to the original.
-pub(super) fn write_config(config: &Config) -> Result<(), RunDirError> {
+pub(super) fn write_config(config: &Config, fence: &dyn Fence) -> Result<(), RunDirError> {
     let mut stored = config.clone();
     (stored.allow_change, stored.drop_patches_from) = (Vec::new(), None);
     let text = settings::to_toml(&stored);
@@ -333,5 +335,5 @@ pub(super) fn write_config(config: &Config) -> Result<(), RunDirError> {
     if fs::read(config.run_dir.join(CONFIG)).is_ok_and(|old| old == text.as_bytes()) {
         return Ok(());
     }
-    replace(&config.run_dir, CONFIG, &text)
+    replace(&config.run_dir, CONFIG, &text, fence)
 }

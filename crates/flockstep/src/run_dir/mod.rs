@@ -13,6 +13,7 @@ mod journal;
 mod lock;
 mod record;
 mod recorder;
+mod replace;
 #[cfg(test)]
 mod tests;
 

@@ -1,7 +1,7 @@
 //! `run.json`: what a run must remember, beside its checkpoints.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::fs;
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::Path;
 
@@ -11,7 +11,8 @@ use flockstep_core::patch::Patches;
 use flockstep_core::{Revision, RunId};
 use serde::{Deserialize, Serialize};
 
-use super::{RECORD, RunDirError, failed_to};
+use super::replace::{Fence, replace_json};
+use super::{RECORD, RunDirError};
 
 /// The version of the run directory's layout.
 pub(super) const FORMAT: u32 = 1;
@@ -81,31 +82,9 @@ impl Record {
         }
     }
 
-    pub(super) fn write(&self, dir: &Path) -> Result<(), RunDirError> {
-        replace_json(dir, RECORD, self)
+    pub(super) fn write(&self, dir: &Path, fence: &dyn Fence) -> Result<(), RunDirError> {
+        replace_json(dir, RECORD, self, fence)
     }
-}
-
-pub(super) fn replace_json(
-    dir: &Path,
-    name: &str,
-    value: &impl Serialize,
-) -> Result<(), RunDirError> {
-    let text = serde_json::to_string_pretty(value).map_err(io::Error::from);
-    replace(dir, name, &(text.map_err(failed_to("write", &dir.join(name)))? + "\n"))
-}
-
-/// Makes `text` the durable content of the file `name`, whole or not at all.
-pub(super) fn replace(dir: &Path, name: &str, text: &str) -> Result<(), RunDirError> {
-    let (path, draft) = (dir.join(name), dir.join(format!(".{name}.flockstep")));
-    let write = || {
-        let mut file = File::create(&draft)?;
-        file.write_all(text.as_bytes())?;
-        file.sync_all()?;
-        fs::rename(&draft, &path)?;
-        File::open(dir)?.sync_all()
-    };
-    write().inspect_err(|_| drop(fs::remove_file(&draft))).map_err(failed_to("write", &path))
 }
 
 /// Many readers of JSON round integers above 2^53, so the id is stored as it is printed.

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use flockstep_core::{Config, Event};
 
 use super::claim::write_config;
-use super::record::replace_json;
+use super::replace::replace_json;
 use super::{Journal, Record, RunDirError, SUMMARY};
 use crate::etcd::Tenure;
 use crate::node::outcome;
@@ -49,13 +49,12 @@ impl Recorder {
         if self.tenure.is_some() && !Tenure::has_room(&self.record) {
             return Err(RunDirError::EtcdFull);
         }
-        self.tenure.as_ref().map_or(Ok(()), Tenure::check).map_err(RunDirError::Deposed)?;
-        self.record.write(&self.config.run_dir)
+        self.record.write(&self.config.run_dir, &self.tenure)
     }
 
     fn write_record(&self) -> Result<(), RunDirError> {
         self.tell_etcd(None)?;
-        self.record.write(&self.config.run_dir)
+        self.record.write(&self.config.run_dir, &self.tenure)
     }
 
     fn tell_etcd(&self, ended: Option<&Event>) -> Result<(), RunDirError> {
@@ -77,10 +76,10 @@ impl Recorder {
             // A worker was admitted, so the settings are now known to be the run's.
             Event::WorkerJoined { .. } if !self.config_written => {
                 self.config_written = true;
-                write_config(&self.config)
+                write_config(&self.config, &self.tenure)
             }
             Event::RunFinished { summary, .. } => {
-                replace_json(&self.config.run_dir, SUMMARY, summary)?;
+                replace_json(&self.config.run_dir, SUMMARY, summary, &self.tenure)?;
                 self.tell_etcd(Some(event))
             }
             _ if outcome(event).is_some() => self.tell_etcd(Some(event)),
