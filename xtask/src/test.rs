@@ -34,6 +34,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     tests.env_remove(etcd::VARIABLE).envs(etcd.iter().map(|program| (etcd::VARIABLE, program)));
     if !options.no_python {
         tests.env("TEST_TORCHRUN", peers::bin()?.join("torchrun"));
+        let reader = peers::environment("tensorboard", &["tensorboard==2.*"])?;
+        tests.env("TEST_TENSORBOARD", reader.join("python"));
     }
     shell::run(tests.args(["test", "--locked", "--workspace"]).args(each("--exclude")))?;
     mutants::run()?;
