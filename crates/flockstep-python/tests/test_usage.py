@@ -45,8 +45,8 @@ def test_a_signal_during_the_first_build_stops_the_launch(tmp_path):
         assert not cluster.finish(75).dir.exists()
 
 
-def test_a_local_cluster_does_not_listen_on_every_address(tmp_path):
-    assert "--listen 0.0.0.0:0: " in train(tmp_path, "plain", "--listen 0.0.0.0:0", status=2).output
+def test_a_local_cluster_does_not_listen_on_every_address_without_a_secret(tmp_path):
+    assert "--insecure" in train(tmp_path, "plain", "--listen 0.0.0.0:0", status=2).output
 
 
 def test_devices_needs_no_workload_and_says_what_cuda_lacks():
