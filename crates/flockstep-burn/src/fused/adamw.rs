@@ -96,6 +96,7 @@ impl Optimizer for FusedAdamW {
 #[derive(Clone, Copy)]
 struct Rule {
     betas: [f32; 2],
+    /// The reciprocals of the bias corrections. Two more divisions would be slower than memory.
     corrections: [f32; 2],
     epsilon: f32,
     rate: f32,
@@ -107,10 +108,11 @@ struct Rule {
 impl Rule {
     fn new(settings: &Settings, rate: LearningRate, time: usize) -> Self {
         let betas = [settings.beta_1, settings.beta_2];
+        let time = time.try_into().unwrap_or(i32::MAX);
         let decay = rate * f64::from(settings.weight_decay);
         Self {
             betas,
-            corrections: betas.map(|beta| 1.0 - beta.powi(time.try_into().unwrap_or(i32::MAX))),
+            corrections: betas.map(|beta| (1.0 - beta.powi(time)).recip()),
             epsilon: settings.epsilon,
             rate: rate as f32,
             decay: decay as f32,
@@ -135,7 +137,7 @@ impl Rule {
             true if (value >= 0.0) == (first >= 0.0) => value - value * self.decay,
             true => value,
         };
-        let spread = (second / self.corrections[1]).sqrt() + self.epsilon;
-        decayed - first / self.corrections[0] / spread * self.rate
+        let spread = (second * self.corrections[1]).sqrt() + self.epsilon;
+        decayed - first * self.corrections[0] / spread * self.rate
     }
 }

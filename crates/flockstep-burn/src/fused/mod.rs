@@ -2,8 +2,8 @@
 //!
 //! # Invariants
 //!
-//! 1. An element goes through Burn's operations in Burn's order, with no fused multiply-add. So the
-//!    result depends on neither the vector width nor the number of threads.
+//! 1. An element goes through plain `f32` operations, with no fused multiply-add. So the result
+//!    depends on neither the vector width nor the number of threads.
 //! 2. The state has the names of Burn's own, so either optimizer resumes from the other.
 
 mod adamw;
