@@ -5,6 +5,7 @@ mod chaos;
 mod conda;
 mod etcd;
 mod lint;
+mod markdown;
 mod mutants;
 mod peers;
 mod python;
