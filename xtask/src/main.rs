@@ -4,6 +4,7 @@ mod bench;
 mod chaos;
 mod conda;
 mod etcd;
+mod install;
 mod lint;
 mod markdown;
 mod mutants;
@@ -23,6 +24,8 @@ enum Task {
     Test(test::Options),
     /// Check formatting, lints, types and docs, with warnings denied
     Lint,
+    /// Install the committed HEAD as the README says, in an empty folder, and package the crates
+    CheckInstall(install::Options),
     /// Measure Flockstep beside its peers
     Bench(bench::Options),
     /// Run the real state machines through seeded faults
@@ -46,6 +49,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test(options) => test::run(&options),
         Task::Lint => lint::run(),
+        Task::CheckInstall(options) => install::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Sim(Forwarded { arguments }) => shell::run(
             shell::cargo().args(["run", "--release", "-p", "flockstep-sim", "--"]).args(arguments),

@@ -1,6 +1,7 @@
 //! Running other programs.
 
 use std::env;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -24,8 +25,14 @@ pub(crate) fn target_dir() -> PathBuf {
 
 /// Cargo, in the workspace's root.
 pub(crate) fn cargo() -> Command {
-    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    let mut command = command(env::var_os("CARGO").unwrap_or("cargo".into()));
     command.current_dir(root());
+    command
+}
+
+/// A `program` that may run Cargo.
+pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
     // Cargo gave these to this program. Build scripts that watch them would run again if they saw
     // them, and everything above those would be compiled again.
     for (name, _) in env::vars_os() {
