@@ -19,4 +19,5 @@ pub use actor::{DeviceActor, DeviceArgs, DeviceInput, Ports};
 pub mod internal {
     pub use crate::executor::{Done, Executor, Gathered, Job, Merger};
     pub use crate::machine::{Action, Identity, Input, Machine, StoreReply, StoreRequest};
+    pub use crate::thread::STACK_BYTES;
 }

@@ -13,7 +13,7 @@ use crate::executor::{Activity, Done, Executor, Job};
 
 const THREAD_NAME: &str = "flockstep-compute";
 /// Frameworks recurse through deep graphs, so the thread gets twice a main thread's usual stack.
-const STACK_BYTES: usize = 16 << 20;
+pub const STACK_BYTES: usize = 16 << 20;
 
 thread_local! {
     /// Where this thread last panicked. Only the panic hook can see that.

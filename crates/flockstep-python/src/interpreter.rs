@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flockstep_buffer::Segment;
+use flockstep_core::config::SECRET_VARIABLE;
 use flockstep_core::{Buffer, Context};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use serde::Serialize;
@@ -58,7 +59,7 @@ impl Interpreter {
             command.env(name, env::var_os(name).unwrap_or(value.into()));
         }
         // It needs no secret, and loggers in the user's code publish the environment.
-        command.env_remove("FLOCKSTEP_SECRET");
+        command.env_remove(SECRET_VARIABLE);
         let data = Server::start()?;
         data.configure(&mut command);
         let child = match command.spawn() {

@@ -9,13 +9,11 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{self, JoinHandle};
 
 use flockstep_core::{Config, Factory, Revision, WorkloadError};
+use flockstep_device::internal::STACK_BYTES;
 
 use crate::Error;
 use crate::error::os;
 use crate::run_dir::EVENTS;
-
-/// As much stack as a device gives its workload.
-pub(crate) const STACK_BYTES: usize = 16 << 20;
 
 /// Dropping it waits until the workload has seen the last event.
 #[derive(Debug)]

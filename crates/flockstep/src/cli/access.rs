@@ -7,21 +7,22 @@ use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, ArgMatches};
+pub(super) use flockstep_core::config::SECRET_VARIABLE;
 use flockstep_security::{Credentials, Secret, Security, SecurityError, Tls};
 
 use super::arguments::{text, variable_of, with_variable};
 use crate::Error;
 use crate::settings::SettingsError;
 
-pub(super) const SECRET_VARIABLE: &str = "FLOCKSTEP_SECRET";
 const TLS: [&str; 3] = ["tls-ca", "tls-cert", "tls-key"];
 
 pub(super) fn arguments() -> [Arg; 7] {
     let insecure = Arg::new("insecure").long("insecure").action(ArgAction::SetTrue);
     let insecure = insecure.env(variable_of("insecure")).hide_env(true);
+    let secret = format!("The run's secret, unless {SECRET_VARIABLE} holds it");
     [
         with_variable("credentials", "DIR", "The secret and certificates that `credentials` made"),
-        with_variable("secret-file", "FILE", "The run's secret, unless FLOCKSTEP_SECRET holds it"),
+        with_variable("secret-file", "FILE", &secret),
         with_variable("tls-dir", "DIR", "Use TLS, with this folder's ca.pem, cert.pem and key.pem"),
         with_variable(TLS[0], "FILE", "The authority that signs every host's certificate"),
         with_variable(TLS[1], "FILE", "This host's certificate"),

@@ -5,12 +5,12 @@ use flockstep_core::config::{Device, Placement};
 use flockstep_core::workload::{Accelerator, Slot};
 use flockstep_core::{Config, Factory, Head, WorkloadError};
 use flockstep_data::SampleOrder;
+use flockstep_device::internal::STACK_BYTES;
 use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::tool::print;
 use crate::Error;
-use crate::observer::STACK_BYTES;
 
 /// The settings that say what is measured. The others are taken too, so that a run's command line
 /// works as it is.

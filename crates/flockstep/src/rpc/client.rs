@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use flockstep_core::config::SECRET_VARIABLE;
 use flockstep_core::message::control::{DeviceMsg, SchedulerMsg};
 use flockstep_core::{Port, RunId, SessionId};
 use flockstep_security::{HandshakeError, Security, grpc};
@@ -62,7 +63,7 @@ fn advise(refusal: &HandshakeError) -> String {
     use HandshakeError::{LacksSecret, LacksTls, NeedsSecret, NeedsTls, WrongSecret};
     match refusal {
         NeedsSecret | LacksSecret | WrongSecret => {
-            format!("{refusal} (--credentials, --secret-file or FLOCKSTEP_SECRET)")
+            format!("{refusal} (--credentials, --secret-file or {SECRET_VARIABLE})")
         }
         NeedsTls | LacksTls => format!("{refusal} (--credentials or --tls-dir)"),
         _ => refusal.to_string(),
