@@ -5,7 +5,6 @@
 //! replaced by one that accepts the same [`message`]s.
 
 mod batching;
-pub mod codec;
 pub mod config;
 mod digest;
 mod event;
@@ -17,11 +16,17 @@ mod port;
 mod revision;
 mod snapshot;
 mod tally;
-#[doc(hidden)]
-pub mod time;
 pub mod tree;
 pub mod window;
 pub mod workload;
+
+// Flockstep's other crates share these. They are not part of the API.
+#[doc(hidden)]
+pub mod codec;
+#[doc(hidden)]
+pub mod panic;
+#[doc(hidden)]
+pub mod time;
 
 pub use batching::{Batching, Position};
 pub use config::Config;

@@ -6,6 +6,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Once, mpsc};
 use std::time::Instant;
 
+use flockstep_core::panic::panic_text;
 use flockstep_core::patch::Patches;
 use flockstep_core::{Config, Factory, Pool, Port, WorkloadError};
 
@@ -39,10 +40,9 @@ pub(crate) fn spawn(
                 }
                 let (phase, started) = (job.activity().phase(), Instant::now());
                 let result = panic::catch_unwind(AssertUnwindSafe(|| executor.run(job, &patches)))
-                    .unwrap_or_else(|_| {
-                        Err(WorkloadError::Failed(
-                            PANIC_REPORT.take().unwrap_or("it panicked".into()),
-                        ))
+                    .unwrap_or_else(|panic| {
+                        let report = PANIC_REPORT.take();
+                        Err(WorkloadError::failed(report.as_deref().unwrap_or(panic_text(&*panic))))
                     });
                 metrics::histogram!("flockstep_device_phase_seconds", "phase" => phase)
                     .record(started.elapsed());

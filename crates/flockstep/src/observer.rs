@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{self, JoinHandle};
 
+use flockstep_core::panic::panic_text;
 use flockstep_core::{Config, Factory, Revision, WorkloadError};
 use flockstep_device::internal::STACK_BYTES;
 
@@ -50,11 +51,7 @@ impl Observer {
     pub(crate) fn revision(&mut self) -> Result<Revision, WorkloadError> {
         self.built.recv().unwrap_or_else(|_| {
             let panic = self.thread.take().and_then(|thread| thread.join().err());
-            let text = panic.as_ref().and_then(|panic| {
-                let text = panic.downcast_ref::<String>().map(String::as_str);
-                text.or(panic.downcast_ref::<&str>().copied())
-            });
-            let text = text.unwrap_or("no message");
+            let text = panic.as_deref().map_or("no message", panic_text);
             Err(WorkloadError::failed(format_args!("building the workload panicked: {text}")))
         })
     }

@@ -3,10 +3,10 @@
 //! Kernels run behind the code that launches them, so a failure shows at the next read. That is
 //! often a panic inside Burn or the user's loss, and its text is all there is to go by.
 
-use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 
 use flockstep_core::WorkloadError;
+use flockstep_core::panic::panic_text;
 use flockstep_core::workload::Accelerator;
 
 /// What CubeCL, wgpu and the CUDA driver say, in lower case and without separators.
@@ -29,7 +29,7 @@ pub(super) fn watch<T>(
     match panic::catch_unwind(AssertUnwindSafe(work)) {
         Ok(result) => result.map_err(|error| explain(gpu, &error.to_string()).unwrap_or(error)),
         Err(panic) => {
-            Err(explain(gpu, text_of(&*panic)).unwrap_or_else(|| panic::resume_unwind(panic)))
+            Err(explain(gpu, panic_text(&*panic)).unwrap_or_else(|| panic::resume_unwind(panic)))
         }
     }
 }
@@ -55,9 +55,4 @@ fn explain(gpu: &Accelerator, text: &str) -> Option<WorkloadError> {
         return None;
     };
     Some(kind(format!("{} ({}) {cause}\n{text}", gpu.device, gpu.name)))
-}
-
-pub(super) fn text_of(panic: &(dyn Any + Send)) -> &str {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("it panicked")
 }
