@@ -14,7 +14,7 @@ mod thread;
 
 pub use actor::{DeviceActor, DeviceArgs, DeviceInput, Ports};
 
-/// The parts that the simulator drives. They are not part of the API.
+/// What the simulator and the `flockstep` crate need. It is not part of the API.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::executor::{Done, Executor, Gathered, Job, Merger};
