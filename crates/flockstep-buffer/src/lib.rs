@@ -21,6 +21,7 @@ mod segment;
 
 pub use buffer::Buffer;
 pub use filler::{Filler, Prefix};
+#[doc(hidden)] // For the other crates of Flockstep.
 pub use host::host_memory;
 pub use pool::{BufferError, Pool, PoolStats};
 pub use segment::{Mapping, Segment};

@@ -95,6 +95,14 @@ impl<T> Sections<T> {
 
 pub(crate) type Entries = BTreeMap<String, Entry>;
 
+impl Sections<Entries> {
+    /// The digest of the state that has these tensors and `values`.
+    pub(crate) fn digest(&self, values: &BTreeMap<String, String>) -> Digest {
+        let digests = |entries: &Entries| Vec::from_iter(entries.values().filter_map(|e| e.digest));
+        Snapshot::digest_of(&digests(&self.model), &digests(&self.state), values)
+    }
+}
+
 /// A stored tensor, whose bytes are its pieces end to end.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Entry {
@@ -152,6 +160,11 @@ impl Manifest {
             ..
         } = descriptor.head;
         let loss = loss.map(|loss| format!("{loss:?}"));
+        let span = |length| match length {
+            Length::Steps(steps) => Ok(Span::Steps(steps)),
+            Length::Epochs(epochs) => Ok(Span::Epochs(epochs)),
+            other => Err(refused(format_args!("the format cannot hold the length {other}"))),
+        };
         Ok(Self {
             format: FORMAT,
             id: ArtifactId::full(step).to_string(),
@@ -159,10 +172,7 @@ impl Manifest {
             digest: descriptor.digest,
             revision: serde_json::to_value(&descriptor.revision).map_err(refused)?,
             patches: serde_json::to_value(&descriptor.patches).map_err(refused)?,
-            schedule: descriptor.schedule_length.map(|length| match length {
-                Length::Steps(steps) => Span::Steps(steps),
-                Length::Epochs(epochs) => Span::Epochs(epochs),
-            }),
+            schedule: descriptor.schedule_length.map(span).transpose()?,
             workers: descriptor.workers.iter().map(|worker| worker.0).collect(),
             metrics: descriptor
                 .metrics
@@ -185,15 +195,10 @@ impl Manifest {
             .ok_or_else(|| "its windows are too far apart".to_owned())?;
         let float = |text: &String| text.parse::<f64>().map_err(malformed);
         let loss = loss.as_ref().map(float).transpose()?;
-        let head = Head {
-            term,
-            step,
-            position: Position { epoch, offset },
-            windows,
-            chain,
-            loss,
-            reproducible,
-        };
+        let mut head = Head::START;
+        (head.term, head.step, head.position) = (term, step, Position { epoch, offset });
+        (head.windows, head.chain, head.loss, head.reproducible) =
+            (windows, chain, loss, reproducible);
         let mut descriptor = Descriptor::new(head, self.digest);
         descriptor.revision = Deserialize::deserialize(&self.revision).map_err(malformed)?;
         descriptor.patches = Deserialize::deserialize(&self.patches).map_err(malformed)?;
@@ -216,9 +221,7 @@ impl Manifest {
 
     /// Checks that it lists the whole state that has its digest.
     pub(crate) fn check_digest(&self) -> Result<(), Damage> {
-        let digests = |entries: &Entries| Vec::from_iter(entries.values().filter_map(|e| e.digest));
-        let Sections { model, state, .. } = &self.tensors;
-        if Snapshot::digest_of(&digests(model), &digests(state), &self.values) != self.digest {
+        if self.tensors.digest(&self.values) != self.digest {
             return Err("its tensors do not add up to its digest".into());
         }
         Ok(())

@@ -99,7 +99,7 @@ fn checkpoint(files: &dyn Files, id: ArtifactId) -> Result<Checkpoint, Fault> {
     if snapshot.digest() != manifest.digest {
         return Err(Fault::Damage("its state does not match its digest".into()));
     }
-    Ok(Checkpoint { head, digest: manifest.digest, snapshot })
+    Ok(Checkpoint::new(head, manifest.digest, snapshot))
 }
 
 pub(crate) fn restore(files: &dyn Files) -> Result<Option<Restored>> {
@@ -123,7 +123,11 @@ fn newest_intact(files: &dyn Files, ids: &[ArtifactId]) -> Result<Option<Restore
     let mut skipped = Vec::new();
     for &id in ids {
         match split(checkpoint(files, id))? {
-            Ok(checkpoint) => return Ok(Some(Restored { checkpoint, skipped })),
+            Ok(checkpoint) => {
+                let mut restored = Restored::new(checkpoint);
+                restored.skipped = skipped;
+                return Ok(Some(restored));
+            }
             Err(damage) => skipped.push(format!("step {}: {damage}", id.step)),
         }
         metrics::counter!("flockstep_checkpoint_skipped_total").increment(1);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use flockstep_core::message::checkpoint::{Capture, CheckpointError, Receipt, Share};
-use flockstep_core::{Digest, Snapshot, Tensor, Tensors, codec};
+use flockstep_core::{Digest, Tensor, Tensors, codec};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::Files;
@@ -67,9 +67,7 @@ pub(crate) fn write(files: &dyn Files, state: &Capture, share: Share) -> Result<
     );
     let (chunks, tensors): (_, Sections<Entries>) = (chunks?, entries?);
 
-    let digests = |entries: &Entries| Vec::from_iter(entries.values().filter_map(|e| e.digest));
-    let values = snapshot.values.clone();
-    let digest = Snapshot::digest_of(&digests(&tensors.model), &digests(&tensors.state), &values);
+    let (digest, values) = (tensors.digest(&snapshot.values), snapshot.values.clone());
     let aliases = state.constants().map(|constants| constants.aliases.clone());
     let outline = Outline { tensors, values, aliases };
     let too_much =
@@ -78,7 +76,7 @@ pub(crate) fn write(files: &dyn Files, state: &Capture, share: Share) -> Result<
     let outline = (share.index == 0).then_some(outline);
     let contents =
         codec::encode(&Contents { share, outline_hash, outline, chunks }).map_err(too_much)?;
-    Ok(Receipt { digest, contents })
+    Ok(Receipt::new(digest, contents))
 }
 
 /// A chunk's bytes. Only small tensors are copied.

@@ -66,7 +66,8 @@ fn with_nine_tenths_frozen_a_second_checkpoint_adds_only_what_trains() {
         let mut snapshot = Snapshot::default();
         snapshot.model = tensors("adapter", 16, 64 << 10, step);
         snapshot.state = tensors("moment", 32, 64 << 10, step);
-        let descriptor = Box::new(Descriptor::new(Head { step, ..Head::START }, snapshot.digest()));
+        let mut descriptor = Box::new(Descriptor::new(Head::START, snapshot.digest()));
+        descriptor.head.step = step;
         let copy = snapshot.clone();
         let state = Capture::new(|| Ok(copy), constants);
         scheduler.send_message(CheckpointMsg::Begin).unwrap();

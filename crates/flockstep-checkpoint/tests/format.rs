@@ -19,10 +19,10 @@ fn checkpoint(step: u8) -> Checkpoint {
     snapshot.state.insert("linear.weight.moment".into(), Tensor::from_f32([6], &[0.25; 6]));
     snapshot.state.insert("empty".into(), Tensor::from_f32([0, 4], &[]));
     snapshot.values.insert("updates".into(), step.to_string());
-    let position = Position { epoch: 1, offset: 96 };
-    let (chain, loss) = (Digest::of(&[step]), Some(0.1 + 0.2));
-    let head = Head { term: 2, step: step.into(), position, chain, loss, ..Head::START };
-    Checkpoint { head, digest: snapshot.digest(), snapshot }
+    let mut head = Head::START;
+    (head.term, head.step, head.position) = (2, step.into(), Position { epoch: 1, offset: 96 });
+    (head.chain, head.loss) = (Digest::of(&[step]), Some(0.1 + 0.2));
+    Checkpoint::new(head, snapshot.digest(), snapshot)
 }
 
 fn constants() -> Constants {

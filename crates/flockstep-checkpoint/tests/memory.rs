@@ -31,7 +31,7 @@ fn saving_verifying_and_exporting_hold_no_copy_of_the_state() {
     config.run_dir = dir.path().into();
     let (store, before) = (Store::open(&config).unwrap(), peak());
 
-    store.save(&Checkpoint { head: Head::START, digest: snapshot.digest(), snapshot }).unwrap();
+    store.save(&Checkpoint::new(Head::START, snapshot.digest(), snapshot)).unwrap();
     assert_eq!(store.verify(None).unwrap()[0].bytes, (TENSORS * TENSOR) as u64);
     store.export(ArtifactId::full(0), dir.path().join("exported")).unwrap();
     let grown = peak() - before;

@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::config::ValueError;
+
 /// A BLAKE3 hash. It is 64 hex digits in text formats, and 32 bytes in binary ones.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Digest([u8; 32]);
@@ -55,10 +57,11 @@ impl fmt::Debug for Digest {
 }
 
 impl FromStr for Digest {
-    type Err = blake3::HexError;
+    type Err = ValueError;
 
     fn from_str(hex: &str) -> Result<Self, Self::Err> {
-        blake3::Hash::from_hex(hex).map(|hash| Self(hash.into()))
+        let expected = |_| ValueError { expected: "64 hex digits".into() };
+        blake3::Hash::from_hex(hex).map(|hash| Self(hash.into())).map_err(expected)
     }
 }
 

@@ -48,6 +48,7 @@ pub struct Round {
 
 /// The latest commit of a history.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Head {
     /// The term of the scheduler that made the commit.
     pub term: u64,

@@ -3,6 +3,10 @@
 //!
 //! This crate does no I/O. Actor crates depend on it and never on each other, so any actor can be
 //! replaced by one that accepts the same [`message`]s.
+//!
+//! A later release may add variants to the enums and fields to the structs that are
+//! `#[non_exhaustive]`. Make such a struct with its `new` or `default`, and assign to its fields.
+//! The fields of an enum's variant never change: what is new comes as a new variant.
 
 mod batching;
 pub mod config;
@@ -32,7 +36,7 @@ pub use batching::{Batching, Position};
 pub use config::Config;
 pub use digest::{Digest, derive_seed};
 pub use event::{Event, Summary};
-pub use flockstep_buffer::{Buffer, Filler, Pool, Prefix};
+pub use flockstep_buffer::{Buffer, BufferError, Filler, Pool, Prefix};
 pub use id::{Head, Round, RunId, SessionId, WorkerId};
 pub use port::Port;
 pub use revision::{Difference, Revision};

@@ -6,11 +6,19 @@ use crate::workload::Outcome;
 
 /// The micro-batch in which a NaN or an infinity first appeared.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Culprit {
     /// Its index in the step.
     pub micro_batch: u32,
     /// Its samples.
     pub samples: Vec<u64>,
+}
+
+impl Culprit {
+    /// The culprit at index `micro_batch`.
+    pub fn new(micro_batch: u32, samples: Vec<u64>) -> Self {
+        Self { micro_batch, samples }
+    }
 }
 
 /// The outcomes of a subtree's micro-batches. One whose count is 0 leaves no trace here.

@@ -87,6 +87,7 @@ impl Ledger {
 
 /// One worker's right to train one window.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Lease {
     /// The round in which it was given, which names it.
     pub round: Round,
@@ -96,6 +97,13 @@ pub struct Lease {
     pub progress: u64,
     /// How many more it trains for each one of this window.
     pub pace: u32,
+}
+
+impl Lease {
+    /// The lease of a worker that trains alone.
+    pub fn new(round: Round, micro_batches: Range<u64>) -> Self {
+        Self { round, progress: micro_batches.start, micro_batches, pace: 1 }
+    }
 }
 
 /// What a worker says of a window that it has trained. It keeps the delta itself.
@@ -149,11 +157,19 @@ impl Contribution {
 /// An attempt at a merge. The deltas are cut into slices, which the contributors own in turn. An
 /// owner gets its slice from each contributor, merges it, and sends the result to every member.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct MergePlan {
     /// In the order of arrival, each with a weight above 0.
     pub contributions: Vec<(Peer, Contribution)>,
     /// Everyone who gets the result.
     pub members: Arc<[Peer]>,
+}
+
+impl MergePlan {
+    /// A plan with these fields.
+    pub fn new(contributions: Vec<(Peer, Contribution)>, members: Arc<[Peer]>) -> Self {
+        Self { contributions, members }
+    }
 }
 
 /// What one window changed, or a slice of that, as a merge policy sees it.

@@ -5,6 +5,7 @@ use flockstep_core::config::Mode;
 
 /// The canonical model, as a layout's values: the parameters, and then the float buffers.
 #[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
 pub struct Canonical {
     /// The values.
     pub values: Vec<f32>,
@@ -47,7 +48,7 @@ impl Canonical {
 
 /// The share of an asynchronous update that counts. When `n` equal workers take turns, each update
 /// is `n - 1` merges old, so a turn of all adds up to their mean.
-pub fn discount(age: u64) -> f64 {
+fn discount(age: u64) -> f64 {
     1.0 / (1.0 + age as f64)
 }
 

@@ -7,5 +7,5 @@
 mod canonical;
 mod policy;
 
-pub use canonical::{Canonical, blend, discount};
+pub use canonical::{Canonical, blend};
 pub use policy::{combine, combine_buffers};

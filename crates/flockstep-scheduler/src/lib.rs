@@ -4,10 +4,12 @@
 //! workers. It may be killed at any moment, and started again with a greater term.
 //!
 //! `actor` is a thin shell around `machine`, which decides everything and has no I/O and no clock.
-//! `plan` shares micro-batches out, `vote` compares digests and `gate` judges a window's report; all
-//! are pure functions. `jobs` takes the place of `machine` in a scheduler that serves jobs.
+//! `entry` judges a registration, `plan` shares micro-batches out, `vote` compares digests and `gate`
+//! judges a window's report; all are pure functions. `jobs` takes the place of `machine` in a
+//! scheduler that serves jobs.
 
 mod actor;
+mod entry;
 mod gate;
 mod jobs;
 mod machine;

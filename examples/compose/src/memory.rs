@@ -65,21 +65,18 @@ impl Actor for MemoryStore {
                     if share.index == 0 {
                         contents.draft = Some(snapshot.clone());
                     }
-                    Receipt { digest: snapshot.digest(), contents: Vec::new() }
+                    Receipt::new(snapshot.digest(), Vec::new())
                 }));
             }
             CheckpointMsg::Commit { descriptor, reply, .. } => {
                 let Descriptor { head, digest, .. } = *descriptor;
                 let draft = contents.draft.take().filter(|draft| draft.digest() == digest);
                 reply.send(draft.ok_or(CheckpointError::Abandoned).map(|snapshot| {
-                    contents.checkpoint = Some(Checkpoint { head, digest, snapshot });
+                    contents.checkpoint = Some(Checkpoint::new(head, digest, snapshot));
                 }));
             }
             CheckpointMsg::Restore { reply } => {
-                let newest = contents.checkpoint.clone();
-                reply.send(Ok(
-                    newest.map(|checkpoint| Restored { checkpoint, skipped: Vec::new() })
-                ));
+                reply.send(Ok(contents.checkpoint.clone().map(Restored::new)));
             }
             CheckpointMsg::Export { weights, reply } => {
                 contents.model = weights;

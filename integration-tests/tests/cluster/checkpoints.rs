@@ -69,7 +69,7 @@ fn with_no_intact_checkpoint_the_run_fails_and_does_not_start_afresh() {
 fn lay_trap(cluster: &Cluster, step: u64) -> PathBuf {
     let snapshot = cluster.reference().train_to(step).snapshot();
     let rehearsal = cluster.home().join("rehearsal");
-    let checkpoint = Checkpoint { head: Head::START, digest: snapshot.digest(), snapshot };
+    let checkpoint = Checkpoint::new(Head::START, snapshot.digest(), snapshot);
     store_in(&rehearsal).save(&checkpoint).unwrap();
     let pipe = cluster.path(&last_chunk(&rehearsal, 0));
     fs::create_dir_all(pipe.parent().unwrap()).unwrap();

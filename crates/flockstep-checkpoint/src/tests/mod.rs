@@ -58,8 +58,9 @@ fn checkpoint_with(step: u64, weights: u64) -> Checkpoint {
 
 fn at_step(step: u64, snapshot: Snapshot) -> Checkpoint {
     let position = Position { epoch: 1, offset: 8 * step };
-    let head = Head { step, ..Head::START.next(2, position, Some(0.1 + 0.2)) };
-    Checkpoint { head, digest: snapshot.digest(), snapshot }
+    let mut head = Head::START.next(2, position, Some(0.1 + 0.2));
+    head.step = step;
+    Checkpoint::new(head, snapshot.digest(), snapshot)
 }
 
 fn checkpoint(step: u64) -> Checkpoint {

@@ -67,8 +67,8 @@ fn a_commit_needs_every_share_of_one_state_and_every_chunk() {
         &[first.clone(), shares(&saved, Some(constants()), 2).remove(1)],
         "disagree on the frozen",
     );
-    refuses(&[first.clone(), Receipt { contents: vec![9], ..second.clone() }], "malformed");
-    let relabel = |receipt| Receipt { digest: saved.digest, ..receipt };
+    refuses(&[first.clone(), Receipt::new(second.digest, vec![9])], "malformed");
+    let relabel = |receipt: Receipt| Receipt::new(saved.digest, receipt.contents);
     refuses(
         &Vec::from_iter(shares(&checkpoint(3), None, 1).into_iter().map(relabel)),
         "do not add up",

@@ -203,5 +203,7 @@ fn describe<T: Element>(
     elements: usize,
     data: Option<Arc<Buffer>>,
 ) -> Operation {
-    Operation::Collective(Collective { pattern, group, dtype: T::DTYPE, elements, data })
+    let mut collective = Collective::new(pattern, group, T::DTYPE, elements);
+    collective.data = data;
+    Operation::Collective(collective)
 }

@@ -60,7 +60,7 @@ pub(super) fn plan(plan: &mut Plan, collective: Collective, me: WorkerId) -> Res
 
 /// This worker's rank, if the task makes sense.
 fn check(collective: &Collective, me: WorkerId) -> Result<usize, String> {
-    let Collective { pattern, group, dtype, elements, data } = collective;
+    let Collective { pattern, group, dtype, elements, data, .. } = collective;
     let rank = (group.iter().position(|member| member.id == me))
         .ok_or("it is not a member of the task's group")?;
     let mut ids: Vec<_> = group.iter().map(|member| member.id).collect();

@@ -51,14 +51,10 @@ impl Step {
 
     fn task(&self, rank: usize, sequence: u64) -> Task {
         let cover = self.cover.iter().map(|(node, holder, _)| (*node, self.members[*holder].id));
-        let roster = Roster { members: self.members.clone(), cover: cover.collect() };
-        let reduction = Reduction {
-            elements: self.elements,
-            leaves: self.leaves,
-            nodes: self.cover.iter().filter(|it| it.1 == rank).map(|it| it.0).collect(),
-            owners: Arc::clone(&self.owners),
-            roster: self.owners.contains(&self.members[rank]).then(|| Arc::new(roster)),
-        };
+        let roster = Roster::new(self.members.clone(), cover.collect());
+        let mut reduction = Reduction::new(self.elements, self.leaves, Arc::clone(&self.owners));
+        reduction.nodes = self.cover.iter().filter(|it| it.1 == rank).map(|it| it.0).collect();
+        reduction.roster = self.owners.contains(&self.members[rank]).then(|| Arc::new(roster));
         task(sequence, Operation::TreeReduce(reduction))
     }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("expected {expected}")]
 pub struct ValueError {
-    pub(super) expected: String,
+    pub(crate) expected: String,
 }
 
 /// An enum whose variants are spelled as single words.
@@ -123,6 +123,7 @@ choice! {
 /// When a run is finished.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Length {
     /// After this many steps.
     Steps(u64),
@@ -130,13 +131,34 @@ pub enum Length {
     Epochs(u64),
 }
 
+impl fmt::Display for Length {
+    /// As `--schedule-length` takes it: `2000steps` or `3epochs`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Steps(steps) => write!(f, "{steps}steps"),
+            Self::Epochs(epochs) => write!(f, "{epochs}epochs"),
+        }
+    }
+}
+
 /// How often something is done: `500` for steps, or a time such as `10m`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Interval {
     /// At each step that is a multiple of this.
     Steps(u64),
     /// At the first step after this much time.
     Time(Duration),
+}
+
+impl Interval {
+    /// Whether it is due at `step`, when it was last done this long `ago`.
+    pub fn is_due(self, step: u64, ago: Duration) -> bool {
+        match self {
+            Self::Steps(steps) => step.is_multiple_of(steps),
+            Self::Time(period) => ago >= period,
+        }
+    }
 }
 
 impl FromStr for Interval {

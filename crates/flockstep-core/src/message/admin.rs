@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::comm::Peer;
 use super::job::JobRequest;
 use crate::patch::{Patches, Settings};
-use crate::{Port, WorkerId};
+use crate::{Head, Port, WorkerId};
 
 /// A request, with the port for its one answer. A scheduler that stops drops the port.
 #[derive(Debug)]
@@ -111,6 +111,7 @@ pub struct Status {
 
 /// What the scheduler keeps for each worker.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct MemberStatus {
     /// Its id and address.
     pub peer: Peer,
@@ -128,6 +129,21 @@ pub struct MemberStatus {
     pub queues: Queues,
 }
 
+impl MemberStatus {
+    /// A member that is not active, and has done nothing yet.
+    pub fn new(peer: Peer, rank: u32) -> Self {
+        Self {
+            peer,
+            rank,
+            step: 0,
+            last_seen: Duration::ZERO,
+            active: false,
+            updates: 0,
+            queues: Queues::default(),
+        }
+    }
+}
+
 /// The work that a device has started or queued, by who does it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -142,6 +158,7 @@ pub struct Queues {
 
 /// One attempt at a checkpoint.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct SaveStatus {
     /// Unique in its run.
     pub id: String,
@@ -157,13 +174,28 @@ pub struct SaveStatus {
     pub state: SaveState,
 }
 
+impl SaveStatus {
+    /// A save of `head`, with no writers yet.
+    pub fn new(id: String, head: &Head, path: String, state: SaveState) -> Self {
+        Self { id, step: head.step, epoch: head.position.epoch, path, workers: Vec::new(), state }
+    }
+}
+
 /// Who writes one share of a checkpoint.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct ShareStatus {
     /// The writer.
     pub worker: WorkerId,
     /// Whether the share is durable.
     pub done: bool,
+}
+
+impl ShareStatus {
+    /// The share of `worker`.
+    pub fn new(worker: WorkerId, done: bool) -> Self {
+        Self { worker, done }
+    }
 }
 
 /// How far a checkpoint is.

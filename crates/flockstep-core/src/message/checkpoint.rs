@@ -17,6 +17,7 @@ use crate::patch::Patches;
 use crate::{Constants, Digest, Head, Port, Revision, Snapshot, Tensors, WorkerId};
 
 /// The version of the stored format that this release writes.
+#[doc(hidden)] // For the other crates of Flockstep.
 pub const FORMAT: u32 = 1;
 
 /// The checkpoint actor's mailbox. It answers each request exactly once, in order.
@@ -70,11 +71,19 @@ pub struct Share {
 
 /// A share is durable.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Receipt {
     /// The digest of the writer's whole snapshot, so that every save compares the replicas.
     pub digest: Digest,
     /// What the store must know of the share at the commit, in its own encoding.
     pub contents: Vec<u8>,
+}
+
+impl Receipt {
+    /// A receipt for a share of the state that has `digest`.
+    pub fn new(digest: Digest, contents: Vec<u8>) -> Self {
+        Self { digest, contents }
+    }
 }
 
 /// What a checkpoint is of.
@@ -167,6 +176,7 @@ impl fmt::Debug for Capture {
 
 /// A replica's state at one commit.
 #[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
 pub struct Checkpoint {
     /// The commit.
     pub head: Head,
@@ -176,13 +186,28 @@ pub struct Checkpoint {
     pub snapshot: Snapshot,
 }
 
+impl Checkpoint {
+    /// The `snapshot` at `head`, which has `digest`.
+    pub fn new(head: Head, digest: Digest, snapshot: Snapshot) -> Self {
+        Self { head, digest, snapshot }
+    }
+}
+
 /// The newest intact checkpoint.
 #[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
 pub struct Restored {
     /// The checkpoint.
     pub checkpoint: Checkpoint,
     /// What is wrong with each newer one.
     pub skipped: Vec<String>,
+}
+
+impl Restored {
+    /// A `checkpoint` than which none is newer.
+    pub fn new(checkpoint: Checkpoint) -> Self {
+        Self { checkpoint, skipped: Vec::new() }
+    }
 }
 
 /// The store could not do what was asked.

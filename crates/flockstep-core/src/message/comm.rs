@@ -169,6 +169,7 @@ pub enum Operation {
 
 /// One worker's part in an operation of a group. All members must agree on all but `data`.
 #[derive(Debug, Clone)]
+#[non_exhaustive]
 pub struct Collective {
     /// What the group does.
     pub pattern: Pattern,
@@ -180,6 +181,13 @@ pub struct Collective {
     pub elements: usize,
     /// Those elements, which are only read. A member that only receives needs none.
     pub data: Option<Arc<Buffer>>,
+}
+
+impl Collective {
+    /// The part of a member that puts in no `data`.
+    pub fn new(pattern: Pattern, group: Arc<[Peer]>, dtype: DType, elements: usize) -> Self {
+        Self { pattern, group, dtype, elements, data: None }
+    }
 }
 
 /// What a group does, and what each member is answered with.
@@ -223,6 +231,7 @@ pub enum ReduceOp {
 /// The values are cut into one slice for each owner. Every worker sends each owner its slice of
 /// each subtree that it holds. The owner finishes the tree, and sends the result to every member.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Reduction {
     /// The `f32` values in each subtree.
     pub elements: usize,
@@ -237,13 +246,28 @@ pub struct Reduction {
     pub roster: Option<Arc<Roster>>,
 }
 
+impl Reduction {
+    /// The part of a worker that holds no subtree and owns no slice.
+    pub fn new(elements: usize, leaves: u32, owners: Arc<[Peer]>) -> Self {
+        Self { elements, leaves, nodes: Vec::new(), owners, roster: None }
+    }
+}
+
 /// Who contributes to a reduction, and who gets its result.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Roster {
     /// Everyone who gets the result, the owners included.
     pub members: Vec<Peer>,
     /// A disjoint cover of the tree from left to right, with the member that holds each subtree.
     pub cover: Vec<(Node, WorkerId)>,
+}
+
+impl Roster {
+    /// A roster with these fields.
+    pub fn new(members: Vec<Peer>, cover: Vec<(Node, WorkerId)>) -> Self {
+        Self { members, cover }
+    }
 }
 
 /// Why a task failed.

@@ -73,6 +73,7 @@ pub enum DeviceMsg {
 
 /// One message from the scheduler to a device.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Command {
     /// The fence, and the id under which the order is answered.
     pub round: Round,
@@ -82,8 +83,16 @@ pub struct Command {
     pub order: Order,
 }
 
+impl Command {
+    /// A command that carries no commit.
+    pub fn new(round: Round, order: Order) -> Self {
+        Self { round, commit: None, order }
+    }
+}
+
 /// Makes a step part of the history. Nothing else changes a model.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Commit {
     /// The attempt whose reduced gradient or merged delta is meant, if the step has one.
     pub attempt: Option<Round>,
@@ -91,6 +100,13 @@ pub struct Commit {
     pub head: Head,
     /// The step's totals, or `None` if the step changes nothing.
     pub tally: Option<Tally>,
+}
+
+impl Commit {
+    /// The commit that makes `head`, and changes no model.
+    pub fn new(head: Head) -> Self {
+        Self { attempt: None, head, tally: None }
+    }
 }
 
 /// What a device is told to do.
@@ -220,7 +236,8 @@ pub enum Answer {
 }
 
 /// How far a device's compute thread is.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Progress {
     /// The latest step that it has applied.
     pub applied: u64,
@@ -234,6 +251,7 @@ pub struct Progress {
 
 /// Who a worker is and what it holds: all that a new scheduler needs to carry on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Registration {
     /// The run that it means to join.
     pub run: RunId,
@@ -257,4 +275,23 @@ pub struct Registration {
     pub progress: Progress,
     /// The members that its last scheduler had, so that a new one knows how many to expect.
     pub members: u32,
+}
+
+impl Registration {
+    /// That of a worker which has had no scheduler, and has the state that its factory built.
+    pub fn new(run: RunId, peer: Peer, pid: u32, outline: Outline, revision: Revision) -> Self {
+        Self {
+            run,
+            peer,
+            pid,
+            has_run_dir: false,
+            outline,
+            probe: None,
+            revision,
+            round: Round::default(),
+            head: Some(Head::START),
+            progress: Progress::default(),
+            members: 0,
+        }
+    }
 }

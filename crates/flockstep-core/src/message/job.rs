@@ -39,6 +39,7 @@ impl JobRequest {
 
 /// What came of one batch of a job.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's text covers its fields")]
 pub enum Processed {
     /// The workload made these `outputs`, one for each item, in this `time`.

@@ -86,6 +86,11 @@ impl Touched {
         self.0.get(entry / 64).is_some_and(|word| word >> (entry % 64) & 1 == 1)
     }
 
+    /// Whether one of the first `count` entries is in the set. A layout's parameters come first.
+    pub fn any_below(&self, count: usize) -> bool {
+        self.iter().next().is_some_and(|first| first < count)
+    }
+
     /// The entries, in increasing order.
     pub fn iter(&self) -> impl Iterator<Item = usize> {
         (0..self.0.len() * 64).filter(|&entry| self.contains(entry))

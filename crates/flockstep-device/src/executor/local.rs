@@ -217,8 +217,9 @@ impl Local {
         let Bench { replica, config, pool } = bench;
         let batching = Batching::new(config, &replica.built.spec.train);
         let batch = |number| {
-            let (step, position, index) = batching.locate(number);
-            replica.order.micro_batch(&Head { step, position, ..Head::START }, index)
+            let ((step, position, index), mut head) = (batching.locate(number), Head::START);
+            (head.step, head.position) = (step, position);
+            replica.order.micro_batch(&head, index)
         };
         let upcoming =
             (number + 1..lease.micro_batches.end).take(replica.built.workload.lookahead());

@@ -90,9 +90,9 @@ impl Executor {
                 let (outline, revision) = (spec.outline(), revision.clone());
                 Done::Built(Box::new(Description { outline, revision, probe }))
             }
-            Job::Compute { head, leaves, lease, node, index } => {
+            Job::Compute { mut head, leaves, lease, node, index } => {
                 // A workload counts steps from its own start.
-                let head = Head { step: head.step - replica.in_force.start(), ..head };
+                head.step -= replica.in_force.start();
                 if let wanted @ 1.. = workload.lookahead() {
                     let batching = Batching::new(config, &spec.train);
                     let upcoming = lookahead::upcoming(batching, head, &lease, index).take(wanted);
@@ -105,8 +105,8 @@ impl Executor {
                     &mut subtree::Step { workload, spec, pool: &self.pool, batch: &batch, leaves };
                 Done::Computed(replica.sum.compute(step, node, index)?)
             }
-            Job::Land { head, leaves, node } => {
-                let head = Head { step: head.step - replica.in_force.start(), ..head };
+            Job::Land { mut head, leaves, node } => {
+                head.step -= replica.in_force.start();
                 let batch = |index| replica.order.micro_batch(&head, index);
                 let step =
                     &mut subtree::Step { workload, spec, pool: &self.pool, batch: &batch, leaves };
@@ -212,7 +212,7 @@ fn restore(
     mode: Mode,
     restored: Restored,
 ) -> Result<Answer, WorkloadError> {
-    let Checkpoint { head, digest, snapshot } = restored.checkpoint;
+    let Checkpoint { head, digest, snapshot, .. } = restored.checkpoint;
     load(replica, local, mode, snapshot)?;
     let loaded = match local {
         Some(local) => local.state(replica)?.digest(),

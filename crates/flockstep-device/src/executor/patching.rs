@@ -86,7 +86,7 @@ impl Builder {
             let mut rest = patch.settings;
             rest.retain(|key, _| is_the_runtimes(key));
             self.try_on(&mut other, &rest, target)?;
-            let switch = Switch { revision, outline, length: self.config.length };
+            let switch = Switch::new(revision, outline, self.config.length);
             Ok((inheritance(replica, &mut other)?, Some(Box::new(switch))))
         }));
         tune(replica, own).map_err(Refusal::Rejected)?;

@@ -72,13 +72,7 @@ impl Replica {
         if tally.micro_batches == 0 {
             return Ok(Some(Measure::default()));
         }
-        if tally
-            .outcome
-            .touched
-            .iter()
-            .next()
-            .is_none_or(|first| first >= layout.parameters().len())
-        {
+        if !tally.outcome.touched.any_below(layout.parameters().len()) {
             return Err(WorkloadError::failed(
                 "no parameter got a gradient: is the loss detached from the model?",
             ));

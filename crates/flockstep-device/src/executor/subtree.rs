@@ -112,7 +112,7 @@ impl Step<'_> {
         let batch = (self.batch)(index);
         let mut tally = Tally::of(self.workload.compute(&batch, slot)?);
         if !tally.outcome.measure.loss.is_finite() {
-            tally.culprit = Some(Culprit { micro_batch: index, samples: batch.samples });
+            tally.culprit = Some(Culprit::new(index, batch.samples));
         }
         Ok(Partial { slot: (tally.micro_batches > 0).then_some(slot), tally })
     }
@@ -171,7 +171,7 @@ impl Step<'_> {
             }
             index += 1;
         }
-        Ok(Culprit { micro_batch: index, samples: (self.batch)(index).samples })
+        Ok(Culprit::new(index, (self.batch)(index).samples))
     }
 }
 

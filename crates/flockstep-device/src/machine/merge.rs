@@ -116,7 +116,8 @@ impl Machine {
         let slice = &merge.slices[index];
         let root = group.iter().position(|peer| *peer == root).unwrap_or(0) as u32;
         let (pattern, elements) = (Pattern::Broadcast { root }, slice.range.len());
-        let collective = Collective { pattern, group, dtype: DType::F32, elements, data };
+        let mut collective = Collective::new(pattern, group, DType::F32, elements);
+        collective.data = data;
         let from = if let Leg::Up(from) = leg { Some(from as u32) } else { None };
         let tag = Channel::Merge { slice: index as u32, from }.tag(merge.round);
         let mut task = Task::new(tag, Operation::Collective(collective), Priority::High);

@@ -140,7 +140,7 @@ impl Machine {
         Ok(())
     }
 
-    fn obey(&mut self, Command { round, commit, order }: Command) -> Result<(), Ending> {
+    fn obey(&mut self, Command { round, commit, order, .. }: Command) -> Result<(), Ending> {
         // Fenced. A refusal may come from another run, whose rounds mean nothing here.
         if round <= self.round && !matches!(order, Order::Dismiss(Ending::Refused(_))) {
             metrics::counter!("flockstep_device_stale_commands_total").increment(1);

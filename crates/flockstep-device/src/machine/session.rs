@@ -5,7 +5,7 @@ use std::time::Duration;
 use flockstep_core::SessionId;
 use flockstep_core::message::control::{Ending, Registration, Report};
 
-use super::{Action, Machine};
+use super::{Action, Identity, Machine};
 use crate::executor::Description;
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);
@@ -74,19 +74,12 @@ impl Machine {
         let beat_at = self.now + self.config.heartbeat_interval();
         self.link.state = State::Open { session, opened: self.now, beat_at };
         self.actions.push(Action::Connect(session));
-        self.report(Report::Register(Box::new(Registration {
-            run: self.identity.run,
-            peer: self.identity.peer,
-            pid: self.identity.pid,
-            has_run_dir: self.identity.has_run_dir,
-            outline,
-            probe,
-            revision,
-            round: self.round,
-            head: self.head,
-            progress: self.progress(),
-            members: self.link.members,
-        })));
+        let Identity { run, peer, pid, has_run_dir, .. } = self.identity;
+        let mut registration = Registration::new(run, peer, pid, outline, revision);
+        (registration.has_run_dir, registration.probe) = (has_run_dir, probe);
+        (registration.round, registration.head) = (self.round, self.head);
+        (registration.progress, registration.members) = (self.progress(), self.link.members);
+        self.report(Report::Register(Box::new(registration)));
         if self.link.leaving.is_some() {
             self.report(Report::Leaving);
         }

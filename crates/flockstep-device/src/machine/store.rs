@@ -74,8 +74,8 @@ impl Machine {
     pub(super) fn stored(&mut self, round: Round, reply: StoreReply) -> Result<(), Ending> {
         self.storing.retain(|request| request.round != round);
         match reply {
-            StoreReply::Written(Err(CheckpointError::Snapshot { cause })) => {
-                return Err(Ending::Failed(format!("the workload's snapshot failed: {cause}")));
+            StoreReply::Written(Err(error @ CheckpointError::Snapshot { .. })) => {
+                return Err(Ending::Failed(error.to_string()));
             }
             StoreReply::Written(result) => self.answer(round, Answer::Written(result)),
             StoreReply::Exported(Ok(())) => self.work.push(Job::Finish { round }),
@@ -96,8 +96,8 @@ impl Machine {
         Ok(())
     }
 
-    /// A write that hangs keeps this worker out of later saves, but training goes on. Any other request that
-    /// hangs ends the worker.
+    /// A write that hangs keeps this worker out of later saves, but training goes on. Any other
+    /// request that hangs ends the worker.
     pub(super) fn watch_store(&mut self) -> Result<(), Ending> {
         let limit = self.config.compute_timeout;
         if self.storing.iter().any(|asked| !asked.is_write && self.now - asked.at > limit) {

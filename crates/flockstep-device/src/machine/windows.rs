@@ -92,13 +92,10 @@ impl Machine {
 
     pub(super) fn offered(&mut self, round: Round, values: Arc<Buffer>) {
         let Some(mix) = self.windows.mix.as_mut().filter(|mix| mix.round == round) else { return };
-        let mean = Collective {
-            pattern: Pattern::AllReduce(ReduceOp::Mean),
-            group: Arc::clone(&mix.group),
-            dtype: DType::F32,
-            elements: values.len() / size_of::<f32>(),
-            data: Some(Arc::clone(&values)),
-        };
+        let (pattern, elements) =
+            (Pattern::AllReduce(ReduceOp::Mean), values.len() / size_of::<f32>());
+        let mut mean = Collective::new(pattern, Arc::clone(&mix.group), DType::F32, elements);
+        mean.data = Some(Arc::clone(&values));
         mix.offered = Some(values);
         let task =
             Task::new(Channel::Gossip.tag(round), Operation::Collective(mean), Priority::High);

@@ -7,7 +7,6 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use flockstep_core::WorkloadError;
-use flockstep_core::message::admin::Queues;
 use flockstep_core::message::control::{Ending, Progress};
 
 use super::{Action, Machine, StoreRequest};
@@ -83,13 +82,16 @@ impl Machine {
     pub(super) fn progress(&self) -> Progress {
         let jobs = self.work.queue.len() as u32 + u32::from(self.work.running.is_some());
         let (micro_batches, reductions) = self.step.in_hand();
-        let (mut queues, idle) = (Queues::default(), jobs == 0 && !self.windows.is_training());
         let (window_steps, exchanges) = self.windows.in_hand();
         let merging = self.merge.as_ref().map_or(0, |merge| merge.in_hand());
+        let mut progress = Progress::default();
+        (progress.applied, progress.pace) = (self.work.applied, self.work.pace());
+        progress.idle = jobs == 0 && !self.windows.is_training();
+        let queues = &mut progress.queues;
         queues.compute = (jobs + micro_batches).saturating_add(window_steps);
         queues.communication = reductions + exchanges + merging + self.heal.in_hand();
         queues.checkpoint = self.storing.len() as u32;
-        Progress { applied: self.work.applied, idle, pace: self.work.pace(), queues }
+        progress
     }
 
     pub(super) fn start_next_job(&mut self) {

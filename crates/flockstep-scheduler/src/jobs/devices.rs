@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use flockstep_core::job::DeviceStatus;
-use flockstep_core::message::admin::{MemberStatus, Queues};
+use flockstep_core::message::admin::MemberStatus;
 use flockstep_core::message::comm::Peer;
 use flockstep_core::message::control::{Ending, Order, Registration};
 use flockstep_core::workload::Probe;
@@ -12,6 +12,7 @@ use flockstep_core::{Event, Head, Round, SessionId, WorkerId};
 use super::ledger::Stretch;
 use super::speed::History;
 use super::{Action, Machine, Serial};
+use crate::entry;
 
 #[derive(Debug)]
 pub(super) struct Device {
@@ -75,10 +76,10 @@ impl Device {
     }
 
     pub(super) fn member_status(&self, step: u64, now: Duration) -> MemberStatus {
-        let mut queues = Queues::default();
-        queues.compute = self.errand.iter().chain(&self.next).count() as u32;
-        let (peer, rank, active) = (self.peer, self.rank, self.is_ready());
-        MemberStatus { peer, rank, step, last_seen: now - self.heard, active, updates: 0, queues }
+        let mut status = MemberStatus::new(self.peer, self.rank);
+        (status.step, status.last_seen, status.active) = (step, now - self.heard, self.is_ready());
+        status.queues.compute = self.errand.iter().chain(&self.next).count() as u32;
+        status
     }
 }
 
@@ -120,27 +121,18 @@ impl Machine {
 
     /// One model: why this worker cannot be a member, if it cannot.
     fn objection(&self, new: &Registration) -> Option<String> {
-        let worker = new.peer.id;
-        if new.run != self.run {
-            return Some(format!("it belongs to run {}, and this is run {}", new.run, self.run));
+        let namesake = self.devices.get(&new.peer.id).map(|old| (old.peer, old.pid));
+        if let Some(reason) = entry::stranger(new, self.run, namesake) {
+            return Some(reason);
         }
         if new.round.term > self.round.term {
             return Some(format!("it has had a scheduler of the later term {}", new.round.term));
-        }
-        if let Some(old) = self.devices.get(&worker)
-            && (old.peer, old.pid) != (new.peer, new.pid)
-        {
-            return Some(format!(
-                "{worker} is already process {} at {}",
-                old.pid, old.peer.address
-            ));
         }
         if !self.restores && !self.is_the_model(new.head) {
             return Some("it has trained, and this cluster serves the model as it is built".into());
         }
         let allowed = if self.joins == 0 { &self.config.allow_change[..] } else { &[] };
-        let differences = self.revision.as_ref()?.differences(&new.revision, allowed);
-        let differences = Vec::from_iter(differences.iter().map(ToString::to_string));
+        let differences = entry::differences(new, self.revision.as_ref(), allowed);
         (!differences.is_empty()).then(|| differences.join("; "))
     }
 
@@ -217,7 +209,7 @@ impl Machine {
     pub(super) fn evict_silent(&mut self) {
         let timeout = self.config.heartbeat_timeout;
         for worker in self.workers(|device| self.now - device.heard > timeout) {
-            self.remove(worker, format!("it was silent for {timeout:?} (--heartbeat-timeout)"));
+            self.remove(worker, entry::silence(timeout));
         }
     }
 }

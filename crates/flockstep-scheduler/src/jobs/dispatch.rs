@@ -180,6 +180,7 @@ impl Machine {
                     let error = JobError::Invalid { id: running.job.id.clone(), reason };
                     self.end(serial, Some(error));
                 }
+                other => self.retry(serial, batch, worker, format!("it answered {other:?}")),
             }
         }
         if leaving {

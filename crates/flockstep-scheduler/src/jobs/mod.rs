@@ -29,13 +29,13 @@ use std::time::Duration;
 
 use devices::Device;
 use flockstep_core::job::{JobError, Limits};
-use flockstep_core::message::control::{Answer, Command, Ending, Order, Report};
+use flockstep_core::message::control::{Answer, Ending, Order, Report};
 use flockstep_core::patch::Patches;
 use flockstep_core::time::AwakeTime;
 use flockstep_core::{Config, Event, Head, Port, Revision, Round, RunId, SessionId, WorkerId};
 use requests::{Ended, Running};
 
-use crate::machine::{Action, Input, Reply, Start};
+use crate::machine::{Action, Input, Start};
 
 /// Counts submissions, as a job's id may be used again.
 type Serial = u64;
@@ -189,13 +189,12 @@ impl Machine {
 
     fn send(&mut self, session: SessionId, order: Order) -> Round {
         self.round.attempt += 1;
-        let command = Command { round: self.round, commit: None, order };
-        self.actions.push(Action::Send(session, Box::new(command)));
+        self.actions.push(Action::order(session, self.round, order));
         self.round
     }
 
     fn reply<T: Send + 'static>(&mut self, port: Port<T>, answer: T) {
-        self.actions.push(Action::Reply(Reply(Box::new(move || port.send(answer)))));
+        self.actions.push(Action::reply(port, answer));
     }
 
     fn emit(&mut self, event: Event) {

@@ -1,11 +1,12 @@
 //! Workers coming and going.
 
-use flockstep_core::message::control::{Command, Ending, Order, Registration};
+use flockstep_core::message::control::{Ending, Order, Registration};
 use flockstep_core::workload::Probe;
 use flockstep_core::{Event, SessionId, WorkerId};
 
 use super::member::{Member, Standing};
 use super::{Action, Machine, Model, Phase};
+use crate::entry;
 
 impl Machine {
     pub(super) fn register(&mut self, session: SessionId, registration: Registration) {
@@ -53,25 +54,13 @@ impl Machine {
 
     /// Why this worker cannot be a member, if it cannot.
     fn objection(&self, new: &Registration) -> Option<String> {
-        if new.run != self.run {
-            return Some(format!("it belongs to run {}, and this is run {}", new.run, self.run));
-        }
-        if let Some(old) =
-            self.members.get(new.peer.id).filter(|old| (old.peer, old.pid) != (new.peer, new.pid))
-        {
-            return Some(format!(
-                "{} is already process {} at {}",
-                old.id(),
-                old.pid,
-                old.peer.address
-            ));
+        let namesake = self.members.get(new.peer.id).map(|old| (old.peer, old.pid));
+        if let Some(reason) = entry::stranger(new, self.run, namesake) {
+            return Some(reason);
         }
         // A change is allowed when a run starts. From then on, all workers must be alike.
         let allowed = if self.model.is_none() { &self.config.allow_change[..] } else { &[] };
-        let differences =
-            self.revision.iter().flat_map(|ours| ours.differences(&new.revision, allowed));
-        let mut differences: Vec<_> =
-            differences.map(|difference| difference.to_string()).collect();
+        let mut differences = entry::differences(new, self.revision.as_ref(), allowed);
         if self
             .model
             .as_ref()
@@ -83,9 +72,8 @@ impl Machine {
     }
 
     fn turn_away(&mut self, session: SessionId, ending: Ending) {
-        let command =
-            Command { round: self.next_round(), commit: None, order: Order::Dismiss(ending) };
-        self.actions.push(Action::Send(session, Box::new(command)));
+        let round = self.next_round();
+        self.actions.push(Action::order(session, round, Order::Dismiss(ending)));
         self.actions.push(Action::Close(session, "the worker was turned away".into()));
     }
 
@@ -133,7 +121,7 @@ impl Machine {
     pub(super) fn evict_silent(&mut self) {
         let timeout = self.config.heartbeat_timeout;
         for worker in self.members.ids(|member| self.now - member.heard > timeout) {
-            self.remove(worker, format!("it was silent for {timeout:?} (--heartbeat-timeout)"));
+            self.remove(worker, entry::silence(timeout));
         }
     }
 

@@ -32,7 +32,7 @@ impl Machine {
         self.cadence = Cadence { checked: now, evaluated: now, saved: now, ..Cadence::default() };
         self.saves.due = match self.config.checkpoint_every {
             Interval::Steps(steps) => step / steps > saved / steps,
-            Interval::Time(_) => step > saved,
+            _ => step > saved,
         };
         let on_the_step = matches!(self.config.eval_every, Some(Interval::Steps(steps)) if step.is_multiple_of(steps));
         self.at_head = AtHead { evaluation_due: on_the_step && step > saved, ..AtHead::default() };
@@ -40,10 +40,8 @@ impl Machine {
 
     /// Notes what the new head is owed.
     pub(super) fn schedule_duties(&mut self) {
-        let due = |interval, last: Duration| match interval {
-            Interval::Steps(steps) => self.head.step.is_multiple_of(steps),
-            Interval::Time(period) => self.now - last >= period,
-        };
+        let due =
+            |interval: Interval, last: Duration| interval.is_due(self.head.step, self.now - last);
         let cost = self.cadence.check_cost.unwrap_or_default() + self.cadence.alignment_cost;
         let spacing = cost * CHECK_SPACING;
         let check_every =

@@ -27,7 +27,7 @@ impl Machine {
         let (at, batching) = (self.position(), self.model().batching);
         let nothing = Measure::default();
         let measure = tally.as_ref().map_or(&nothing, |tally| &tally.outcome.measure);
-        let loss = Some(measure.loss / measure.count as f64).filter(|loss| loss.is_finite());
+        let loss = mean_loss(measure);
         self.set_head(self.head.next(self.round.term, batching.after(at), loss));
         self.head.reproducible &= self.config.compression == Compression::None
             && !self.is_mixed()
@@ -43,7 +43,8 @@ impl Machine {
         });
 
         let leased = |id| attempt.leases.get(&id).is_some_and(|lease| !lease.nodes.is_empty());
-        let commit = Commit { attempt: Some(attempt.round), head: self.head, tally };
+        let mut commit = Commit::new(self.head);
+        (commit.attempt, commit.tally) = (Some(attempt.round), tally);
         self.publish(commit, attempt.started, leased);
     }
 
@@ -114,13 +115,18 @@ impl Machine {
             return Ok(None);
         }
         let parameters = self.model().outline.parameters;
-        if tally.outcome.touched.iter().next().is_none_or(|first| first >= parameters) {
+        if !tally.outcome.touched.any_below(parameters) {
             return Err(format!(
                 "no parameter got a gradient in step {step}: is the loss detached from the model?"
             ));
         }
         Ok(Some(tally))
     }
+}
+
+/// The mean loss, if it is finite.
+pub(super) fn mean_loss(measure: &Measure) -> Option<f64> {
+    Some(measure.loss / measure.count as f64).filter(|loss| loss.is_finite())
 }
 
 /// The workload's metrics as means. JSON has no NaN, so those that are not finite are left out.

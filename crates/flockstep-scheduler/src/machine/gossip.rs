@@ -156,8 +156,7 @@ impl Machine {
             self.members.ids(|_| true).into_iter().for_each(|worker| self.cancel_mixes_of(worker));
             // A late worker too, as its model has windows that no other has.
             for worker in self.members.ids(Member::is_current) {
-                let lease =
-                    Lease { round: self.next_round(), micro_batches: 0..0, progress: 0, pace: 1 };
+                let lease = Lease::new(self.next_round(), 0..0);
                 self.grant(worker, None, lease);
             }
         }

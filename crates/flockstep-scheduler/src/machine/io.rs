@@ -4,9 +4,9 @@ use std::fmt;
 
 use flockstep_core::message::admin::Request;
 use flockstep_core::message::checkpoint::{CheckpointError, Descriptor, Receipt};
-use flockstep_core::message::control::{Command, Report};
+use flockstep_core::message::control::{Command, Order, Report};
 use flockstep_core::patch::Patches;
-use flockstep_core::{Event, Revision, Round, RunId, SessionId};
+use flockstep_core::{Event, Port, Revision, Round, RunId, SessionId};
 
 /// What a scheduler knows before any worker has spoken. See [`SchedulerArgs`](crate::SchedulerArgs).
 #[derive(Debug, Clone)]
@@ -55,6 +55,18 @@ pub enum Action {
     Stop,
 }
 
+impl Action {
+    /// Sends `order` with no commit.
+    pub(crate) fn order(session: SessionId, round: Round, order: Order) -> Self {
+        Self::Send(session, Box::new(Command::new(round, order)))
+    }
+
+    /// Answers after the actions before it, so that what the answer tells of is durable.
+    pub(crate) fn reply<T: Send + 'static>(port: Port<T>, answer: T) -> Self {
+        Self::Reply(Reply(Box::new(move || port.send(answer))))
+    }
+}
+
 /// A [`CheckpointMsg`](flockstep_core::message::checkpoint::CheckpointMsg) without its reply port.
 #[derive(Debug)]
 #[expect(missing_docs, reason = "each mirrors a message")]
@@ -65,7 +77,7 @@ pub enum StoreRequest {
 }
 
 /// An answer with the port that it is for.
-pub struct Reply(pub(crate) Box<dyn FnOnce() + Send>);
+pub struct Reply(Box<dyn FnOnce() + Send>);
 
 impl Reply {
     /// Delivers it.

@@ -128,15 +128,11 @@ impl Member {
     }
 
     pub(super) fn status(&self, now: Duration) -> MemberStatus {
-        MemberStatus {
-            peer: self.peer,
-            rank: self.rank,
-            step: self.progress.applied,
-            last_seen: now - self.heard,
-            active: self.is_current(),
-            updates: self.updates,
-            queues: self.progress.queues,
-        }
+        let mut status = MemberStatus::new(self.peer, self.rank);
+        (status.step, status.queues) = (self.progress.applied, self.progress.queues);
+        (status.last_seen, status.active) = (now - self.heard, self.is_current());
+        status.updates = self.updates;
+        status
     }
 }
 

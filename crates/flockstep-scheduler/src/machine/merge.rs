@@ -9,7 +9,7 @@ use flockstep_core::window::{Contribution, MergePlan};
 use flockstep_core::workload::Measure;
 use flockstep_core::{Event, Round};
 
-use super::commit::means;
+use super::commit::{mean_loss, means};
 use super::step::Attempt;
 use super::windows::Fate;
 use super::{Machine, Phase};
@@ -73,10 +73,8 @@ impl Machine {
             return self.commit_merge(attempt, false);
         }
         let followers = self.members.iter().filter(|member| member.follows());
-        let plan = Arc::new(MergePlan {
-            contributions,
-            members: followers.map(|member| member.peer).collect(),
-        });
+        let members = followers.map(|member| member.peer).collect();
+        let plan = Arc::new(MergePlan::new(contributions, members));
         attempt.unreduced = plan.members.iter().map(|peer| peer.id).collect();
         for peer in plan.members.iter() {
             self.send(peer.id, attempt.round, Order::Merge(Arc::clone(&plan)));
@@ -115,7 +113,7 @@ impl Machine {
             ledger.open().next().unwrap_or(0).saturating_mul(self.config.windows.steps.into());
         let (_, position, _) =
             self.model().batching.locate(first_open.min(self.total_micro_batches()));
-        let loss = Some(measure.loss / measure.count as f64).filter(|loss| loss.is_finite());
+        let loss = mean_loss(&measure);
         self.set_head(base.merged(attempt.round, ledger, position, loss));
 
         let (step, epoch, workers) = (self.head.step, base.position.epoch, self.current_count());
@@ -133,8 +131,8 @@ impl Machine {
         self.emit(Event::StepCommitted { step, epoch, loss, count, samples, workers, metrics });
         self.windows.aggregations += u64::from(has_delta);
 
-        let commit =
-            Commit { attempt: has_delta.then_some(attempt.round), head: self.head, tally: None };
+        let mut commit = Commit::new(self.head);
+        commit.attempt = has_delta.then_some(attempt.round);
         // An evaluation that waits for a barrier is still owed after the commits on the way.
         let owed = self.at_head.evaluation_due && self.at_head.evaluation.is_none();
         self.publish(commit, attempt.started, |worker| merged.contains(&worker));

@@ -64,7 +64,7 @@ enum Phase {
     Stepping(step::Attempt),
     /// A worker writes the final model.
     Finishing(Errand),
-    /// The workers are dismissed, and have until this time to go.
+    /// The workers are dismissed, and have a moment to go.
     Ended(ending::Farewell),
     Stopped,
 }
@@ -329,7 +329,8 @@ impl Machine {
 
     fn send(&mut self, worker: WorkerId, round: Round, order: Order) {
         let member = &mut self.members[worker];
-        let command = Command { round, commit: member.unsent_commit.take(), order };
+        let mut command = Command::new(round, order);
+        command.commit = member.unsent_commit.take();
         self.actions.push(Action::Send(member.session, Box::new(command)));
     }
 

@@ -158,10 +158,9 @@ impl Machine {
     /// Commits the step that replaces the workload. Its data is read from the start.
     pub(super) fn switch_workload(&mut self) {
         self.send_commits();
-        self.set_head(Head {
-            loss: None,
-            ..self.head.next(self.round.term, Position::START, None)
-        });
+        let mut head = self.head.next(self.round.term, Position::START, None);
+        head.loss = None;
+        self.set_head(head);
         let (step, workers) = (self.head.step, self.current_count());
         let metrics = Default::default();
         self.emit(Event::StepCommitted {
@@ -177,7 +176,7 @@ impl Machine {
         self.emit(Event::WorkloadSwitched { step, workload });
         self.emit(Event::TrainingStarted { step, total_steps: self.total_steps() });
 
-        self.publish(Commit { attempt: None, head: self.head, tally: None }, self.now, |_| false);
+        self.publish(Commit::new(self.head), self.now, |_| false);
         // The check waits for every worker to build the new workload, and shows that they agree.
         (self.at_head.check_due, self.usual_step, self.stirred) = (true, None, true);
     }

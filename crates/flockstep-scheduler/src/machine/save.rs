@@ -60,12 +60,11 @@ impl Save {
     }
 
     fn status(&self, path: String, state: SaveState) -> SaveStatus {
-        let workers = self.shares.iter().map(|(worker, receipt)| ShareStatus {
-            worker: *worker,
-            done: self.committing || receipt.is_some(),
-        });
-        let (step, epoch) = (self.head.step, self.head.position.epoch);
-        SaveStatus { id: self.name(), step, epoch, path, workers: workers.collect(), state }
+        let mut status = SaveStatus::new(self.name(), &self.head, path, state);
+        for (worker, receipt) in &self.shares {
+            status.workers.push(ShareStatus::new(*worker, self.committing || receipt.is_some()));
+        }
+        status
     }
 }
 

@@ -3,7 +3,7 @@
 use flockstep_core::Port;
 use flockstep_core::message::admin::{Request, Status};
 
-use super::{Action, Machine, Phase, Reply};
+use super::{Action, Machine, Phase};
 
 impl Machine {
     pub(super) fn serve(&mut self, request: Request) {
@@ -15,9 +15,8 @@ impl Machine {
         }
     }
 
-    /// Answers after the actions so far, so that what the answer tells of is durable.
     pub(super) fn reply<T: Send + 'static>(&mut self, port: Port<T>, answer: T) {
-        self.actions.push(Action::Reply(Reply(Box::new(move || port.send(answer)))));
+        self.actions.push(Action::reply(port, answer));
     }
 
     fn status(&self) -> Status {

@@ -127,27 +127,17 @@ impl Machine {
         let owners: Arc<[Peer]> =
             able[..owners].iter().map(|&worker| self.members[worker].peer).collect();
         let followers = self.members.iter().filter(|member| member.follows());
-        let roster = Arc::new(Roster {
-            members: followers.map(|member| member.peer).collect(),
-            cover: attempt.cover(),
-        });
+        let members = followers.map(|member| member.peer).collect();
+        let roster = Arc::new(Roster::new(members, attempt.cover()));
 
         attempt.round = self.next_round();
         attempt.unreduced = roster.members.iter().map(|peer| peer.id).collect();
         let owning: BTreeSet<_> = owners.iter().map(|peer| peer.id).collect();
         for Peer { id, .. } in &roster.members {
-            let reduction = Reduction {
-                elements,
-                leaves: attempt.leaves,
-                nodes: attempt
-                    .leases
-                    .get(id)
-                    .into_iter()
-                    .flat_map(|lease| lease.nodes.keys().copied())
-                    .collect(),
-                owners: Arc::clone(&owners),
-                roster: owning.contains(id).then(|| Arc::clone(&roster)),
-            };
+            let mut reduction = Reduction::new(elements, attempt.leaves, Arc::clone(&owners));
+            let lease = attempt.leases.get(id).into_iter();
+            reduction.nodes = lease.flat_map(|lease| lease.nodes.keys().copied()).collect();
+            reduction.roster = owning.contains(id).then(|| Arc::clone(&roster));
             self.send(*id, attempt.round, Order::Step(reduction));
         }
         metrics::counter!("flockstep_scheduler_attempts_total").increment(1);

@@ -120,7 +120,8 @@ impl Machine {
             // The windows that are trained side by side share their stretch of the schedule.
             let progress = (window - window % u64::from(pace)) * steps;
             let micro_batches = window * steps..total.min((window + 1) * steps);
-            let lease = Lease { round: self.next_round(), micro_batches, progress, pace };
+            let mut lease = Lease::new(self.next_round(), micro_batches);
+            (lease.progress, lease.pace) = (progress, pace);
             self.grant(worker, Some(window), lease);
             self.gossip.averaged = false;
         }

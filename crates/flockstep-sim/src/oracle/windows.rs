@@ -234,7 +234,7 @@ impl<'a> Histories<'a> {
     fn examine(&self, checkpoint: &Checkpoint) -> Result<(Digest, f64), Violation> {
         let factory = workload::factory(self.scenario, Arc::default(), false);
         let mut executor = Executor::new(self.scenario.config.clone(), factory, Pool::new());
-        let restored = Restored { checkpoint: checkpoint.clone(), skipped: Vec::new() };
+        let restored = Restored::new(checkpoint.clone());
         let round = Round::default();
         let jobs = [
             Job::Restore { round, restored: Some(Box::new(restored)) },

@@ -43,13 +43,12 @@ impl World<'_> {
                 self.store.make_room().and_then(|()| state.snapshot()).map(|snapshot| {
                     let digest = snapshot.digest();
                     self.store.states.insert(digest, snapshot.clone());
-                    Receipt { digest, contents: contents(share) }
+                    Receipt::new(digest, contents(share))
                 }),
             ),
             StoreRequest::Restore => {
                 self.oracle.restoring(self.store.newest_step().unwrap_or(0))?;
-                let restored = |checkpoint| Restored { checkpoint, skipped: Vec::new() };
-                StoreReply::Restored(Box::new(Ok(self.store.newest.clone().map(restored))))
+                StoreReply::Restored(Box::new(Ok(self.store.newest.clone().map(Restored::new))))
             }
             StoreRequest::Export(_) => StoreReply::Exported(Ok(())),
         })
@@ -63,12 +62,11 @@ impl World<'_> {
     ) -> Result<Result<(), CheckpointError>, Violation> {
         let Descriptor { head, digest, .. } = *descriptor;
         let count = descriptor.workers.len() as u32;
-        let whole =
-            (0..count).map(|index| Receipt { digest, contents: contents(Share { index, count }) });
+        let whole = (0..count).map(|index| Receipt::new(digest, contents(Share { index, count })));
         let snapshot =
             self.store.states.get(&digest).filter(|_| whole.eq(receipts.iter().cloned()));
         let snapshot = snapshot.cloned().ok_or(Violation::TornCheckpoint { step: head.step })?;
-        let checkpoint = Checkpoint { head, digest, snapshot };
+        let checkpoint = Checkpoint::new(head, digest, snapshot);
         self.oracle.saved(term, &checkpoint, &descriptor.patches)?;
         Ok(self.store.make_room().map(|()| {
             if self.store.newest_step() <= Some(head.step) {

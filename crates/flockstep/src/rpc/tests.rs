@@ -72,7 +72,7 @@ fn report(number: u32) -> Report {
 }
 
 fn command(members: u32) -> Box<Command> {
-    Box::new(Command { round: Round::default(), commit: None, order: Order::Heartbeat { members } })
+    Box::new(Command::new(Round::default(), Order::Heartbeat { members }))
 }
 
 #[tokio::test]

@@ -260,7 +260,6 @@ impl Claim {
             && first != given
             && !config.allow_change.iter().any(|key| key == SCHEDULE)
         {
-            let [first, given] = [first, given].map(settings::spell_length);
             return Err(RunDirError::Differs {
                 path: self.named.clone(),
                 differences: vec![format!("{SCHEDULE} is {given}, but the run has {first}")],

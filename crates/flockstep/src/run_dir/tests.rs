@@ -25,8 +25,9 @@ fn launch(config: &Config) -> Result<Config, Error> {
 
 /// A launch that got as far as a checkpoint of step 5.
 fn launch_and_save(config: &Config) {
-    let (head, snapshot) = (Head { step: 5, ..Head::START }, Snapshot::default());
-    let checkpoint = Checkpoint { head, digest: snapshot.digest(), snapshot };
+    let (mut head, snapshot) = (Head::START, Snapshot::default());
+    head.step = 5;
+    let checkpoint = Checkpoint::new(head, snapshot.digest(), snapshot);
     Store::open(&launch(config).unwrap()).unwrap().save(&checkpoint).unwrap();
 }
 

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use flockstep_core::job::{Assignment, Completed, Job, JobError, Limits};
-use flockstep_core::message::admin::{Queues, Request};
+use flockstep_core::message::admin::Request;
 use flockstep_core::message::comm::Peer;
 use flockstep_core::message::control::{
     Answer, Command, Ending, Order, Progress, Registration, Report,
@@ -100,19 +100,10 @@ impl World {
     }
 
     fn join_as(&mut self, fake: Fake, change: impl FnOnce(&mut Registration)) {
-        let mut registration = Registration {
-            run: RUN,
-            peer: Peer { id: WorkerId(self.joined), address: ([127, 0, 0, 1], 1).into() },
-            pid: 1,
-            has_run_dir: false,
-            outline: Spec::new(Layout::new([], []), Dataset::endless("")).outline(),
-            probe: fake.probe.clone(),
-            revision: Revision::default(),
-            round: Round::default(),
-            head: Some(Head::START),
-            progress: progress(),
-            members: 0,
-        };
+        let peer = Peer { id: WorkerId(self.joined), address: ([127, 0, 0, 1], 1).into() };
+        let outline = Spec::new(Layout::new([], []), Dataset::endless("")).outline();
+        let mut registration = Registration::new(RUN, peer, 1, outline, Revision::default());
+        registration.probe.clone_from(&fake.probe);
         change(&mut registration);
         self.fakes.insert(self.joined, fake);
         self.joined += 1;
@@ -140,7 +131,7 @@ impl World {
                 _ => {}
             }
         }
-        alive.into_iter().for_each(|id| self.report(id, Report::Heartbeat(progress())));
+        alive.into_iter().for_each(|id| self.report(id, Report::Heartbeat(Progress::default())));
     }
 
     /// Returns the device if it answers a heartbeat.
@@ -240,10 +231,6 @@ impl World {
         assert_exact(&job, &plan, &results);
         (results, self.now - started)
     }
-}
-
-fn progress() -> Progress {
-    Progress { applied: 0, idle: false, pace: None, queues: Queues::default() }
 }
 
 fn output(input: &[u8], item: u64) -> Vec<u8> {
