@@ -139,9 +139,7 @@ pub(crate) fn open(config: &Config) -> Result<Box<dyn Backend>> {
     let bad = |cause: String| CheckpointError::BadLocation { location: location.clone(), cause };
     let expected = || bad("expected a folder, or s3://BUCKET/PREFIX".into());
     if let Some(rest) = location.strip_prefix("s3://") {
-        let variables = std::env::vars_os().filter_map(|(name, value)| {
-            Some((name.into_string().ok()?, value.into_string().ok()?))
-        });
+        let variables = flockstep_remote::s3::environment();
         return Ok(Box::new(s3::S3::open(rest, variables).map_err(bad)?));
     }
     // A mistyped URL must not become a folder on one host.

@@ -3,17 +3,16 @@
 //! A put is atomic and durable, so there are no drafts and nothing to sync. The claim is the object
 //! `owner`, which is read before each change.
 
-use std::sync::{Arc, LazyLock, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use flockstep_core::Digest;
+use flockstep_remote::{Requests, root_cause, s3};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use object_store::path::Path;
 use object_store::{ClientOptions, Error, ObjectStore, ObjectStoreExt, RetryConfig};
-use tokio::runtime::Runtime;
-use url::Url;
 
 use super::{Area, Backend, Files, Key, Listing, missing, too_large};
 use crate::error::{Fault, Result, cannot, split};
@@ -26,11 +25,7 @@ const RETRIES: usize = 5;
 const DELETIONS: usize = 256;
 const OWNER: &str = "owner";
 
-/// Requests run here, so that a caller may block whether or not it is in a runtime of its own.
-static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder.worker_threads(2).thread_name("flockstep-s3").enable_all().build()
-});
+static REQUESTS: Requests = Requests::new("flockstep-s3", 2);
 
 pub(super) struct S3 {
     client: Arc<AmazonS3>,
@@ -60,14 +55,10 @@ impl S3 {
         name: &str,
         request: impl FnOnce(Arc<AmazonS3>, Path) -> F,
     ) -> Result<T> {
-        let run = || {
-            let runtime = RUNTIME.as_ref().map_err(ToString::to_string)?;
-            let request = request(self.client.clone(), self.object(name));
-            let (sender, receiver) = mpsc::channel();
-            runtime.spawn(async move { sender.send(request.await).is_ok() });
-            receiver.recv().map_err(|_| "the S3 client failed".to_owned())?.map_err(explain)
-        };
-        run().map_err(cannot(action, format!("{}/{name}", self.location.trim_end_matches('/'))))
+        let answer = REQUESTS.wait(request(self.client.clone(), self.object(name)));
+        let result =
+            answer.map_err(|error| error.to_string()).and_then(|found| found.map_err(explain));
+        result.map_err(cannot(action, format!("{}/{name}", self.location.trim_end_matches('/'))))
     }
 
     fn read(&self, name: &str, limit: usize) -> Result<Bytes, Fault> {
@@ -161,42 +152,14 @@ fn parse(place: &str) -> Result<(&str, Path), String> {
     Ok((bucket, Path::parse(prefix).map_err(|error| format!("its prefix is malformed: {error}"))?))
 }
 
-/// Applies the `AWS_*` variables. A source of credentials must be named: the library would
-/// otherwise ask the host's metadata service, which takes long to fail where there is none.
+/// Applies the `AWS_*` variables, which must name a source of credentials.
 fn configure(variables: impl Iterator<Item = (String, String)>) -> Result<AmazonS3Builder, String> {
     let options = ClientOptions::new().with_allow_http(true).with_timeout(TIMEOUT);
     let retry =
         RetryConfig { max_retries: RETRIES, retry_timeout: TIMEOUT, ..RetryConfig::default() };
-    let mut builder = AmazonS3Builder::new().with_client_options(options).with_retry(retry);
-    for (name, value) in
-        variables.filter(|(name, value)| name.starts_with("AWS_") && !value.is_empty())
-    {
-        let Ok(setting) = name.to_ascii_lowercase().parse() else { continue };
-        // The library panics on what it cannot put in a request.
-        let is_word = value.chars().all(|c| c.is_ascii_graphic());
-        let is_url =
-            || Url::parse(&value).is_ok_and(|url| ["http", "https"].contains(&url.scheme()));
-        match setting {
-            Setting::Endpoint | Setting::S3Endpoint | Setting::MetadataEndpoint
-                if !(is_word && is_url()) =>
-            {
-                return Err(format!("{name} is not an http:// or https:// URL"));
-            }
-            Setting::AccessKeyId | Setting::Token | Setting::Region | Setting::DefaultRegion
-                if !is_word =>
-            {
-                return Err(format!(
-                    "{name} has a space or another character that it may not have"
-                ));
-            }
-            _ => builder = builder.with_config(setting, value),
-        }
-    }
+    let builder = AmazonS3Builder::new().with_client_options(options).with_retry(retry);
+    let builder = s3::configure(builder, s3::inherited(variables))?;
     let has = |settings: &[Setting]| settings.iter().all(|s| builder.get_config_value(s).is_some());
-    let is_true = |value: String| ["true", "1"].contains(&value.to_ascii_lowercase().as_str());
-    if builder.get_config_value(&Setting::SkipSignature).is_some_and(is_true) {
-        return Ok(builder.with_access_key_id("").with_secret_access_key(""));
-    }
     if has(&[Setting::AccessKeyId, Setting::SecretAccessKey])
         || has(&[Setting::WebIdentityTokenFile, Setting::RoleArn])
         || has(&[Setting::ContainerCredentialsRelativeUri])
@@ -212,8 +175,7 @@ fn configure(variables: impl Iterator<Item = (String, String)>) -> Result<Amazon
 
 /// The root of `error`, which is what a user can act on. A server's answer is cut to its point.
 fn explain(error: Error) -> String {
-    let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
-    let root = chain.last().map(ToString::to_string).unwrap_or_default();
+    let root = root_cause(&error);
     let field = |name: &str| Some(root.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
     match (field("Code"), field("Message")) {
         (Some(code), Some(message)) => format!("{message} ({code})"),
@@ -234,6 +196,7 @@ mod tests {
     fn credentials_must_be_named_and_fit_in_a_request() {
         let [id, secret] = [("AWS_ACCESS_KEY_ID", "id"), ("AWS_SECRET_ACCESS_KEY", "secret")];
         assert_eq!(refusal(&[id, secret]), None);
+        assert_eq!(refusal(&[("AWS_SKIP_SIGNATURE", "true")]), None);
         assert_eq!(refusal(&[("AWS_WEB_IDENTITY_TOKEN_FILE", "f"), ("AWS_ROLE_ARN", "r")]), None);
         for (variables, cause) in [
             (&[][..], "needs credentials"),

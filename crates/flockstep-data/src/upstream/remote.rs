@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::sync::{Arc, LazyLock, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 
+use flockstep_remote::{Requests, root_cause, s3};
 use futures_util::TryStreamExt;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::http::HttpBuilder;
 use object_store::path::Path;
 use object_store::{ClientOptions, Error, ObjectStore, ObjectStoreExt, RetryConfig};
-use tokio::runtime::Runtime;
 use url::Url;
 
 use super::Store;
@@ -19,11 +19,7 @@ use super::Store;
 /// A server that ignores ranges sends the whole file for each microshard. This much is bearable.
 const LARGEST_WITHOUT_RANGES: u64 = 64 << 20;
 
-/// Requests run here, so that a caller may block whether or not it is in a runtime of its own.
-static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder.worker_threads(1).thread_name("flockstep-fetch").enable_all().build()
-});
+static REQUESTS: Requests = Requests::new("flockstep-fetch", 1);
 
 #[derive(Debug)]
 pub(super) struct Remote {
@@ -44,9 +40,8 @@ impl Remote {
         if let Some(rest) = location.strip_prefix("s3://") {
             let (bucket, path) = rest.split_once('/').unwrap_or((rest, ""));
             let builder = AmazonS3Builder::new().with_client_options(client).with_retry(once);
-            let variables = std::env::vars_os()
-                .filter_map(|(k, v)| Some((k.into_string().ok()?, v.into_string().ok()?)));
-            let store = configure(builder, options, variables)?.with_bucket_name(bucket).build()?;
+            let builder = configure(builder, options, s3::environment())?;
+            let store = builder.with_bucket_name(bucket).build()?;
             let remote = Self { store: Arc::new(store), is_s3: true };
             return Ok((remote, format!("s3://{bucket}/"), path.into()));
         }
@@ -66,10 +61,7 @@ impl Remote {
         request: impl FnOnce(Arc<dyn ObjectStore>, Path) -> F,
     ) -> io::Result<T> {
         let path = Path::parse(path).map_err(|e| io::Error::new(ErrorKind::Unsupported, e))?;
-        let runtime = RUNTIME.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
-        let (request, (sender, receiver)) = (request(self.store.clone(), path), mpsc::channel());
-        runtime.spawn(async move { sender.send(request.await) });
-        receiver.recv().map_err(io::Error::other)?.map_err(explain)
+        REQUESTS.wait(request(self.store.clone(), path))?.map_err(explain)
     }
 }
 
@@ -113,32 +105,23 @@ impl Store for Remote {
     }
 }
 
-/// Applies the `AWS_*` variables and then `options`. Credentials must be named: the library would
-/// otherwise ask the host's metadata service, which takes long to fail where there is none.
+/// Applies the `AWS_*` variables and then `options`, which between them must name credentials.
 fn configure(
-    mut builder: AmazonS3Builder,
+    builder: AmazonS3Builder,
     options: &BTreeMap<String, String>,
     variables: impl Iterator<Item = (String, String)>,
 ) -> Result<AmazonS3Builder, String> {
     let mut given = Vec::new();
     for (name, value) in options.iter().filter(|(name, _)| *name != "role") {
         let key = name.parse::<Key>().map_err(|_| format!("S3 has no option {name:?}"))?;
-        given.push((key, value.clone()));
+        given.push((format!("the option {name}"), key, value.clone()));
     }
     // Options that say who is asking stand alone, so that two accounts are never mixed.
-    let alone = given.iter().any(|(key, _)| matches!(key, Key::AccessKeyId | Key::SkipSignature));
-    let inherited = variables
-        .filter(|(name, value)| !alone && name.starts_with("AWS_") && !value.is_empty())
-        .filter_map(|(name, value)| Some((name.to_ascii_lowercase().parse().ok()?, value)));
-    for (key, value) in inherited.chain(given) {
-        builder = builder.with_config(key, value);
-    }
-    let is_true = |value: &str| ["true", "1"].contains(&value.to_ascii_lowercase().as_str());
-    if builder.get_config_value(&Key::SkipSignature).is_some_and(|value| is_true(&value)) {
-        return Ok(builder.with_access_key_id("").with_secret_access_key(""));
-    }
+    let alone =
+        given.iter().any(|(_, key, _)| matches!(key, Key::AccessKeyId | Key::SkipSignature));
+    let builder = s3::configure(builder, s3::inherited(variables.filter(|_| !alone)).chain(given))?;
     let has_key = builder.get_config_value(&Key::AccessKeyId).is_some();
-    if has_key || options.get("role").is_some_and(|value| is_true(value)) {
+    if has_key || options.get("role").is_some_and(|value| s3::is_true(value)) {
         return Ok(builder);
     }
     Err("S3 needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or \
@@ -147,8 +130,7 @@ fn configure(
         .into())
 }
 
-/// The root of `error`, which is what a user can act on. The layers above it repeat the URL, which
-/// may hold a secret.
+/// `error` as a user can act on it, with a kind that says whether it will last.
 fn explain(error: Error) -> io::Error {
     let kind = match error {
         Error::NotFound { .. } => return io::Error::new(ErrorKind::NotFound, "it does not exist"),
@@ -162,8 +144,7 @@ fn explain(error: Error) -> io::Error {
         }
         _ => ErrorKind::Other,
     };
-    let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
-    io::Error::new(kind, chain.last().map(ToString::to_string).unwrap_or_default())
+    io::Error::new(kind, root_cause(&error))
 }
 
 #[cfg(test)]
@@ -187,5 +168,14 @@ mod tests {
         assert_eq!(key_id(&[], &[("AWS_SKIP_SIGNATURE", "true")]).unwrap(), "");
         assert!(key_id(&[], &[("AWS_REGION", "x")]).unwrap_err().contains("AWS_ACCESS_KEY_ID"));
         assert!(key_id(&[("regoin", "x")], &account).unwrap_err().contains("regoin"));
+    }
+
+    #[test]
+    fn what_cannot_be_put_in_a_request_is_refused_by_name() {
+        let pasted = key_id(&[], &[("AWS_ACCESS_KEY_ID", "id\r")]).unwrap_err();
+        assert!(pasted.contains("AWS_ACCESS_KEY_ID has a space"), "{pasted}");
+        let bare =
+            key_id(&[("access_key_id", "id"), ("endpoint", "localhost:9000")], &[]).unwrap_err();
+        assert!(bare.contains("the option endpoint is not"), "{bare}");
     }
 }

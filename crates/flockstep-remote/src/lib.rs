@@ -1,0 +1,10 @@
+//! What Flockstep's datasets and its checkpoint store share of reaching S3 and HTTP.
+//!
+//! It serves those two crates, and has no API of its own: any release may change it.
+
+mod requests;
+#[doc(hidden)]
+pub mod s3;
+
+#[doc(hidden)]
+pub use requests::{Requests, root_cause};
