@@ -11,7 +11,7 @@ use flockstep_core::message::checkpoint::Share;
 
 /// The most bytes that this writer puts in a chunk. Tests cross the same boundaries with less data.
 pub(crate) const CHUNK: usize = if cfg!(test) { 1 << 10 } else { 4 << 20 };
-/// Tensors below this size share chunks.
+/// Tensors below this size share chunks. `LARGE` in `flockstep-python/src/state.rs` follows it.
 const SMALL: usize = CHUNK / 4;
 
 /// Some bytes of one tensor. Tensors are numbered through all the sections.

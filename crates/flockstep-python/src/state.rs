@@ -17,6 +17,7 @@ use crate::protocol::{Answer, Contents, Envelope, Header, Part, Request};
 /// Each tensor starts on a cache line, which suits every element type.
 const ALIGNMENT: usize = 64;
 /// A tensor of `LARGE` bytes or more starts on a page, from where a disk can take it with no copy.
+/// They follow `BLOCK` and `SMALL` in `flockstep-checkpoint`.
 const PAGE: usize = 4096;
 const LARGE: usize = 1 << 20;
 /// The most bytes that a digest reads at a time, unless one tensor is larger.

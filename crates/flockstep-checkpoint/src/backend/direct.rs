@@ -6,7 +6,8 @@ use std::io::{self, Write};
 
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
-/// What direct I/O asks of addresses and lengths, on nearly every disk.
+/// What direct I/O asks of addresses and lengths, on nearly every disk. `PAGE` in
+/// `flockstep-python/src/state.rs` aligns a snapshot's tensors to it.
 const BLOCK: usize = 4096;
 
 /// Writes `bytes` to the empty `file`: directly as far as their alignment and the file system

@@ -5,6 +5,7 @@ mod python;
 mod values;
 mod windows;
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -23,6 +24,9 @@ pub const SECRET_VARIABLE: &str = "FLOCKSTEP_SECRET";
 const MAX_MICRO_BATCHES: u32 = 1 << 20;
 /// The most samples that a micro-batch may have.
 const MAX_MICRO_BATCH_SIZE: u32 = 1 << 20;
+/// What a setting that is a time may be.
+const TIMES: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_hours(24 * 365);
+const TIMES_IN_WORDS: &str = "between 1ms and 365 days";
 
 /// The settings of a run. Start from [`Config::default`] and assign to the fields.
 #[derive(Debug, Clone, PartialEq)]
@@ -168,11 +172,11 @@ impl Config {
             _ => Ok(()),
         };
         let time = |key, value: Duration| {
-            if (Duration::from_millis(1)..=Duration::from_hours(24 * 365)).contains(&value) {
+            if TIMES.contains(&value) {
                 return Ok(());
             }
             let value = humantime::format_duration(value).to_string();
-            Err(RangeError { key, value, expected: "between 1ms and 365 days".into() })
+            Err(RangeError { key, value, expected: TIMES_IN_WORDS.into() })
         };
         // TOML's integers are signed, and `config.toml` must hold every setting.
         let largest = i64::MAX as u64;

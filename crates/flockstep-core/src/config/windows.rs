@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::{Compression, Config, Mode, RangeError, ValueError};
+use super::{Compression, Config, Mode, RangeError, TIMES, TIMES_IN_WORDS, ValueError};
 
 /// How the modes other than [`Mode::Sync`] train and merge.
 #[derive(Debug, Clone, PartialEq)]
@@ -178,8 +178,8 @@ pub(super) fn validate(config: &Config) -> Result<(), RangeError> {
     let quorum = given.quorum.unwrap_or(1);
     check!("quorum", quorum as quorum, Local | Diloco, quorum > 0, some);
     let time = given.round_timeout.unwrap_or(Duration::from_secs(1));
-    let timely = (Duration::from_millis(1)..=Duration::from_hours(24 * 365)).contains(&time);
-    let (time, times) = (humantime::format_duration(time), "between 1ms and 365 days");
+    let (timely, time, times) =
+        (TIMES.contains(&time), humantime::format_duration(time), TIMES_IN_WORDS);
     check!("round-timeout", round_timeout as time, Local | Diloco | Gossip, timely, times);
     check!("merge", merge, Local | Diloco | Async, given.merge.is_valid(), POLICIES);
     check!("root-ema", root_ema, Local | Diloco | Async, is_share(given.root_ema), share);

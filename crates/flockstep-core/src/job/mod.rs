@@ -99,7 +99,8 @@ impl Job {
         Self { memory: Some(bytes), ..self }
     }
 
-    /// How often one batch is tried again, after an error or the death of its device. The default is 2.
+    /// How often one batch is tried again, after an error or the death of its device. The default
+    /// is 2.
     #[must_use]
     pub fn retries(self, retries: u32) -> Self {
         Self { retries, ..self }

@@ -22,11 +22,13 @@ impl Builder {
     /// The replica for `target`, made from the `old` one. Unless it is to `keep_state`, the caller
     /// loads one. An old workload is dropped before a new one is built, as both may not fit.
     pub(super) fn refit(
-        &self,
+        &mut self,
         old: Option<Replica>,
         target: InForce,
         keep_state: bool,
     ) -> Result<Replica, WorkloadError> {
+        // Once only: to look for GPUs may start an interpreter, and a worker keeps its device.
+        self.factory.place(&mut self.config)?;
         let mut replica = match old {
             Some(replica) if replica.in_force.start() == target.start() => replica,
             old => {
@@ -222,5 +224,75 @@ fn verify(replica: &Replica, config: &Config) -> Result<(), WorkloadError> {
             "the run has switched to a workload that this worker builds differently: {}",
             differences.join("; ")
         ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use flockstep_core::config::Placement;
+    use flockstep_core::workload::{
+        EvalBatch, Hardware, Measure, MicroBatch, Outcome, Slot, Spec, Update,
+    };
+    use flockstep_core::{Buffer, Context, Pool, Snapshot, Workload};
+
+    use super::*;
+
+    static SURVEYS: AtomicU32 = AtomicU32::new(0);
+
+    /// A workload that can only look for hardware.
+    enum Unbuilt {}
+
+    impl Workload for Unbuilt {
+        fn hardware(_: &Context) -> Result<Hardware, WorkloadError> {
+            SURVEYS.fetch_add(1, Ordering::Relaxed);
+            Ok(Hardware::default())
+        }
+
+        fn spec(&self) -> Spec {
+            match *self {}
+        }
+
+        fn compute(&mut self, _: &MicroBatch, _: Slot) -> Result<Outcome, WorkloadError> {
+            match *self {}
+        }
+
+        fn add(&mut self, _: Slot, _: Slot) -> Result<(), WorkloadError> {
+            match *self {}
+        }
+
+        fn export(&mut self, _: Slot, _: &Pool) -> Result<Buffer, WorkloadError> {
+            match *self {}
+        }
+
+        fn apply(&mut self, _: &Buffer, _: &Update) -> Result<(), WorkloadError> {
+            match *self {}
+        }
+
+        fn snapshot(&mut self) -> Result<Snapshot, WorkloadError> {
+            match *self {}
+        }
+
+        fn load(&mut self, _: Snapshot) -> Result<(), WorkloadError> {
+            match *self {}
+        }
+
+        fn evaluate(&mut self, _: &EvalBatch) -> Result<Measure, WorkloadError> {
+            match *self {}
+        }
+    }
+
+    #[test]
+    fn a_worker_looks_for_its_device_once_however_often_it_builds() {
+        let factory =
+            Factory::from(|_: &Context| Err::<Unbuilt, _>(WorkloadError::failed("built")));
+        let mut builder = Builder { config: Config::default(), factory };
+        builder.config.device = Placement::Auto;
+        for _ in 0..2 {
+            let error = builder.refit(None, InForce::default(), false).err();
+            assert_eq!(error, Some(WorkloadError::failed("built")));
+        }
+        assert_eq!(SURVEYS.load(Ordering::Relaxed), 1);
     }
 }

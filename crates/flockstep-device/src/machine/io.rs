@@ -105,8 +105,24 @@ impl Channel {
             Self::Probe => 1,
             Self::Gossip => 2,
             Self::State(part) => 3 + part,
-            Self::Merge { slice, from } => (1 + slice) << 12 | from.map_or(0, |from| 1 + from),
+            Self::Merge { slice, from } => (1 + slice) << 20 | from.map_or(0, |from| 1 + from),
         };
         Tag { channel: 0xF10C_0000 + offset, term: round.term, sequence: round.attempt }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn no_two_legs_of_a_merge_of_thousands_share_a_tag() {
+        let legs = |slice| {
+            (0..5000).map(Some).chain([None]).map(move |from| Channel::Merge { slice, from })
+        };
+        let tags = (0..9).flat_map(legs).map(|channel| channel.tag(Round::default()));
+        assert_eq!(BTreeSet::from_iter(tags).len(), 9 * 5001);
     }
 }
