@@ -11,6 +11,11 @@ use serde_json::Value;
 use super::{Bar, Options, Row};
 use crate::shell;
 
+pub(super) const METHOD: &str = "One worker's step of `gpt`, from commit to commit, beside a \
+    plain Burn loop with the same micro-batches and allocator. Each figure is the first decile \
+    of all rounds' steps, 12 in each, as steps on a shared core come at two speeds that differ \
+    by half.";
+
 /// Short runs in turn, so that a drift in the machine's speed falls on both sides.
 const ROUNDS: usize = 10;
 const STEPS: usize = 16;
@@ -25,18 +30,16 @@ pub(super) struct Contest<'a> {
 }
 
 pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
-    let cases =
-        [("gpt step, 1 micro-batch of 12", [1, 12]), ("gpt step, 2 micro-batches of 6", [2, 6])];
+    let cases = [
+        ("gpt step, 1 micro-batch of 12, beside a plain loop", [1, 12]),
+        ("gpt step, 2 micro-batches of 6, beside a plain loop", [2, 6]),
+    ];
     let cases: Vec<_> = cases.into_iter().filter(|(name, _)| options.wants(name)).collect();
     if cases.is_empty() {
         return Ok(Vec::new());
     }
     let contest = Contest { device: "cpu", binaries: build(&[], true)?, rounds: ROUNDS };
-    let row = |(name, shape)| {
-        let (ours, plain) = contest.step_ms(shape)?;
-        Ok(Row::new(name, ours, plain, "ms", Bar::AtMost(1.05)))
-    };
-    cases.into_iter().map(row).collect()
+    cases.into_iter().map(|(name, shape)| contest.row(name, shape, Bar::AtMost(1.05))).collect()
 }
 
 /// Builds the Burn programs with the GPU `backends`, and returns their folder.
@@ -48,7 +51,7 @@ pub(super) fn build(backends: &[&str], release: bool) -> Result<PathBuf> {
 
 impl Contest<'_> {
     /// Our step and the plain loop's, for a `shape` of so many micro-batches of so many sequences.
-    pub(super) fn step_ms(&self, shape: [usize; 2]) -> Result<(f64, f64)> {
+    pub(super) fn row(&self, name: &str, shape: [usize; 2], bar: Bar) -> Result<Row> {
         // Times depend on the size of the alphabet, which is tiny Shakespeare's, and not on the words.
         let text = shell::target_dir().join("bench-burn.txt");
         fs::write(
@@ -57,10 +60,11 @@ impl Contest<'_> {
         )?;
         let (mut ours, mut plain) = (Vec::new(), Vec::new());
         for _ in 0..self.rounds {
-            plain.extend(plain_steps(self, &text, shape)?);
-            ours.extend(our_steps(self, &text, shape)?);
+            plain.push(plain_steps(self, &text, shape)?);
+            ours.push(our_steps(self, &text, shape)?);
         }
-        Ok((quick_ms(ours), quick_ms(plain)))
+        let row = Row::new(name, quick_ms(ours.concat()), quick_ms(plain.concat()), "ms", bar);
+        Ok(row.with_spread(ours.into_iter().map(quick_ms).zip(plain.into_iter().map(quick_ms))))
     }
 }
 
@@ -109,14 +113,15 @@ fn our_steps(
     Ok(commits[WARM_UP - 1..].windows(2).map(|pair| pair[1] - pair[0]).collect())
 }
 
+/// The events of the run in `dir`, but for one that is still being written.
+pub(super) fn events(dir: &Path) -> Result<Vec<Value>> {
+    let journal = fs::read_to_string(dir.join("events.jsonl"))?;
+    let whole = journal.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    Ok(whole.map(serde_json::from_str).collect::<Result<_, _>>()?)
+}
+
 /// When the run in `dir` committed each step.
 pub(super) fn commit_times(dir: &Path) -> Result<Vec<f64>> {
-    let mut commits = Vec::new();
-    for line in fs::read_to_string(dir.join("events.jsonl"))?.lines() {
-        let event: Value = serde_json::from_str(line)?;
-        if event["event"] == "step_committed" {
-            commits.push(event["time"].as_f64().context("a commit has no time")?);
-        }
-    }
-    Ok(commits)
+    let commits = events(dir)?.into_iter().filter(|event| event["event"] == "step_committed");
+    commits.map(|event| event["time"].as_f64().context("a commit has no time")).collect()
 }

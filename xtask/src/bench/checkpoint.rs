@@ -8,8 +8,16 @@ use std::path::Path;
 use anyhow::Result;
 use serde::Deserialize;
 
-use super::{Bar, Options, Row, median};
+use super::{Bar, Better, Options, Row, median};
 use crate::{peers, shell};
+
+pub(super) const METHOD: &str = "The mlp trains on two workers all the while, with a state of 98 \
+    MiB and, widened, of ten times that. The peer is DDP with \
+    `torch.distributed.checkpoint.async_save`, which keeps its plans and syncs its files. With a \
+    stager it copies on a thread into memory that it keeps, as Flockstep does. A round's figure \
+    is the median of its saves but the first, which sets up plans and memory. The stall is the \
+    time for which the slower worker cannot train. The throughput lost also counts the cores' \
+    time that a save takes from training.";
 
 struct Case {
     name: &'static str,
@@ -56,26 +64,21 @@ impl Case {
                 runs.push(peers::measure("checkpoint.py", side, &arguments)?);
             }
         }
-        let [plain, ours, staged] = runs.map(|runs| Run {
-            stall: runs.iter().flat_map(|run| run.stall.clone()).collect(),
-            durable: runs.iter().flat_map(|run| run.durable.clone()).collect(),
-            lost: runs.iter().flat_map(|run| run.lost.clone()).collect(),
-            step: median(runs.iter().map(|run| run.step)),
-        });
+        let [plain, ours, staged] = runs;
 
         let mut rows = Vec::new();
         for (peer, theirs, [stall, durable]) in [
             ("async_save", &plain, [Bar::AtMost(0.2), Bar::AtMost(1.0)]),
-            ("async_save with a background stager", &staged, [Bar::None; 2]),
+            ("async_save with a stager", &staged, [Bar::None; 2]),
         ] {
             let mut row = |what: &str, unit, bar, figure: &dyn Fn(&Run) -> f64| {
                 let name = format!("{}: {what}, beside {peer}", self.name);
-                rows.push(Row::new(name, figure(&ours), figure(theirs), unit, bar));
+                let rounds = ours.iter().map(figure).zip(theirs.iter().map(figure));
+                rows.push(Row::of_rounds(name, rounds, unit, bar).against_rival(Better::Lower));
             };
             let ms = |seconds: &[f64]| 1e3 * median(seconds.iter().copied());
             row("stall", "ms", stall, &|run| ms(&run.stall));
             row("durable", "ms", durable, &|run| ms(&run.durable));
-            row("training time lost a save", "ms", Bar::None, &|run| ms(&run.lost));
             let what = format!("throughput lost at a save in {} steps", self.every);
             row(&what, "%", Bar::None, &|run| {
                 100.0 * ms(&run.lost) / (ms(&run.lost) + 1e3 * run.step * f64::from(self.every))

@@ -11,6 +11,11 @@ use super::burn::{self, Contest};
 use super::{Bar, Options, Row, median};
 use crate::{peers, shell};
 
+pub(super) const METHOD: &str = "One worker with 8 micro-batches a step, beside a plain loop on \
+    the same device. PyTorch has `--deterministic off`, as the plain loop has, and a round's \
+    figure is its median step. Burn is timed as in `burn`, on `--backend wgpu` or `cuda`. A row \
+    is left out if its device is not there.";
+
 const MICRO_BATCHES: usize = 8;
 const ROUNDS: usize = 3;
 const BAR: Bar = Bar::AtMost(1.10);
@@ -41,26 +46,25 @@ fn with_burn(Options { backend, unoptimised, .. }: &Options) -> Result<Option<Ro
     // A GPU that is emulated on the CPU says nothing of the bar, and gets less work.
     let real = gpu["auto"] == true && !unoptimised;
     let (rounds, size, bar) = if real { (ROUNDS, 12, BAR) } else { (1, 1, Bar::None) };
-    let (ours, plain) =
-        Contest { device: backend, binaries, rounds }.step_ms([MICRO_BATCHES, size])?;
-    let name = format!("Burn on {backend}, gpt, {}", gpu["name"].as_str().unwrap_or_default());
-    Ok(Some(Row::new(name, ours, plain, "ms", bar)))
+    let gpu = gpu["name"].as_str().unwrap_or_default();
+    let name = format!("Burn on {backend}, gpt ({gpu}), beside a plain loop");
+    Contest { device: backend, binaries, rounds }.row(&name, [MICRO_BATCHES, size], bar).map(Some)
 }
 
 fn with_pytorch(name: String, model: &str) -> Result<Option<Row>> {
-    let count = "import torch; print(torch.cuda.device_count())";
-    if shell::output(Command::new(peers::bin()?.join("python")).args(["-c", count]))?.trim() == "0"
-    {
+    let describe = "import torch\nif torch.cuda.device_count(): \
+                    print(f'{torch.cuda.get_device_name(0)}, torch {torch.__version__}', end='')";
+    let gpu = shell::output(Command::new(peers::bin()?.join("python")).args(["-c", describe]))?;
+    if gpu.is_empty() {
         eprintln!("SKIPPED: {name}: torch finds no CUDA device");
         return Ok(None);
     }
     let flockstep = shell::build_release(&["flockstep"])?.join("flockstep");
     let arguments = format!("{model} cuda {MICRO_BATCHES}");
-    let run = |side: &OsStr| peers::measure::<Vec<f64>>("gpu.py", side, &arguments);
-    let (mut ours, mut plain) = (Vec::new(), Vec::new());
-    for _ in 0..ROUNDS {
-        ours.extend(run(flockstep.as_ref())?);
-        plain.extend(run("plain".as_ref())?);
-    }
-    Ok(Some(Row::new(name, 1e3 * median(ours), 1e3 * median(plain), "ms", BAR)))
+    let ms = |side: &OsStr| -> Result<f64> {
+        Ok(1e3 * median(peers::measure::<Vec<f64>>("gpu.py", side, &arguments)?))
+    };
+    let rounds = (0..ROUNDS).map(|_| Ok((ms(flockstep.as_ref())?, ms("plain".as_ref())?)));
+    let name = format!("{name} ({gpu}), beside a plain loop");
+    Ok(Some(Row::of_rounds(name, rounds.collect::<Result<Vec<_>>>()?, "ms", BAR)))
 }

@@ -7,6 +7,7 @@ mod gpu;
 mod jobs;
 mod observe;
 mod optimizer;
+mod page;
 mod recovery;
 mod row;
 mod scale;
@@ -15,13 +16,17 @@ mod wan;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use row::{Bar, Row};
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use row::{Bar, Better, Row};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// The case to run [default: all]
+    /// The case to run [default: all, whose figures go to docs/benchmarks.md]
     case: Option<Case>,
+    /// Put one case's figures in docs/benchmarks.md
+    #[arg(long, conflicts_with_all = ["only", "unoptimised"])]
+    write: bool,
     /// Measure only the parts of a case whose names contain this, such as "mlp" or "98 MiB"
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
@@ -39,30 +44,53 @@ pub(crate) struct Options {
     unoptimised: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 enum Case {
-    /// A step of gpt beside a plain Burn loop
-    Burn,
-    /// Kills and stragglers beside torchrun and torchft
-    Recovery,
-    /// The scheduler's time for a step, with up to 1,024 simulated workers
-    Scale,
-    /// All-reduce beside Gloo and Open MPI
-    Comm,
     /// A PyTorch step, its memory and a straggler beside torchrun DDP
     Train,
-    /// DiLoCo on links of 20 Mbit/s, beside sync and beside unlimited links
-    Wan,
+    /// Kills and stragglers beside torchrun and torchft
+    Recovery,
     /// A checkpoint's stall and its time until durable, beside async_save
     Checkpoint,
-    /// The fused AdamW and SGD beside Burn's own and PyTorch's
-    Optimizer,
     /// A step on a GPU beside a plain Burn loop and a plain PyTorch loop
     Gpu,
+    /// A step of gpt beside a plain Burn loop
+    Burn,
+    /// The fused AdamW and SGD beside Burn's own and PyTorch's
+    Optimizer,
+    /// DiLoCo on links of 20 Mbit/s, beside sync and beside unlimited links
+    Wan,
     /// A job on devices of speeds 1 : 2 : 4, beside the ideal time
     Jobs,
     /// digits with its metrics and dashboard, beside the same run with neither
     Observe,
+    /// The scheduler's time for a step, with up to 1,024 simulated workers
+    Scale,
+    /// All-reduce beside Gloo and Open MPI
+    Comm,
+}
+
+impl Case {
+    fn name(&self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
+
+    /// The case's figures, and how they were measured.
+    fn run(self, options: &Options) -> Result<(Vec<Row>, &'static str)> {
+        Ok(match self {
+            Self::Train => (train::run(options)?, train::METHOD),
+            Self::Recovery => (recovery::run(options)?, recovery::METHOD),
+            Self::Checkpoint => (checkpoint::run(options)?, checkpoint::METHOD),
+            Self::Gpu => (gpu::run(options)?, gpu::METHOD),
+            Self::Burn => (burn::run(options)?, burn::METHOD),
+            Self::Optimizer => (optimizer::run(options)?, optimizer::METHOD),
+            Self::Wan => (wan::run(options)?, wan::METHOD),
+            Self::Jobs => (jobs::run(options)?, jobs::METHOD),
+            Self::Observe => (observe::run(options)?, observe::METHOD),
+            Self::Scale => (scale::run(options)?, scale::METHOD),
+            Self::Comm => (comm::run(options)?, comm::METHOD),
+        })
+    }
 }
 
 impl Options {
@@ -72,24 +100,29 @@ impl Options {
     }
 }
 
+/// A case that fails does not cost the figures of the others.
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let all = <Case as clap::ValueEnum>::value_variants();
+    let all = Case::value_variants();
+    let order = Vec::from_iter(all.iter().map(Case::name));
+    let everything = options.case.is_none() && options.only.is_none() && !options.unoptimised;
+    let mut failed = Vec::new();
     for case in options.case.as_ref().map_or(all, std::slice::from_ref) {
-        let rows = match case {
-            Case::Burn => burn::run(options),
-            Case::Recovery => recovery::run(options),
-            Case::Scale => scale::run(options),
-            Case::Comm => comm::run(options),
-            Case::Train => train::run(options),
-            Case::Optimizer => optimizer::run(options),
-            Case::Gpu => gpu::run(options),
-            Case::Wan => wan::run(options),
-            Case::Checkpoint => checkpoint::run(options),
-            Case::Observe => observe::run(options),
-            Case::Jobs => jobs::run(options),
-        }?;
-        row::print(&rows, options.json)?;
+        let (rows, method) = match case.run(options) {
+            Ok((rows, _)) if rows.is_empty() => continue,
+            Ok(measured) => measured,
+            Err(error) => {
+                eprintln!("{} failed: {error:#}", case.name());
+                failed.push(case.name());
+                continue;
+            }
+        };
+        if options.json { row::print_json(&rows) } else { row::print_table(&rows) }?;
+        if everything || options.write {
+            page::write(&case.name(), &order, method, &rows)?;
+            eprintln!("{} has the figures of {}", page::PATH, case.name());
+        }
     }
+    ensure!(failed.is_empty(), "these cases failed: {}", failed.join(", "));
     Ok(())
 }
 

@@ -4,8 +4,11 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::{Bar, Options, Row, burn, median};
+use super::{Bar, Better, Options, Row, burn, median};
 use crate::{peers, shell};
+
+pub(super) const METHOD: &str = "One step on mlp's 8.5 M parameters, on one thread. SGD has \
+    momentum. A round's figure is the median of 20 steps.";
 
 /// How often each side is run. The sides take turns.
 const ROUNDS: usize = 5;
@@ -18,15 +21,19 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
         let in_burn = |side| -> Result<Vec<f64>> {
             Ok(serde_json::from_str(&shell::output(Command::new(&program).args([name, side]))?)?)
         };
-        let mut times = [const { Vec::new() }; 3];
+        let ms = |seconds: Vec<f64>| 1e3 * median(seconds);
+        let [mut beside_burn, mut beside_torch] = [const { Vec::new() }; 2];
         for _ in 0..ROUNDS {
-            times[0].extend(in_burn("fused")?);
-            times[1].extend(in_burn("burn")?);
-            times[2].extend(peers::measure::<Vec<f64>>("optimizer.py", name.as_ref(), "")?);
+            let ours = ms(in_burn("fused")?);
+            beside_burn.push((ours, ms(in_burn("burn")?)));
+            beside_torch.push((ours, ms(peers::measure("optimizer.py", name.as_ref(), "")?)));
         }
-        let [ours, burn, pytorch] = times.map(|seconds| 1e3 * median(seconds));
-        rows.push(Row::new(format!("{name}: beside Burn's"), ours, burn, "ms", own));
-        rows.push(Row::new(format!("{name}: beside PyTorch's fused"), ours, pytorch, "ms", torch));
+        for (peer, rounds, bar) in
+            [("Burn's", beside_burn, own), ("PyTorch's fused", beside_torch, torch)]
+        {
+            let row = Row::of_rounds(format!("{name}: beside {peer}"), rounds, "ms", bar);
+            rows.push(row.against_rival(Better::Lower));
+        }
     }
     Ok(rows)
 }

@@ -11,8 +11,14 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{Bar, Options, Row, median};
+use super::{Bar, Better, Options, Row, median};
 use crate::{etcd, peers, shell};
+
+pub(super) const METHOD: &str = "Compute is simulated by waiting, and a step takes 300 ms. A \
+    kill is a SIGKILL in the middle of a step. The time lost is the longest gap between commits \
+    less the usual one. torchft's README sets a timeout of 5 s. The most lost is of 10 kills of \
+    workers, 5 of the scheduler, or 8 of a leader whose lease is 2 s. The straggler's step has \
+    21 micro-batches, and the checks are of a million weights.";
 
 const STEP_MS: f64 = 300.0;
 /// How often each side of a comparison is run. The sides take turns.
@@ -94,7 +100,8 @@ fn beside_peers(ours: &Ours, options: &Options) -> Result<Vec<Row>> {
             script.arg(peers::script("recovery.py")).args([peer, &victim.to_string()]);
             their_losses.extend(parse::<Timeline>(&mut script)?.lost());
         }
-        rows.push(Row::new(name, median(our_losses), median(their_losses), "ms", bar));
+        let rounds = our_losses.into_iter().zip(their_losses);
+        rows.push(Row::of_rounds(name, rounds, "ms", bar).against_rival(Better::Lower));
     }
     Ok(rows)
 }
@@ -160,12 +167,10 @@ fn straggler(ours: &Ours, options: &Options) -> Result<Vec<Row>> {
     if !options.wants(name) {
         return Ok(Vec::new());
     }
-    let (mut by_speed, mut equal) = (Vec::new(), Vec::new());
-    for _ in 0..ROUNDS {
-        by_speed.push(ours.run::<Run>("paces 10 10 30")?.steps_per_second);
-        equal.push(ours.run::<Run>("paces 30 30 30")?.steps_per_second);
-    }
-    Ok(vec![Row::new(name, median(by_speed), median(equal), "steps/s", Bar::AtLeast(2.1))])
+    let speed = |paces| ours.run::<Run>(paces).map(|run| run.steps_per_second);
+    let rounds = (0..ROUNDS).map(|_| Ok((speed("paces 10 10 30")?, speed("paces 30 30 30")?)));
+    let rounds: Vec<_> = rounds.collect::<Result<_>>()?;
+    Ok(vec![Row::of_rounds(name, rounds, "steps/s", Bar::AtLeast(2.1))])
 }
 
 fn checks(ours: &Ours, options: &Options) -> Result<Vec<Row>> {

@@ -4,8 +4,11 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::{Bar, Options, Row, median};
+use super::{Bar, Options, Row};
 use crate::shell;
+
+pub(super) const METHOD: &str = "The scheduler's own work for a step, in the simulator, beside \
+    its time with 64 workers grown as n log n.";
 
 const BASE: u32 = 64;
 const ROUNDS: usize = 5;
@@ -21,12 +24,12 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
 
     let mut rows = Vec::new();
     for workers in [256, 1024] {
-        let name = format!("scheduler's step, {workers} workers / n log n from {BASE}");
+        let name = format!("scheduler's step, {workers} workers, beside n log n from {BASE}");
         if options.wants(&name) {
-            let pairs = (0..ROUNDS).map(|_| Ok((micros(workers)?, micros(BASE)?)));
-            let (ours, base): (Vec<_>, Vec<_>) = pairs.collect::<Result<_>>()?;
-            let scaled = median(base) * n_log_n(workers) / n_log_n(BASE);
-            rows.push(Row::new(name, median(ours), scaled, "us", Bar::AtMost(1.0)));
+            let growth = n_log_n(workers) / n_log_n(BASE);
+            let rounds = (0..ROUNDS).map(|_| Ok((micros(workers)?, growth * micros(BASE)?)));
+            let rounds: Vec<_> = rounds.collect::<Result<_>>()?;
+            rows.push(Row::of_rounds(name, rounds, "us", Bar::AtMost(1.0)));
         }
     }
     Ok(rows)

@@ -8,8 +8,14 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::{Bar, Options, Row, median};
+use super::{Bar, Better, Options, Row, median};
 use crate::{peers, shell};
+
+pub(super) const METHOD: &str = "PyTorch on two workers, beside `torchrun` DDP on Gloo with the \
+    same global batch and fused optimizer, `gradient_as_bucket_view`, and `no_sync` for \
+    accumulation. A round's figure is its median step. With no communication, the same two \
+    processes show the floor. The memory bar is DDP's peak plus log2(micro-batches) + 1 \
+    gradients plus 32 MiB, for each worker. The straggler's compute is simulated by waiting.";
 
 /// How often each side is run. The sides take turns.
 const ROUNDS: usize = 3;
@@ -64,19 +70,21 @@ impl Case {
             );
         }
 
-        let speed = |runs: &[Run]| 1.0 / median(runs.iter().flat_map(|run| run.steps.clone()));
-        let beside = |peer: &str, runs: &[Run], bar| {
-            let name = format!("{}: beside {peer}", self.name);
-            Row::new(name, speed(&ours), speed(runs), "steps/s", bar)
-        };
-        let mut rows = vec![beside("DDP", &ddp, Bar::AtLeast(self.bar))];
+        let name = |what: &str| format!("{}: {what}", self.name);
+        let speed = |run: &Run| 1.0 / median(run.steps.iter().copied());
+        let peak = |run: &Run| run.peak_pss / MIB;
+        let beside_ddp = |of: fn(&Run) -> f64| ours.iter().map(of).zip(ddp.iter().map(of));
+        let bar = Bar::AtLeast(self.bar);
+        let row = Row::of_rounds(name("beside DDP"), beside_ddp(speed), "steps/s", bar);
+        let mut rows = vec![row.against_rival(Better::Higher)];
         if !simulated {
-            rows.push(beside("no communication", &floor, Bar::None));
-            let peak = |runs: &[Run]| median(runs.iter().map(|run| run.peak_pss)) / MIB;
+            let rounds = ours[ROUNDS / 2..].iter().map(speed).zip(floor.iter().map(speed));
+            rows.push(Row::of_rounds(name("beside the floor"), rounds, "steps/s", Bar::None));
             let gradient = ddp[0].gradient_bytes.context("DDP gave no gradient size")? / MIB;
-            let allowed = peak(&ddp) + f64::from(self.each.ilog2() + 1) * gradient + 32.0;
-            let (name, bar) = (format!("{}: peak PSS", self.name), allowed / peak(&ddp));
-            rows.push(Row::new(name, peak(&ours), peak(&ddp), "MiB", Bar::AtMost(bar)));
+            let extra = f64::from(self.each.ilog2() + 1) * gradient + 32.0;
+            let bar = Bar::AtMost(1.0 + extra / median(ddp.iter().map(peak)));
+            let row = Row::of_rounds(name("peak PSS, beside DDP"), beside_ddp(peak), "MiB", bar);
+            rows.push(row.against_rival(Better::Lower));
         }
         Ok(rows)
     }

@@ -12,13 +12,20 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::{Bar, Options, Row};
+use super::{Bar, Options, Row, burn};
 use crate::shell;
+
+pub(super) const METHOD: &str = "Burn's `gpt` on tiny Shakespeare, with its default 2,000 steps, \
+    on 2 workers over TCP. DiLoCo has `--window 50 --compression int8 --bandwidth-limit 20Mbit`, \
+    and `sync` has the same tokens. Bytes are the loopback device's over the whole run, control \
+    traffic included. Throughput is that of 3 windows.";
 
 const CLUSTER: &str = "run --workers 2 --min-workers 2 --transport tcp --set sample=0";
 const LIMIT: &str = "--bandwidth-limit 20Mbit";
 const DILOCO: &str = "--mode diloco --window 50 --compression int8";
 const VARIANTS: [(&str, &str); 2] = [("diloco", ""), ("diloco with overlap", "--overlap")];
+const MEASURES: [&str; 3] =
+    ["throughput, beside unlimited links", "bytes, beside sync", "validation loss, beside sync"];
 /// How often each side of a throughput is run, and the commits of one run, of which the first only
 /// starts the clock.
 const ROUNDS: usize = 2;
@@ -39,12 +46,11 @@ struct Outcome {
 }
 
 pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
-    let names =
-        |variant| ["throughput", "bytes", "validation loss"].map(|of| format!("{variant}, {of}"));
+    let names = |variant| MEASURES.map(|measure| format!("{variant}, {measure}"));
     if !VARIANTS.iter().flat_map(|variant| names(variant.0)).any(|name| options.wants(&name)) {
         return Ok(Vec::new());
     }
-    let binary = shell::build_release(&shell::BURN_PACKAGES)?.join("gpt");
+    let binary = burn::build(&[], true)?.join("gpt");
     let gpt = Gpt { options, binary, dir: shell::target_dir().join("bench-wan") };
 
     let (mut rows, mut sync) = (Vec::new(), None);
@@ -52,12 +58,9 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
         let [throughput, bytes, loss] = names(variant);
         let (free, limited) = (format!("{DILOCO} {flags}"), format!("{DILOCO} {flags} {LIMIT}"));
         if options.wants(&throughput) {
-            let (mut ours, mut peer) = (0.0, 0.0);
-            for _ in 0..ROUNDS {
-                ours += gpt.throughput(&limited)? / ROUNDS as f64;
-                peer += gpt.throughput(&free)? / ROUNDS as f64;
-            }
-            rows.push(Row::new(throughput, ours, peer, "token/s", Bar::AtLeast(0.9)));
+            let round = |_| Ok((gpt.throughput(&limited)?, gpt.throughput(&free)?));
+            let rounds: Vec<_> = (0..ROUNDS).map(round).collect::<Result<_>>()?;
+            rows.push(Row::of_rounds(throughput, rounds, "token/s", Bar::AtLeast(0.9)));
         }
         if options.wants(&bytes) || options.wants(&loss) {
             let (ours, peer) = (gpt.finish(&limited)?, sync.map_or_else(|| gpt.finish(""), Ok)?);
@@ -85,8 +88,7 @@ impl Gpt<'_> {
 
     /// The time and the tokens of each commit so far.
     fn commits(&self) -> Vec<(f64, f64)> {
-        let events = fs::read_to_string(self.dir.join("events.jsonl")).unwrap_or_default();
-        let events = events.lines().flat_map(serde_json::from_str::<Value>);
+        let events = burn::events(&self.dir).unwrap_or_default().into_iter();
         let commits = events.filter(|event| event["event"] == "step_committed");
         commits.filter_map(|event| event["time"].as_f64().zip(event["count"].as_f64())).collect()
     }

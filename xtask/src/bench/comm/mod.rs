@@ -22,7 +22,13 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use programs::{Library, Programs, Sockets};
 
-use super::{Bar, Options, Row};
+use super::{Bar, Better, Options, Row};
+
+pub(super) const METHOD: &str = "An `f32` sum, with a process for each rank and every element \
+    checked. The round shown has the median ratio. Each peer runs with its own socket options \
+    and with ours, and Open MPI in place and out of place; the fastest counts. Gloo has only \
+    TCP. Our inputs are pooled arrays, unless they are from a slice. In overtaking, a Critical \
+    all-reduce is queued behind the Low ones.";
 
 const LAUNCHES: usize = 5;
 const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
@@ -82,10 +88,10 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
     };
     let row = |Comparison { name, ours, peers, bar }: &Comparison| {
         let best = |launch| peers.iter().map(|peer| millis(peer, launch)).fold(f64::NAN, f64::min);
-        let mut turns: Vec<_> = (0..LAUNCHES).map(|it| (millis(ours, it), best(it))).collect();
-        turns.sort_by(|one, other| (one.0 / one.1).total_cmp(&(other.0 / other.1)));
-        let (ours, peer) = turns[LAUNCHES / 2];
-        Row::new(name, ours, peer, "ms", *bar)
+        let turns = (0..LAUNCHES).map(|launch| (millis(ours, launch), best(launch))).collect();
+        let row = Row::of_middle_round(name, turns, "ms", *bar);
+        let rival = peers.iter().any(|peer| !matches!(peer.library, Library::Ours(_)));
+        if rival { row.against_rival(Better::Lower) } else { row }
     };
     Ok(comparisons.iter().map(row).collect())
 }
