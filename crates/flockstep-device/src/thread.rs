@@ -2,6 +2,7 @@
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Once, mpsc};
 use std::time::Instant;
@@ -34,6 +35,7 @@ pub(crate) fn spawn(
         move || {
             let mut executor = Executor::new(config, factory, pool);
             let current_step = metrics::gauge!("flockstep_device_step");
+            let mut phases = BTreeMap::new();
             for (job, patches) in inbox {
                 if let Activity::Compute { step, .. } | Activity::Update { step } = job.activity() {
                     current_step.set(step as f64);
@@ -44,8 +46,9 @@ pub(crate) fn spawn(
                         let report = PANIC_REPORT.take();
                         Err(WorkloadError::failed(report.as_deref().unwrap_or(panic_text(&*panic))))
                     });
-                metrics::histogram!("flockstep_device_phase_seconds", "phase" => phase)
-                    .record(started.elapsed());
+                let new =
+                    || metrics::histogram!("flockstep_device_phase_seconds", "phase" => phase);
+                phases.entry(phase).or_insert_with(new).record(started.elapsed());
                 done.send(result);
             }
         },
