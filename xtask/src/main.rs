@@ -3,6 +3,7 @@
 mod bench;
 mod chaos;
 mod conda;
+mod docs;
 mod etcd;
 mod install;
 mod lint;
@@ -22,6 +23,8 @@ use clap::Parser;
 enum Task {
     /// Run every test
     Test(test::Options),
+    /// Run the manual's commands and code, and check its flags and links
+    Docs(docs::Options),
     /// Check formatting, lints, types and docs, with warnings denied
     Lint,
     /// Install the committed HEAD as the README says, in an empty folder, and package the crates
@@ -48,6 +51,7 @@ struct Forwarded {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Test(options) => test::run(&options),
+        Task::Docs(options) => docs::run(&options),
         Task::Lint => lint::run(),
         Task::CheckInstall(options) => install::run(&options),
         Task::Bench(options) => bench::run(&options),

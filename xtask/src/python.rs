@@ -35,14 +35,19 @@ pub(crate) fn test() -> Result<()> {
     shell::run(shell::cargo().args(["build", "--locked", "-p", "flockstep"]))?;
     let flockstep = shell::target_dir().join("debug/flockstep");
     let (tools, torch) = (peers::environment("python-tools", &TOOLS)?, peers::bin()?);
-    let find = "import sysconfig; print(sysconfig.get_path('purelib'), end='')";
-    let packages = shell::output(Command::new(tools.join("python")).args(["-c", find]))?;
+    let packages = packages(&tools)?;
     // The tools' packages come last, so that torch finds its own dependencies.
     // A launch spends most of its time importing torch on one core, so two files run at once.
     let pytest = "import sys; sys.path.append(sys.argv[1]); import pytest; \
                   sys.exit(pytest.main(['-n2', '--dist=loadfile']))";
     let mut python = at_root(&torch.join("python"));
     shell::run(python.args(["-c", pytest, &packages]).env("TEST_FLOCKSTEP", flockstep))
+}
+
+/// The folder of packages of the environment that has `bin`.
+pub(crate) fn packages(bin: &Path) -> Result<String> {
+    let find = "import sysconfig; print(sysconfig.get_path('purelib'), end='')";
+    shell::output(Command::new(bin.join("python")).args(["-c", find]))
 }
 
 fn at_root(program: &Path) -> Command {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::shell::{self, BURN_PACKAGES};
-use crate::{etcd, mutants, peers, python, s3};
+use crate::{docs, etcd, mutants, peers, python, s3};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -45,6 +45,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     if !options.no_python {
         python::test()?;
     }
+    docs::run(&docs::Options::all_pages(options.no_burn, options.no_python))?;
     if server.is_none() && !options.no_s3 {
         eprintln!("SKIPPED: the S3 test. To run it, {}", s3::HOW_TO_GET_IT);
     }

@@ -6,6 +6,7 @@ mod fused;
 mod gpu;
 mod gradients;
 mod jobs;
+mod manual;
 mod modules;
 mod optimizers;
 mod plain_loop;
