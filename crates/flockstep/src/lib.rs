@@ -37,7 +37,7 @@ pub use cli::main;
 pub use error::{Error, ErrorKind};
 pub use flockstep_core::{
     Buffer, Config, Constants, Context, DType, Difference, Digest, Event, Factory, Filler, Pool,
-    Port, Revision, Snapshot, Summary, Tensor, Tensors, WorkerId, Workload, WorkloadError, config,
+    Revision, Snapshot, Summary, Tensor, Tensors, WorkerId, Workload, WorkloadError, config,
     derive_seed, patch, window, workload,
 };
 pub use flockstep_security::{Credentials, Secret, Security, SecurityError, Tls};

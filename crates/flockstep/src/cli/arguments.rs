@@ -14,6 +14,7 @@ use super::{
 };
 use crate::Error;
 use crate::launcher::{EXPECTED_WORKERS, LAUNCHED_BY, SETTINGS_VARIABLE, WORKER_ID};
+pub(super) use crate::settings::variable_of;
 use crate::settings::{self, GROUPS, Layer, Setting, SettingsError, Source};
 
 const CONFIG_VARIABLE: &str = "FLOCKSTEP_CONFIG";
@@ -139,8 +140,9 @@ pub(super) fn with_variable(name: &'static str, value_name: &'static str, help: 
     option(name, value_name, help).env(variable_of(name))
 }
 
-pub(super) fn variable_of(name: &str) -> String {
-    format!("FLOCKSTEP_{}", name.to_uppercase().replace('-', "_"))
+/// A flag with no value.
+pub(super) fn switch(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).action(ArgAction::SetTrue).help(help)
 }
 
 /// The value of the option `name`. An empty one, as an unset shell variable leaves, is none.

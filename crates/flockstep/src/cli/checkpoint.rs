@@ -4,15 +4,17 @@ mod listing;
 
 use std::path::{Path, PathBuf};
 
-use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use clap::{Arg, ArgMatches, Command, value_parser};
 use flockstep_checkpoint::{ArtifactId, Collected, Kind, Store};
 use flockstep_core::Config;
 use flockstep_core::message::checkpoint::CheckpointError;
 use indicatif::BinaryBytes;
 
+use super::arguments::switch;
 use super::tool::{self, Run};
+use super::wording::counted;
 use crate::Error;
-use crate::error::{Cause, os};
+use crate::error::Cause;
 use crate::rpc::Question;
 use crate::run_dir::RunDirError;
 
@@ -26,12 +28,7 @@ pub(super) fn command() -> Command {
         step.value_parser(value_parser!(ArtifactId)).help(help)
     };
     let newest = || artifact(" [default: the newest checkpoint]");
-    let json = || {
-        Arg::new("json")
-            .long("json")
-            .action(ArgAction::SetTrue)
-            .help("Print one JSON object a line")
-    };
+    let json = || switch("json", "Print one JSON object a line");
     let output = Arg::new("output").long("output").short('o').value_name("FILE");
     let output = output.value_parser(value_parser!(PathBuf));
     let kind = Arg::new("KIND").required(true).value_parser(["serve", "delta"]);
@@ -88,8 +85,7 @@ pub(super) async fn run(arguments: &ArgMatches) -> Result<(), Error> {
         Some(given) => {
             let mut config = Config::default();
             config.store = Some(given.clone());
-            let store = Store::open(&config).map_err(failed)?;
-            tokio::task::spawn_blocking(move || work(store)).await.map_err(os("use the store"))?
+            tool::on_store(Store::open(&config).map_err(failed)?, work).await
         }
     }
 }
@@ -184,8 +180,8 @@ fn pin(store: &Store, arguments: &ArgMatches, pinned: bool) -> Result<(), Error>
 
 fn gc(store: &Store, _: &ArgMatches) -> Result<(), Error> {
     let Collected { artifacts, files, bytes, deferred, .. } = store.gc().map_err(failed)?;
-    let count = |n, what| format!("{n} {what}{}", if n == 1 { "" } else { "s" });
-    let [artifacts, files] = [count(artifacts, "artifact"), count(files, "unused file")];
+    let artifacts = counted(artifacts, "artifact", "artifacts");
+    let files = counted(files, "unused file", "unused files");
     let rest = if deferred { "; the save under way collects the rest when it ends" } else { "" };
     tool::print(format_args!("deleted {artifacts} and {files}, {}{rest}", BinaryBytes(bytes)))
 }

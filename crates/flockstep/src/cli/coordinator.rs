@@ -15,12 +15,12 @@ const TIMEOUT: &str = "heartbeat-timeout";
 const GRACE: Duration = Duration::from_secs(2);
 
 pub(super) fn command() -> Command {
-    let timeout = arguments::option(TIMEOUT, "TIME", "How long a member may be silent");
+    let timeout = arguments::with_variable(TIMEOUT, "TIME", "How long a member may be silent");
     Command::new("coordinator")
         .about("Serve distributed.Coordinator over gRPC, with no workload")
         .after_help("SIGTERM or SIGINT stops it gracefully, and a second SIGINT at once.")
         .arg(arguments::listen("Where it listens; port 0 picks a free one"))
-        .arg(timeout.env("FLOCKSTEP_HEARTBEAT_TIMEOUT").default_value("10s"))
+        .arg(timeout.default_value("10s"))
         .args(access::arguments())
 }
 

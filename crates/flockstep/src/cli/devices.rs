@@ -1,6 +1,6 @@
 //! The `devices` command: what the workload could compute on here, and how fast.
 
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::{ArgMatches, Command};
 use flockstep_core::config::{Device, Placement};
 use flockstep_core::workload::{Accelerator, Slot};
 use flockstep_core::{Config, Factory, Head, WorkloadError};
@@ -9,7 +9,9 @@ use flockstep_device::internal::STACK_BYTES;
 use indicatif::HumanBytes;
 use serde_json::json;
 
+use super::arguments::switch;
 use super::tool::print;
+use super::wording::columns;
 use crate::Error;
 
 /// The settings that say what is measured. The others are taken too, so that a run's command line
@@ -18,7 +20,6 @@ const SHOWN: [&str; 7] =
     ["config", "set", "workload", "python", "python-exe", "micro-batch-size", "threads"];
 
 pub(super) fn command(with_settings: impl FnOnce(Command) -> Command) -> Command {
-    let switch = |name, help| Arg::new(name).long(name).action(ArgAction::SetTrue).help(help);
     let command = Command::new("devices").about("List the devices found here").args([
         switch("measure", "Build the workload on each device, and time a micro-batch"),
         switch("json", "Print JSON"),
@@ -106,11 +107,6 @@ fn table(rows: &[(Accelerator, Option<f64>)], notes: &[String]) -> String {
             speed.map(|speed| format!("{speed:.1}")).unwrap_or_default(),
         ]
     }));
-    let width = |column: usize| cells.iter().map(|row| row[column].len()).max().unwrap_or(0);
-    let lines = cells.iter().map(|row| {
-        let padded = row.iter().enumerate().map(|(at, cell)| format!("{cell:0$}", width(at) + 2));
-        String::from_iter(padded).trim_end().to_owned()
-    });
     let gap = notes.first().map(|_| String::new());
-    Vec::from_iter(lines.chain(gap).chain(notes.iter().cloned())).join("\n")
+    Vec::from_iter(columns(&cells).chain(gap).chain(notes.iter().cloned())).join("\n")
 }

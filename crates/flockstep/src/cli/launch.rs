@@ -13,10 +13,11 @@ use flockstep_core::workload::Hardware;
 use flockstep_core::{Config, Factory};
 
 use super::arguments::{option, text, with_variable};
-use super::{Access, Signals, Site, block_on, election, progress, scheduler, site, standby};
+use super::{Access, Signals, Site, election, progress, scheduler, site, standby};
 use crate::error::Cause;
 use crate::launcher::{self, Join, Outpost};
 use crate::network::{self, Advertised, Host};
+use crate::node::block_on;
 use crate::rank::{Meeting, Rank};
 use crate::rpc::RpcError;
 use crate::run_dir::Claim;

@@ -25,35 +25,32 @@ mod watch;
 mod wording;
 mod worker;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::ArgMatches;
 use flockstep_core::{Config, Factory, Port};
 
 pub(crate) use access::{Access, explain};
-pub(crate) use logging::hand_down as hand_down_logging;
+pub(crate) use logging::{hand_down as hand_down_logging, last_error};
 pub(crate) use signals::{Request, Signals};
 pub(crate) use site::{JOB, Site};
 
 use crate::error::{Cause, os};
 use crate::launcher::{self, LAUNCHED_BY};
-use crate::node::Notice;
+use crate::node::{Notice, block_on};
 use crate::run_dir::{Claim, Record};
-use crate::{Error, ErrorKind, settings};
+use crate::{Error, settings};
 
 /// Gives a binary the whole command line for `factory`'s workload. Return its result from `main`.
 ///
 /// `run` starts the scheduler and the workers by running this program again, so whatever comes
 /// before this call is done in each of them. The exit status is 0 for a finished run, and
-/// otherwise [`ErrorKind::exit_status`].
+/// otherwise [`ErrorKind::exit_status`](crate::ErrorKind::exit_status).
 pub fn main(factory: impl Into<Factory>) -> ExitCode {
     let Err(error) = dispatch(factory.into().and_then(crate::init::load)) else {
         return ExitCode::SUCCESS;
     };
-    let label = if error.kind() == ErrorKind::Stopped { "" } else { "error: " };
-    // One write, because a launcher finds this line in the log. A closed stream changes nothing.
-    drop(io::stderr().write_all(format!("{label}{error}\n").as_bytes()));
+    logging::end_with(&error);
     error.kind().exit_status().into()
 }
 
@@ -111,7 +108,7 @@ fn run(mut config: Config, factory: &Factory, arguments: &ArgMatches) -> Result<
         let notices = progress::show(named);
         site.warn_if_open(&notices);
         warn_of_patches(&config, &notices)?;
-        if let Some(length) = config.schedule_length.map(settings::spell_length) {
+        if let Some(length) = config.schedule_length {
             let warning =
                 format!("schedules span {length} (--schedule-length), not this launch's length");
             notices.send(Notice::Warning(warning));
@@ -137,15 +134,4 @@ fn warn_of_patches(config: &Config, notices: &Port<Notice>) -> Result<(), Error>
         )));
     }
     Ok(())
-}
-
-/// Runs a command with all of its actors on this thread. They only pass messages, so one thread is
-/// enough, and a message then wakes no other.
-fn block_on(command: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.map_err(os("start the async runtime"))?;
-    let result = runtime.block_on(command);
-    // A write that is stuck must not keep the process alive.
-    runtime.shutdown_background();
-    result
 }

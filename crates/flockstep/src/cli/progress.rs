@@ -50,10 +50,7 @@ impl Progress {
     fn show(&mut self, notice: Notice) {
         let event = match notice {
             Notice::Event(event) => event,
-            Notice::Warning(warning) => {
-                let line = logging::line(Level::WARN, &warning);
-                return self.above_bar(|| drop(io::stderr().write_all(line.as_bytes())));
-            }
+            Notice::Warning(warning) => return self.above_bar(|| logging::warn(&warning)),
             Notice::Dashboard { url, has_secret } => {
                 let hint = if has_secret { " (`token` prints what opens it)" } else { "" };
                 return self.above_bar(|| print(&format!("the dashboard is at {url}{hint}")));

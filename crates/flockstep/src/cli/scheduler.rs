@@ -68,8 +68,7 @@ pub(super) async fn run_launched(arguments: &ArgMatches) -> Result<(), Error> {
     let listener = TcpListener::from(io::stdin().as_fd().try_clone_to_owned().map_err(&inherit)?);
     let (bound, advertised) =
         (listener.local_addr().map_err(&inherit)?, site::advertised(arguments)?);
-    let address =
-        advertised.map_or(bound, |given| (given.ip, given.port.unwrap_or(bound.port())).into());
+    let address = advertised.map_or(bound, |given| given.address(bound));
     let (access, job) = (Access::given(arguments)?, arguments.get_one(JOB).cloned());
     let watch = Watch::handed_down(arguments);
     let site = Site { listener, bound, address, advertised, access, job, watch };

@@ -47,15 +47,20 @@ impl Signals {
         }
     }
 
+    /// Returns at an abort, and passes over other requests.
+    pub(crate) async fn abort(&mut self) {
+        while self.next().await != Request::Abort {}
+    }
+
     /// Two futures: one that is ready at the first request, and one at an abort. The second must be
     /// polled for the first to be.
     pub(crate) fn split(mut self) -> (impl Future<Output = ()>, impl Future<Output = ()>) {
         let (ask, asked) = tokio::sync::oneshot::channel();
         let abort = async move {
-            let mut request = self.next().await;
+            let first = self.next().await;
             ask.send(()).ok();
-            while request != Request::Abort {
-                request = self.next().await;
+            if first != Request::Abort {
+                self.abort().await;
             }
         };
         (async { asked.await.unwrap_or_default() }, abort)

@@ -12,7 +12,8 @@ use crate::Error;
 use crate::error::Cause;
 use crate::etcd::{Candidate, Etcd, Sight, Tenure};
 use crate::node::{Notice, Office, Scheduler, outcome};
-use crate::run_dir::{Claim, Lock, Record, RunDirError};
+use crate::restarts::Row;
+use crate::run_dir::{Claim, Lock, Record};
 
 /// Returns when the run has ended, under this scheduler or another.
 pub(super) async fn run(
@@ -71,7 +72,7 @@ struct Standby<'a> {
 impl Standby<'_> {
     async fn run(&mut self, candidate: &mut Candidate) -> Result<(), Error> {
         // Terms in a row that ended before they could begin, as when etcd takes no more data.
-        let mut stillborn = 0;
+        let mut stillborn = Row::new(&self.config);
         loop {
             let stop = self.asked_to(Request::Drain);
             let (tenure, sight) = tokio::select! {
@@ -87,8 +88,9 @@ impl Standby<'_> {
                 Err(error) if error.is_deposed() => error,
                 result => return result,
             };
-            stillborn = if began { 0 } else { stillborn + 1 };
-            if stillborn > self.config.max_restarts {
+            if began {
+                stillborn.end();
+            } else if stillborn.extend().is_err() {
                 return Err(error);
             }
             self.notices.send(Notice::Warning(error.to_string()));
@@ -134,7 +136,7 @@ impl Standby<'_> {
         let claim =
             Claim::elected(self.config.clone(), inherited, !self.has_seen_run, tenure.clone())?;
         let office = Office { tenure: tenure.clone(), has_journal: claim.has_journal() };
-        tenure.check().map_err(RunDirError::Deposed)?;
+        tenure.check()?;
         let (lock, config) = claim.commit()?;
         (self.lock, self.has_seen_run) = (Some(lock), true);
         let _observer = observe(self.factory, &config)?;

@@ -3,12 +3,13 @@
 use std::fmt::Write;
 use std::path::Path;
 
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::{ArgMatches, Command};
 use flockstep_checkpoint::Store;
 use flockstep_core::Event;
 use flockstep_core::message::admin::{MemberStatus, SaveState, SaveStatus, Status};
 use serde_json::{Value, json};
 
+use super::arguments::switch;
 use super::tool::{self, Run};
 use super::wording::{self, number, time};
 use crate::Error;
@@ -17,8 +18,7 @@ use crate::rpc::{Overview, Question};
 use crate::run_dir::{Journal, Lock, Record, RunDirError};
 
 pub(super) fn command() -> Command {
-    let json =
-        Arg::new("json").long("json").action(ArgAction::SetTrue).help("Print one JSON object");
+    let json = switch("json", "Print one JSON object");
     let about = "Show a run's step, loss, workers, queues, checkpoints and patches";
     Command::new("status").about(about).args(tool::run_arguments("10s")).arg(json)
 }
@@ -115,7 +115,7 @@ fn to_text(Overview { run, coordinator }: &Overview) -> String {
     if !run.workers.is_empty() {
         text += "\n    worker  rank  state        step   updates  last seen  compute  comm  store  address\n";
     }
-    for MemberStatus { peer, rank, step, last_seen, active, updates, queues } in &run.workers {
+    for MemberStatus { peer, rank, step, last_seen, active, updates, queues, .. } in &run.workers {
         let (state, seen) = (if *active { "active" } else { "joining" }, time(*last_seen));
         let _ = writeln!(
             text,

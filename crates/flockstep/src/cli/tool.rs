@@ -90,8 +90,16 @@ impl Run {
                 (remote.store(), None)
             }
         };
-        tokio::task::spawn_blocking(move || work(store)).await.map_err(os("use the store"))?
+        on_store(store, work).await
     }
+}
+
+/// Runs `work` off this thread, as a store's methods block.
+pub(super) async fn on_store<T: Send + 'static>(
+    store: Store,
+    work: impl FnOnce(Store) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(move || work(store)).await.map_err(os("use the store"))?
 }
 
 /// Prints a command's result. A reader that has seen enough, such as `head`, is no error.

@@ -87,6 +87,16 @@ pub(super) fn counted(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }
 
+/// The lines of a table, each column as wide as its longest cell.
+pub(super) fn columns<const N: usize>(rows: &[[String; N]]) -> impl Iterator<Item = String> {
+    let widest = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(|column| widest(column) + 2);
+    rows.iter().map(move |row| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}"));
+        String::from_iter(cells).trim_end().into()
+    })
+}
+
 fn list(metrics: &BTreeMap<String, f64>) -> String {
     let entry = |(name, &value): (&String, &f64)| match name.rsplit('/').next() {
         Some("count") => format!("{name} {value}"),

@@ -179,3 +179,31 @@ fn reads<const N: usize>(keys: [String; N]) -> Vec<RequestOp> {
 fn seconds(ttl: i64) -> Duration {
     Duration::from_secs(ttl.clamp(0, u32::MAX.into()) as u64)
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+    use crate::etcd::Certificates;
+    use crate::testing::soon;
+
+    #[tokio::test]
+    async fn after_a_member_is_silent_the_next_call_goes_to_another() {
+        let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let other = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let urls =
+            [&silent, &other].map(|member| format!("http://{}", member.local_addr().unwrap()));
+        let etcd = Etcd::new(&urls.join(","), "run", &Certificates::default()).unwrap();
+        let mut client = Client::new(etcd);
+        client.stay_with(0);
+        client.timeout = Duration::from_millis(20);
+        assert!(soon(client.read(["key".into()])).await.is_err());
+
+        client.timeout = Duration::from_hours(1);
+        tokio::select! {
+            _ = client.read(["key".into()]) => panic!("neither member answers"),
+            dialled = soon(other.accept()) => drop(dialled.unwrap()),
+        }
+    }
+}

@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, watch};
 use super::client::{Client, has_lease, has_version};
 use super::proto::PutRequest;
 use super::{Etcd, RETRY, State};
-use crate::run_dir::Record;
+use crate::run_dir::{Record, RunDirError};
 
 /// The share of a lease that its holder counts on. The rest allows for clocks of different speeds.
 const TRUSTED: f64 = 0.9;
@@ -67,12 +67,13 @@ impl Tenure {
     }
 
     /// Why it is over, if it is.
-    pub(crate) fn check(&self) -> Result<(), String> {
+    pub(crate) fn check(&self) -> Result<(), RunDirError> {
         let hold = self.hold.borrow();
         if Instant::now() < hold.until {
             return Ok(());
         }
-        Err(hold.trouble.clone().unwrap_or("its lease was not renewed in time".into()))
+        let why = hold.trouble.as_deref().unwrap_or("its lease was not renewed in time");
+        Err(RunDirError::Deposed(why.into()))
     }
 
     pub(crate) async fn lapsed(&self) {
@@ -91,10 +92,11 @@ impl Tenure {
 
     /// Makes the run's state durable in etcd. It blocks for a lease at most, and if it fails the
     /// tenure is over.
-    pub(crate) fn write(&self, record: &Record, ended: Option<&Event>) -> Result<(), String> {
+    pub(crate) fn write(&self, record: &Record, ended: Option<&Event>) -> Result<(), RunDirError> {
         let state = serde_json::to_vec(&State { record: record.clone(), ended: ended.cloned() });
+        let state = state.map_err(|error| RunDirError::Deposed(error.to_string()))?;
         let (done, answer) = blocking::sync_channel(1);
-        drop(self.writes.try_send((state.map_err(|error| error.to_string())?, done)));
+        drop(self.writes.try_send((state, done)));
         answer.recv().or_else(|_| {
             self.hold.send_modify(|hold| hold.until = hold.until.min(Instant::now()));
             self.check()

@@ -19,9 +19,10 @@ use ractor::Actor;
 use tokio::task::JoinSet;
 
 use super::roster::Roster;
-use crate::error::{Cause, os};
+use crate::error::Cause;
 use crate::network::Network;
-use crate::node::Worker;
+use crate::node::{Worker, block_on};
+use crate::restarts::Row;
 use crate::rpc::{self, Description, Served, Server};
 use crate::run_dir::RunDirError;
 use crate::{Error, Security};
@@ -54,12 +55,7 @@ pub(super) struct Host {
 impl Host {
     /// Runs the actors on this thread until the scheduler stops. `opened` is told once.
     pub(super) fn run(self, roster: Arc<Roster>, opened: &mpsc::SyncSender<Opened>) {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let result = runtime.map_err(os("start the async runtime")).and_then(|runtime| {
-            let result = runtime.block_on(self.serve(roster, opened));
-            runtime.shutdown_background();
-            result
-        });
+        let result = block_on(self.serve(roster, opened));
         result.unwrap_or_else(|error| drop(opened.send(Err(error))));
     }
 
@@ -132,7 +128,7 @@ struct Keeper {
 impl Keeper {
     /// Keeps a worker on `device`, until more than `max_restarts` fail with no batch done between.
     async fn keep(self: Arc<Self>, mut id: WorkerId, device: Device) {
-        let mut failures = 0;
+        let mut row = Row::new(&self.config);
         loop {
             let worked = Arc::new(AtomicBool::new(false));
             let cause = match self.worker(id, device, Arc::clone(&worked)).run(pending()).await {
@@ -141,9 +137,14 @@ impl Keeper {
                 _ => return,
             };
             let Some(cause) = self.roster.fail_start(cause) else { return };
-            failures = if worked.load(Ordering::Relaxed) { 1 } else { failures + 1 };
-            if failures > self.config.max_restarts || matches!(cause, Cause::Refused(_)) {
-                return tracing::warn!("{device} is given up after {failures} failures: {cause}");
+            if worked.load(Ordering::Relaxed) {
+                row.end();
+            }
+            if matches!(cause, Cause::Refused(_)) {
+                return tracing::warn!("{device} is given up: {cause}");
+            }
+            if let Err(spent) = row.extend() {
+                return tracing::warn!("{device} is given up, with {spent}: {cause}");
             }
             tracing::warn!("{device} gets a new worker: {cause}");
             id = WorkerId(self.next_id.fetch_add(1, Ordering::Relaxed));

@@ -6,15 +6,16 @@
 use std::net::IpAddr;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use flockstep_core::Config;
 use rustix::process::{Pid, Signal};
 
 use super::{SETTINGS_VARIABLE, process};
-use crate::cli::{Access, JOB, Request, Signals};
+use crate::cli::{Access, JOB, Signals};
 use crate::error::{Cause, os};
 use crate::etcd::{Etcd, Finder};
+use crate::restarts::{FIRST_PAUSE, LONGEST_PAUSE, Row};
 use crate::rpc::{Overview, Question, Remote, RpcError, Target};
 use crate::run_dir::Record;
 use crate::{Error, ErrorKind, settings};
@@ -22,9 +23,6 @@ use crate::{Error, ErrorKind, settings};
 const POLL: Duration = Duration::from_millis(50);
 /// How often a rank whose worker has left asks whether the run goes on.
 const LINGER: Duration = Duration::from_millis(250);
-/// The pause before a worker is replaced. The others' commits end every row of restarts, so without
-/// one a worker that always fails would spin.
-const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(30)];
 
 /// Where the worker finds its scheduler.
 #[derive(Debug)]
@@ -51,47 +49,47 @@ impl Outpost {
     /// Returns when the worker has ended for good. It must run on a thread that lasts that long.
     pub(crate) async fn keep(self) -> Result<(), Error> {
         let mut signals = Signals::install()?;
-        let (mut restarts, mut reached, mut pause) = (0, 0, PAUSES[0]);
         tokio::select! {
             found = self.await_run_dir() => found?,
             _ = signals.next() => return Err(Cause::Left.into()),
         }
+        let (scheduler, mut row, mut reached) = (self.scheduler()?, Row::new(&self.config), 0);
         loop {
-            let began = std::time::Instant::now();
+            let began = Instant::now();
             let status = self.work(&mut signals).await?;
-            match status.code() {
-                Some(0) => return Ok(()),
-                Some(2) => {
-                    return Err(Cause::Refused("this rank's worker was refused".into()).into());
-                }
-                _ if process::was_stopped(status) => return self.linger(&mut signals).await,
-                _ => {}
+            if status.success() {
+                return Ok(());
+            } else if process::was_refused(status) {
+                return Err(Cause::Refused("this rank's worker was refused".into()).into());
+            } else if process::was_stopped(status) {
+                return self.linger(&scheduler, &mut signals).await;
             }
             let failed =
                 |why| Cause::Failed(format!("this rank's worker ended with {status}, {why}"));
-            pause = if began.elapsed() > PAUSES[1] { PAUSES[0] } else { pause };
+            // It sees no events, so a worker proves itself by lasting. There is always a pause, in
+            // which a run that ends with its worker can do so.
+            let pause = row.pause(began.elapsed() > LONGEST_PAUSE).max(FIRST_PAUSE);
             let step = tokio::select! {
-                step = async { tokio::time::sleep(pause).await; self.live_step().await } => step,
+                step = async { tokio::time::sleep(pause).await; live_step(&scheduler).await } => step,
                 _ = signals.next() => return Err(Cause::Left.into()),
             };
             let step = step.ok_or_else(|| failed("and its run does not go on".into()))?;
-            restarts = if step > reached { 1 } else { restarts + 1 };
-            (reached, pause) = (reached.max(step), (2 * pause).min(PAUSES[1]));
-            let most = self.config.max_restarts;
-            if restarts > most {
-                return Err(failed(format!("with no restart left (--max-restarts {most})")).into());
+            if step > reached {
+                reached = step;
+                row.end();
             }
+            row.extend().map_err(|spent| failed(format!("with {spent}")))?;
             tracing::warn!("{}", failed("and is replaced".into()));
         }
     }
 
     /// The worker has left. If this process must not end first, it stays for as long as the run
     /// goes on. Where the run trained on without it, its leaving is then no reason to resume the job.
-    async fn linger(&self, signals: &mut Signals) -> Result<(), Error> {
+    async fn linger(&self, scheduler: &Remote, signals: &mut Signals) -> Result<(), Error> {
         let outlast = async {
             let (mut first, mut went_on) = (None, false);
             while self.lingers
-                && let Some(step) = self.live_step().await
+                && let Some(step) = live_step(scheduler).await
             {
                 // A run that is stopping too may yet commit the step in flight.
                 if step > *first.get_or_insert(step) + 1 && !std::mem::replace(&mut went_on, true) {
@@ -103,10 +101,9 @@ impl Outpost {
             }
             went_on
         };
-        let abort = async { while signals.next().await != Request::Abort {} };
         tokio::select! {
             went_on = outlast => went_on.then_some(()).ok_or(Cause::Left.into()),
-            () = abort => Err(Cause::Left.into()),
+            () = signals.abort() => Err(Cause::Left.into()),
         }
     }
 
@@ -150,30 +147,33 @@ impl Outpost {
         if let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid as i32)) {
             rustix::process::kill_process(pid, Signal::TERM).ok();
         }
-        let abort = async { while signals.next().await != Request::Abort {} };
         let stopped = ExitStatus::from_raw(i32::from(ErrorKind::Stopped.exit_status()) << 8);
         Ok(tokio::select! {
             status = child.wait() => status.ok().filter(ExitStatus::success).unwrap_or(stopped),
             () = tokio::time::sleep(self.config.drain_timeout + super::EXIT_TIMEOUT) => stopped,
-            () = abort => stopped,
+            () = signals.abort() => stopped,
         })
     }
 
-    /// The run's step, if it goes on.
-    async fn live_step(&self) -> Option<u64> {
+    /// Whichever scheduler the run has.
+    fn scheduler(&self) -> Result<Remote, Error> {
         let target = match &self.join {
             Join::Address(address) => Target::Address(address.clone()),
-            Join::RunDir => Target::parse(self.config.run_dir.to_str()?).ok()?,
+            Join::RunDir => Target::parse(&self.config.run_dir.to_string_lossy())?,
             Join::Etcd(etcd) => Target::Etcd(Finder::start(etcd.clone())),
         };
         let (security, timeout) = (self.access.security.clone(), self.config.heartbeat_timeout);
-        let remote = Remote { target, security, run: None, timeout };
-        // A scheduler that is being replaced fails the call in hand, and takes the next.
-        for _ in 0..2 {
-            if let Ok(Overview { run, .. }) = remote.ask(&Question::Status).await {
-                return run.filter(|run| run.state != "ended").map(|run| run.step);
-            }
-        }
-        None
+        Ok(Remote { target, security, run: None, timeout })
     }
+}
+
+/// The run's step, if it goes on.
+async fn live_step(scheduler: &Remote) -> Option<u64> {
+    // A scheduler that is being replaced fails the call in hand, and takes the next.
+    for _ in 0..2 {
+        if let Ok(Overview { run, .. }) = scheduler.ask(&Question::Status).await {
+            return run.filter(|run| run.state != "ended").map(|run| run.step);
+        }
+    }
+    None
 }

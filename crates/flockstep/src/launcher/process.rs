@@ -9,7 +9,7 @@ use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use rustix::process::{Pid, Signal};
 
 use crate::ErrorKind;
-use crate::cli::{Access, hand_down_logging};
+use crate::cli::{Access, hand_down_logging, last_error};
 use crate::restarts::Exit;
 use crate::run_dir::LOGS;
 
@@ -59,11 +59,10 @@ impl Process {
     /// How it ended, if it has.
     pub(super) fn exit(&mut self) -> Option<Exit> {
         let status = self.child.try_wait().ok()??;
-        let is_usage = status.code() == Some(ErrorKind::Usage.exit_status().into());
         Some(match status.signal() {
             _ if was_stopped(status) => Exit::Drained,
             Some(_) => Exit::Killed(self.cause(status)),
-            None if is_usage => Exit::Refused(self.cause(status)),
+            None if was_refused(status) => Exit::Refused(self.cause(status)),
             None => Exit::Failed(self.cause(status)),
         })
     }
@@ -78,7 +77,7 @@ impl Process {
     fn cause(&self, status: ExitStatus) -> String {
         let tail = format!("\n{}", self.tail().unwrap_or_default());
         let log = self.log.display();
-        if let (Some((_, error)), Some(1..=2)) = (tail.rsplit_once("\nerror: "), status.code()) {
+        if let (Some(error), Some(1..=2)) = (last_error(&tail), status.code()) {
             return format!("{} (see {log})", error.trim_end());
         }
         let lines: Vec<_> = tail.lines().filter(|line| !line.trim().is_empty()).collect();
@@ -115,6 +114,11 @@ pub(super) fn command(subcommand: &str, access: &Access) -> Command {
     access.hand_down(&mut command);
     hand_down_logging(&mut command);
     command
+}
+
+/// Whether a child ended because of its settings.
+pub(super) fn was_refused(status: ExitStatus) -> bool {
+    status.code() == Some(ErrorKind::Usage.exit_status().into())
 }
 
 /// Whether a child ended because it was asked to. Before it has a handler, it dies of the signal.

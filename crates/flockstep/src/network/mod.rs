@@ -65,6 +65,11 @@ impl Advertised {
         };
         Ok(Self { ip, port })
     }
+
+    /// What others dial for a listener that is `bound` so.
+    pub(crate) fn address(self, bound: SocketAddr) -> SocketAddr {
+        (self.ip, self.port.unwrap_or(bound.port())).into()
+    }
 }
 
 /// The addresses of a host name, or none if it has none just now.
@@ -94,7 +99,7 @@ pub(crate) fn scheduler_address(
         return Err(NetworkError::LoopbackName { given: given.into(), ip });
     }
     Ok(match advertised {
-        Some(Advertised { ip, port }) => (ip, port.unwrap_or(bound.port())).into(),
+        Some(advertised) => advertised.address(bound),
         None if ip.is_unspecified() => {
             let host = Host::survey()?.limited_to(ip);
             (host.pick(&resolve(&host::name()))?, bound.port()).into()

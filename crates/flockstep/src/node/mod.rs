@@ -20,7 +20,7 @@ pub(crate) use scheduler::{Office, Scheduler};
 pub(crate) use worker::Worker;
 
 use crate::Error;
-use crate::error::Cause;
+use crate::error::{Cause, os};
 
 /// What a scheduler's node tells whoever started it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -57,4 +57,15 @@ pub(crate) fn step_of(event: &Event) -> Option<u64> {
         Event::StepCommitted { step, .. } | Event::TrainingStarted { step, .. } => Some(step),
         _ => None,
     }
+}
+
+/// Runs `work` with all of its actors on this thread. They only pass messages, so one thread is
+/// enough, and a message then wakes no other.
+pub(crate) fn block_on(work: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(os("start the async runtime"))?;
+    let result = runtime.block_on(work);
+    // A write that is stuck must not keep the process alive.
+    runtime.shutdown_background();
+    result
 }

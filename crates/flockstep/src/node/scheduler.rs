@@ -19,7 +19,7 @@ use crate::Error;
 use crate::error::Cause;
 use crate::etcd::Tenure;
 use crate::rpc::Served;
-use crate::run_dir::{Journal, Recorder, RunDirError};
+use crate::run_dir::{Fence, Journal, Recorder, RunDirError};
 
 /// A running scheduler.
 #[derive(Debug)]
@@ -85,7 +85,7 @@ impl Scheduler {
             Some(tenure) => store.claim_while(move || tenure.check().is_ok()),
             None => store.claim(),
         };
-        tenure.as_ref().map_or(Ok(()), Tenure::check).map_err(RunDirError::Deposed)?;
+        tenure.check()?;
         let checkpoint = claimed.and_then(|()| store.latest_step()).map_err(RunDirError::from)?;
         let recorder = Recorder::begin_term(config, address, tenure.clone())?;
         let record = recorder.record().clone();
@@ -157,7 +157,7 @@ impl Scheduler {
             () = overdue => None,
         };
         self.tree.kill();
-        self.herald.outcome().unwrap_or_else(|| match (death, self.herald.check_tenure()) {
+        self.herald.outcome().unwrap_or_else(|| match (death, self.herald.tenure.check()) {
             (_, Err(deposed)) => Err(deposed.into()),
             (Some(cause), _) => Err(Cause::Failed(cause).into()),
             (None, _) => {
@@ -221,10 +221,6 @@ impl Herald {
         self.state().last.as_ref().and_then(outcome)
     }
 
-    fn check_tenure(&self) -> Result<(), RunDirError> {
-        self.tenure.as_ref().map_or(Ok(()), Tenure::check).map_err(RunDirError::Deposed)
-    }
-
     async fn deposed(&self) {
         match &self.tenure {
             Some(tenure) => tenure.lapsed().await,
@@ -240,7 +236,7 @@ impl Herald {
         }
         let herald = Arc::clone(self);
         Port::new(move |message| {
-            let leads = !herald.has_failed.load(Ordering::SeqCst) && herald.check_tenure().is_ok();
+            let leads = !herald.has_failed.load(Ordering::SeqCst) && herald.tenure.check().is_ok();
             if leads || !acts(&message) {
                 port.send(message);
             }
@@ -249,7 +245,7 @@ impl Herald {
 
     fn announce(&self, mut event: Event) {
         let mut state = self.state();
-        if state.last.is_some() || self.check_tenure().is_err() {
+        if state.last.is_some() || self.tenure.check().is_err() {
             return;
         }
         if let Event::StepCommitted { metrics, .. } | Event::Evaluated { metrics, .. } = &mut event

@@ -8,22 +8,22 @@
 //! - No id is used twice.
 //! - The run does not wait for workers that were given up.
 
+mod row;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use flockstep_core::{Config, Event, WorkerId};
+
+use row::Spent;
+pub(crate) use row::{FIRST_PAUSE, LONGEST_PAUSE, Row};
 
 use crate::error::Cause;
 
 /// Workers that number themselves pick ids from here up. Those below are a launcher's.
 pub(crate) const FIRST_OUTSIDE_ID: u32 = 1_000_001;
-/// The pauses before a slot's next worker, while its workers keep dying before they see a commit.
-/// The others' commits end every row, so without these such a slot would spin.
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// How a worker ended while its run went on.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -63,16 +63,14 @@ enum Stage {
 #[derive(Debug, Clone)]
 struct Slot {
     occupant: Occupant,
-    restarts: u32,
-    pause: Duration,
+    row: Row,
 }
 
 #[derive(Debug)]
 pub(crate) struct Restarts {
-    max_restarts: u32,
     min_workers: usize,
     slots: Vec<Slot>,
-    scheduler_restarts: u32,
+    scheduler: Row,
     next_id: u32,
     highest_step: u64,
     /// The members that someone else started. They still count while a scheduler is restarted.
@@ -85,12 +83,11 @@ pub(crate) struct Restarts {
 
 impl Restarts {
     pub(crate) fn new(config: &Config) -> Self {
-        let slot = Slot { occupant: Occupant::Due(None), restarts: 0, pause: Duration::ZERO };
+        let slot = Slot { occupant: Occupant::Due(None), row: Row::new(config) };
         Self {
-            max_restarts: config.max_restarts,
             min_workers: config.min_workers as usize,
             slots: vec![slot; config.workers as usize],
-            scheduler_restarts: 0,
+            scheduler: Row::new(config),
             next_id: 0,
             highest_step: 0,
             outsiders: BTreeSet::new(),
@@ -128,8 +125,8 @@ impl Restarts {
         match *event {
             Event::StepCommitted { step, .. } if step > self.highest_step => {
                 self.highest_step = step;
-                self.scheduler_restarts = 0;
-                self.slots.iter_mut().for_each(|slot| slot.restarts = 0);
+                self.scheduler.end();
+                self.slots.iter_mut().for_each(|slot| slot.row.end());
             }
             Event::WorkerJoined { worker, .. } if worker.0 >= FIRST_OUTSIDE_ID => {
                 self.outsiders.insert(worker);
@@ -157,21 +154,17 @@ impl Restarts {
             Exit::Drained => return,
             _ if self.ending => return,
             Exit::Refused(cause) => Cause::Refused(format!("{id} was refused: {cause}")),
-            Exit::Failed(cause) | Exit::Killed(cause) if slot.restarts >= self.max_restarts => {
-                Cause::Failed(self.spent(&id.to_string(), &cause))
-            }
-            Exit::Failed(cause) | Exit::Killed(cause) => {
-                let pause = if proven { Duration::ZERO } else { slot.pause };
-                slot.pause =
-                    if proven { pause } else { (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
-                slot.restarts += 1;
-                slot.occupant = Occupant::Due(Some(now + pause));
-                // The scheduler says why a member left, and cannot know of these.
-                if unready {
-                    self.warnings.push_back(format!("{id} failed, and is replaced: {cause}"));
+            Exit::Failed(cause) | Exit::Killed(cause) => match slot.row.extend() {
+                Err(spent) => given_up(&id.to_string(), &spent, &cause),
+                Ok(()) => {
+                    slot.occupant = Occupant::Due(Some(now + slot.row.pause(proven)));
+                    // The scheduler says why a member left, and cannot know of these.
+                    if unready {
+                        self.warnings.push_back(format!("{id} failed, and is replaced: {cause}"));
+                    }
+                    return;
                 }
-                return;
-            }
+            },
         };
         let warning = format!("the run goes on with one worker less: {failure}");
         self.failure = Some(failure);
@@ -182,10 +175,7 @@ impl Restarts {
 
     /// Allows another scheduler after one that ended for `cause`, or says why the run ends.
     pub(crate) fn scheduler_exited(&mut self, cause: &str) -> Result<(), Cause> {
-        if self.scheduler_restarts >= self.max_restarts {
-            return Err(Cause::Failed(self.spent("the scheduler", cause)));
-        }
-        self.scheduler_restarts += 1;
+        self.scheduler.extend().map_err(|spent| given_up("the scheduler", &spent, cause))?;
         self.warnings.push_back(format!("the scheduler failed, and is restarted: {cause}"));
         Ok(())
     }
@@ -220,11 +210,10 @@ impl Restarts {
         let needed = if self.failure.is_some() { self.min_workers } else { 1 };
         self.expected_workers() as usize + self.outsiders.len() < needed
     }
+}
 
-    fn spent(&self, who: &str, cause: &str) -> String {
-        let most = self.max_restarts;
-        format!("{who} failed, with no restart left (--max-restarts {most}): {cause}")
-    }
+fn given_up(who: &str, spent: &Spent, cause: &str) -> Cause {
+    Cause::Failed(format!("{who} failed, with {spent}: {cause}"))
 }
 
 fn slot_of(slots: &mut [Slot], worker: WorkerId) -> Option<&mut Slot> {

@@ -28,6 +28,7 @@ pub(crate) use journal::Journal;
 pub(crate) use lock::Lock;
 pub(crate) use record::Record;
 pub(crate) use recorder::Recorder;
+pub(crate) use replace::Fence;
 
 const LOCK: &str = ".lock";
 const RECORD: &str = "run.json";
@@ -125,6 +126,6 @@ impl RunDirError {
     }
 }
 
-pub(crate) fn failed_to(action: &'static str, path: &Path) -> impl Fn(io::Error) -> RunDirError {
+fn failed_to(action: &'static str, path: &Path) -> impl Fn(io::Error) -> RunDirError {
     move |cause| RunDirError::Io { action, path: path.into(), cause }
 }

@@ -58,8 +58,7 @@ impl Recorder {
     }
 
     fn tell_etcd(&self, ended: Option<&Event>) -> Result<(), RunDirError> {
-        let write = |tenure: &Tenure| tenure.write(&self.record, ended);
-        self.tenure.as_ref().map_or(Ok(()), write).map_err(RunDirError::Deposed)
+        self.tenure.as_ref().map_or(Ok(()), |tenure| tenure.write(&self.record, ended))
     }
 
     /// Writes what `event` promises. The run must not act on an event for which this fails.

@@ -18,8 +18,9 @@ const DRAFT: &str = ".flockstep";
 const TRIES: u32 = 3;
 
 /// The right to write, which may end at any moment.
-pub(super) trait Fence {
-    fn check(&self) -> Result<(), String>;
+pub(crate) trait Fence {
+    /// Fails as [`RunDirError::Deposed`] once it has ended.
+    fn check(&self) -> Result<(), RunDirError>;
     /// Whether another may be writing too, so that each draft needs a name of its own.
     fn has_rivals(&self) -> bool {
         true
@@ -28,7 +29,7 @@ pub(super) trait Fence {
 
 /// With no election, the directory's lock is enough.
 impl Fence for Option<Tenure> {
-    fn check(&self) -> Result<(), String> {
+    fn check(&self) -> Result<(), RunDirError> {
         self.as_ref().map_or(Ok(()), Tenure::check)
     }
 
@@ -63,7 +64,7 @@ pub(super) fn replace(
         loop {
             let mut file = File::create(&draft).map_err(&failed)?;
             file.write_all(text.as_bytes()).and_then(|()| file.sync_all()).map_err(&failed)?;
-            fence.check().map_err(RunDirError::Deposed)?;
+            fence.check()?;
             match fs::rename(&draft, &path) {
                 Err(error) if error.kind() == ErrorKind::NotFound && tries < TRIES => tries += 1,
                 renamed => {
@@ -107,9 +108,10 @@ mod tests {
     }
 
     impl Fence for Frozen<'_> {
-        fn check(&self) -> Result<(), String> {
+        fn check(&self) -> Result<(), RunDirError> {
             let first = self.meanwhile.take().map(|meanwhile| meanwhile()).is_some();
-            if first || self.still_leads { Ok(()) } else { Err("its lease is over".into()) }
+            let deposed = || RunDirError::Deposed("its lease is over".into());
+            (first || self.still_leads).then_some(()).ok_or_else(deposed)
         }
     }
 

@@ -17,7 +17,8 @@ use flockstep_core::config::{Python, RangeError};
 use flockstep_core::{Config, Factory};
 
 pub(crate) use layer::{Layer, Source};
-pub(crate) use table::{GROUPS, PYTORCH, Setting, spell_length};
+use table::PYTORCH;
+pub(crate) use table::{GROUPS, Setting, variable_of};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum SettingsError {

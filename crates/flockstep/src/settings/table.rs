@@ -32,7 +32,7 @@ impl Setting {
     }
 
     pub(crate) fn variable(&self) -> String {
-        format!("FLOCKSTEP_{}", self.key.to_uppercase().replace('-', "_"))
+        variable_of(self.key)
     }
 
     /// Its value in `config`, as a flag spells it.
@@ -53,6 +53,11 @@ impl Setting {
     pub(crate) fn is_python(&self) -> bool {
         self.field.starts_with("python.")
     }
+}
+
+/// The variable that stands for the flag `name`.
+pub(crate) fn variable_of(name: &str) -> String {
+    format!("FLOCKSTEP_{}", name.to_uppercase().replace('-', "_"))
 }
 
 /// A setting whose field's type knows its [`Spelling`], or one with its own two functions.
@@ -99,7 +104,7 @@ pub(crate) const GROUPS: &[(&str, &[Setting])] = &[
     ("Communication", COMMUNICATION),
 ];
 
-pub(crate) const PYTORCH: &[Setting] = &[
+pub(super) const PYTORCH: &[Setting] = &[
     python_setting!("python" "FILE:FUNCTION", target, "The function that returns the workload, in a file or a module"),
     python_setting!("python-exe" "PATH", exe, "The interpreter [default: the active virtual environment's, or python3]"),
     python_setting!("precision" "TYPE", precision, "f32, or bf16 for autocast [default: f32]"),
@@ -313,15 +318,7 @@ impl Spelling for Option<Length> {
     }
 
     fn write(&self) -> Option<Value> {
-        self.map(|length| spell_length(length).into())
-    }
-}
-
-/// `length` as `--schedule-length` takes it.
-pub(crate) fn spell_length(length: Length) -> String {
-    match length {
-        Length::Steps(steps) => format!("{steps}steps"),
-        Length::Epochs(epochs) => format!("{epochs}epochs"),
+        self.map(|length| length.to_string().into())
     }
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::Error;
 use crate::cli::tool;
-use crate::cli::wording::number;
+use crate::cli::wording::{columns, number};
 
 /// Prints `artifacts`. Those with no damage are in the state `sound`.
 pub(super) fn print(
@@ -29,13 +29,8 @@ pub(super) fn print(
         ["id", "kind", "step", "epoch", "head", "workers", "size", "pinned", "state", "metrics"];
     let mut rows = vec![titles.map(String::from)];
     rows.extend(artifacts.iter().map(|artifact| to_row(artifact, state(artifact))));
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0) + 2;
-    let widths = Vec::from_iter((0..titles.len()).map(width));
     let mut lines = vec![format!("in {}:", store.location())];
-    for row in &rows {
-        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:<width$}"));
-        lines.push(String::from_iter(cells).trim_end().into());
-    }
+    lines.extend(columns(&rows));
     for Artifact { id, damage, .. } in artifacts {
         lines.extend(damage.iter().map(|damage| format!("{id}: {damage}")));
     }
