@@ -5,6 +5,7 @@
 //! 1. Whatever runs the user's forward pass then rewinds the model's buffers, even if it failed.
 //! 2. `apply` and `load` check their input before they change anything.
 
+use std::ops::Range;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -25,6 +26,7 @@ pub(crate) struct Replica<M, I, B> {
     pub(crate) spec: Spec,
     pub(crate) recipe: Recipe<M, I, B>,
     pub(crate) slots: Slots,
+    buckets: Vec<Range<usize>>,
     optimizer: ModuleOptimizer,
     /// Dropped last, as it gives the device's memory back.
     pub(crate) model: Model<M>,
@@ -37,7 +39,8 @@ impl<M: Module, I, B> Replica<M, I, B> {
         optimizer: ModuleOptimizer,
         recipe: Recipe<M, I, B>,
     ) -> Self {
-        Self { spec, model, optimizer, recipe, slots: Slots::default() }
+        let buckets = spec.layout.buckets();
+        Self { spec, model, optimizer, recipe, slots: Slots::default(), buckets }
     }
 
     /// Runs `batch` forward and backward, and puts the parameters' gradients in `entries`.
@@ -105,7 +108,7 @@ impl<M: Module, I, B> Replica<M, I, B> {
 
         let backend = self.model.backend.clone();
         let wanted = |index| index < layout.parameters().len() && update.touched.contains(index);
-        let mut tensors = slots::import(values, layout, &backend, wanted);
+        let mut tensors = slots::import(values, (layout, &self.buckets), &backend, wanted);
         let mut gradients = GradientsParams::new();
         self.model.inventory.visit(&*self.model, |index, item, site| {
             let entry = layout.entries().get(index).filter(|_| update.touched.contains(index));

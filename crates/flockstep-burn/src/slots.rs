@@ -90,19 +90,19 @@ impl Slots {
     }
 }
 
-/// The `wanted` entries of `values` on `backend`'s device.
+/// The `wanted` entries of `values` on `backend`'s device. `buckets` are the layout's.
 pub(crate) fn import(
     values: &[f32],
-    layout: &Layout,
+    (layout, buckets): (&Layout, &[Range<usize>]),
     backend: &Backend,
     wanted: impl Fn(usize) -> bool,
 ) -> Entries {
     let upload =
         |span: Range<usize>| Tensor::<1>::from_data(&values[span], (&backend.plain, DType::F32));
     let mut tensors = Vec::new();
-    for bucket in layout.buckets() {
+    for bucket in buckets {
         let (span, mut joined) = (layout.span(bucket.clone()), None);
-        tensors.extend(bucket.map(|index| {
+        tensors.extend(bucket.clone().map(|index| {
             let own = layout.entries()[index].range.clone();
             wanted(index).then(|| match backend.is_gpu() && !own.is_empty() {
                 true => {

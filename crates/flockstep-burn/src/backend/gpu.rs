@@ -6,10 +6,10 @@ use burn::cubecl;
 use burn::cubecl::device::WgpuDeviceKind as Kind;
 use burn::tensor::Device;
 use flockstep_core::config::Device as Name;
+use flockstep_core::panic::panic_text;
 use flockstep_core::workload::Accelerator;
 
 use super::Opened;
-use super::fault::text_of;
 
 /// One device, before it is opened.
 pub(super) struct Gpu {
@@ -18,17 +18,17 @@ pub(super) struct Gpu {
 }
 
 /// CUDA's devices, in its own order.
-pub(super) fn cuda() -> Vec<Gpu> {
-    named(Name::Cuda, (0..).map_while(|index| cubecl::Device::cuda(index).ok()))
+pub(super) fn cuda(most: usize) -> Vec<Gpu> {
+    named(Name::Cuda, (0..).map_while(|index| cubecl::Device::cuda(index).ok()).take(most))
 }
 
 /// Vulkan's devices, with the strongest kind first. wgpu would also try OpenGL, which is slow at
 /// this and would go by the same name.
-pub(super) fn wgpu() -> Vec<Gpu> {
+pub(super) fn wgpu(most: usize) -> Vec<Gpu> {
     let vulkan = |kind| cubecl::Device::vulkan(kind).ok();
     let kinds = [Kind::DiscreteGpu, Kind::IntegratedGpu, Kind::VirtualGpu, Kind::Other];
     let cards = kinds.into_iter().flat_map(|kind| (0..).map(kind).map_while(vulkan));
-    named(Name::Wgpu, cards.chain(vulkan(Kind::Cpu)))
+    named(Name::Wgpu, cards.chain([Kind::Cpu].into_iter().filter_map(vulkan)).take(most))
 }
 
 fn named(name: fn(Option<u32>) -> Name, devices: impl Iterator<Item = cubecl::Device>) -> Vec<Gpu> {
@@ -39,7 +39,7 @@ impl Gpu {
     /// Burn panics if the driver fails, so the error is the panic's text.
     pub(super) fn open(&self) -> Result<Opened, String> {
         let client = panic::catch_unwind(AssertUnwindSafe(|| self.device.client()));
-        let client = client.map_err(|panic| text_of(&*panic).to_owned())?;
+        let client = client.map_err(|panic| panic_text(&*panic).to_owned())?;
         let (identity, memory) = (&client.properties().identity, &client.properties().memory);
         let emulated =
             matches!(&self.device, cubecl::Device::Wgpu(device) if device.kind == Kind::Cpu);

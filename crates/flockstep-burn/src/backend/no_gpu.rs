@@ -12,11 +12,11 @@ pub(super) struct Gpu {
     never: Infallible,
 }
 
-pub(super) fn cuda() -> Vec<Gpu> {
+pub(super) fn cuda(_: usize) -> Vec<Gpu> {
     Vec::new()
 }
 
-pub(super) fn wgpu() -> Vec<Gpu> {
+pub(super) fn wgpu(_: usize) -> Vec<Gpu> {
     Vec::new()
 }
 

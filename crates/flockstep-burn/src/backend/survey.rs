@@ -13,7 +13,8 @@ struct Family {
     name: &'static str,
     compiled: bool,
     needs: &'static str,
-    find: fn() -> Vec<Gpu>,
+    /// Its first devices, up to so many. Each is a question to the driver.
+    find: fn(usize) -> Vec<Gpu>,
 }
 
 const CUDA: Family = Family {
@@ -51,7 +52,7 @@ pub(crate) fn hardware() -> Hardware {
     // Vulkan does not heed this, and would bring back the cards that it hides.
     let rationed = CUDA.compiled && std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
     for family in [CUDA, WGPU] {
-        let gpus = (family.find)();
+        let gpus = (family.find)(usize::MAX);
         if gpus.is_empty() {
             hardware.notes.push(format!("{}: {}", family.name, family.shortage(0)));
         }
@@ -82,8 +83,8 @@ pub(super) fn open(wanted: Device) -> Result<Opened, SetupError> {
         Device::Wgpu(index) => (WGPU, index),
         _ => return Err(refuse("Burn workloads run on cpu, wgpu[:N] or cuda[:N]".into())),
     };
-    let all = (family.find)();
-    let gpu = all.get(index.unwrap_or(0) as usize);
-    let gpu = gpu.ok_or_else(|| refuse(family.shortage(all.len())))?;
+    let index = index.unwrap_or(0) as usize;
+    let found = (family.find)(index + 1);
+    let gpu = found.get(index).ok_or_else(|| refuse(family.shortage(found.len())))?;
     gpu.open().map_err(|cause| SetupError::Unopened { wanted, cause })
 }
