@@ -17,7 +17,8 @@ use crate::driver::Driver;
 #[derive(Debug, Clone, Copy, Default)]
 pub struct CommActor;
 
-/// The state of a [`CommActor`].
+/// The state of a [`CommActor`]. It is public only because `Actor` names it.
+#[doc(hidden)]
 #[derive(Debug)]
 pub struct CommState {
     driver: Arc<Driver>,

@@ -17,6 +17,7 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use flockstep_core::message::comm::{CommError, CommMsg};
+use flockstep_core::panic::panic_text;
 use tokio::sync::{Semaphore, TryAcquireError};
 
 use crate::engine::{Command, Engine, Poller};
@@ -56,7 +57,7 @@ pub(crate) struct Driver {
     panic: OnceLock<String>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -252,9 +253,7 @@ impl Driver {
             Ok(value) => return Some(value),
             Err(payload) => payload,
         };
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        self.panic.get_or_init(|| text.into());
+        self.panic.get_or_init(|| panic_text(&*payload).into());
         self.stop();
         None
     }

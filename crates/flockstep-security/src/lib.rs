@@ -16,7 +16,7 @@
 //! ```
 //!
 //! To follow a connection through the source: `exchange` has the messages that prove the secret,
-//! with no I/O. [`Handshake`] runs TLS and then that exchange on a non-blocking socket, and `grpc`
+//! with no I/O. `handshake` runs TLS and then that exchange on a non-blocking socket, and `grpc`
 //! does the same for tonic.
 
 mod cipher;
@@ -32,11 +32,11 @@ mod secret;
 mod tls;
 mod viewer;
 
-pub use cipher::Cipher;
 pub use credentials::Credentials;
 pub use error::{HandshakeError, SecurityError};
-pub use exchange::Protocol;
-pub use handshake::Handshake;
 pub use policy::Security;
 pub use secret::Secret;
 pub use tls::Tls;
+// For `flockstep-comm`, which polls its own sockets.
+#[doc(hidden)]
+pub use {cipher::Cipher, exchange::Protocol, handshake::Handshake};

@@ -1,7 +1,7 @@
 //! An operation before it starts, and while it runs.
 
 use std::pin::{Pin, pin};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker, ready};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::group::Series;
 use super::{Communicator, Group};
+use crate::driver::lock;
 use crate::engine::Command;
 use crate::task::Answer;
 
@@ -178,10 +179,6 @@ pub struct Pending<T> {
 struct Slot {
     answer: Option<Answer>,
     waker: Option<Waker>,
-}
-
-fn lock(slot: &Mutex<Slot>) -> MutexGuard<'_, Slot> {
-    slot.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<T> Pending<T> {
