@@ -17,7 +17,7 @@ pub struct Cluster {
     pub journal: Journal,
     /// The calls of its workers.
     pub director: Director,
-    /// The variables that each process gets from now on. It inherits none of `AWS_*`.
+    /// The variables that each process gets from now on. It inherits no `AWS_*` or `FLOCKSTEP_*`.
     pub variables: Vec<(&'static str, String)>,
     /// The settings that every `run` and `scheduler` gets.
     pub(super) settings: String,
@@ -80,9 +80,11 @@ impl Cluster {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
         command.args(arguments.split_whitespace()).current_dir(&self.home);
-        let inherited = std::env::vars_os().map(|(name, _)| name);
-        for name in inherited.filter(|name| name.as_encoded_bytes().starts_with(b"AWS_")) {
-            command.env_remove(name);
+        for (name, _) in std::env::vars_os() {
+            let has = |prefix: &str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
+            if has("AWS_") || has("FLOCKSTEP_") {
+                command.env_remove(name);
+            }
         }
         command.envs(self.variables.clone());
         self.started += 1;

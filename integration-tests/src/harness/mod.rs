@@ -14,6 +14,7 @@ mod network;
 mod oracle;
 mod process;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -22,7 +23,7 @@ pub use cluster::Cluster;
 pub use director::{Director, Gate};
 pub use etcd::{Etcd, own_loopback};
 pub use journal::{Journal, Member};
-pub use network::{Host, Network, skip};
+pub use network::{Host, Network};
 pub use oracle::store_in;
 pub use process::{Exit, Process, die_with_harness};
 pub use rustix::process::Signal;
@@ -36,6 +37,12 @@ const DEADLINE: Duration = Duration::from_secs(30);
 /// The toy binary, for another binary of this package.
 pub fn toy_beside_this_program() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("toy")
+}
+
+/// Says that the running test is skipped, where the test runner does not hide it.
+pub fn skip(reason: &str) {
+    let test = std::thread::current().name().unwrap_or("a test").to_owned();
+    let _ = std::io::stderr().write_all(format!("SKIPPED: {test} {reason}\n").as_bytes());
 }
 
 /// Polls until `look` finds something. Panics at the deadline, and says `what` never came.

@@ -18,7 +18,7 @@ use std::thread;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tempfile::TempDir;
 
-use super::Cluster;
+use super::{Cluster, skip};
 
 const PREFIX: &str = "flockstep-test";
 const NAMESPACES: &str = "/run/netns";
@@ -193,12 +193,6 @@ impl Drop for Namespace {
     fn drop(&mut self) {
         let _ = ip(&format!("netns delete {}", self.0));
     }
-}
-
-/// Says that the running test is skipped, where the test runner does not hide it.
-pub fn skip(reason: &str) {
-    let test = thread::current().name().unwrap_or("a test").to_owned();
-    let _ = std::io::stderr().write_all(format!("SKIPPED: {test} {reason}\n").as_bytes());
 }
 
 fn ip(arguments: &str) -> Result<(), String> {

@@ -40,10 +40,6 @@ pub struct Exit {
 impl Process {
     pub(super) fn start(mut command: Command, output: PathBuf) -> Self {
         let file = File::create(&output).unwrap();
-        let settings = std::env::vars_os().map(|(name, _)| name);
-        for name in settings.filter(|name| name.as_encoded_bytes().starts_with(b"FLOCKSTEP_")) {
-            command.env_remove(name);
-        }
         command.env(HARNESS, std::process::id().to_string()).process_group(0);
         command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
         Self { child: command.spawn().expect("the toy binary is built"), output }

@@ -226,6 +226,19 @@ fn a_job_under_launch_takes_no_other_jobs_ranks_and_outlives_the_rank_that_leads
 }
 
 #[test]
+fn a_run_finishes_though_a_member_of_etcd_never_answers() {
+    let Some(etcd) = Etcd::start(own_loopback()) else { return };
+    let silent = std::net::TcpListener::bind((own_loopback(), 0)).unwrap();
+    let mut cluster = cluster("");
+    let urls = format!("http://{},{}", silent.local_addr().unwrap(), etcd.url);
+    cluster.variables.push(("FLOCKSTEP_ETCD", urls));
+    for process in [cluster.lead("scheduler", ""), worker(&mut cluster, "")] {
+        process.exits(0);
+    }
+    cluster.assert_equals_reference();
+}
+
+#[test]
 fn an_etcd_that_never_answers_is_named_and_nothing_is_made() {
     let silent = std::net::TcpListener::bind((own_loopback(), 0)).unwrap();
     let url = format!("http://{}", silent.local_addr().unwrap());

@@ -4,10 +4,10 @@ use std::fs;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use flockstep::Event;
-use flockstep_security::limits::MAX_STRANGERS;
+use flockstep_security::limits::{AUTHENTICATE_WITHIN, MAX_STRANGERS};
 use flockstep_security::{Credentials, Handshake, HandshakeError, Protocol, Secret, Security};
 use integration_tests::harness::{Capture, Cluster, Network, Process, eventually};
 use integration_tests::{all, next};
@@ -156,8 +156,15 @@ fn idle_connections_and_random_bytes_at_every_port_keep_no_worker_out() {
     let mut limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     limit.current = limit.maximum;
     rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
-    let idle = Vec::from_iter(live.ports.iter().map(|&(port, _)| live.connect(port, IDLE)));
-    assert!(idle.iter().all(|streams| streams[..IDLE - MAX_STRANGERS].iter().all(is_closed)));
+    // The deadline closes them too, so only a crowd that is cut down before it shows the cap.
+    let crowd = |&(port, _): &(SocketAddr, Protocol)| {
+        eventually("the cap to close the oldest strangers", || {
+            let (began, streams) = (Instant::now(), live.connect(port, IDLE));
+            assert!(streams[..IDLE - MAX_STRANGERS].iter().all(is_closed));
+            (began.elapsed() < AUTHENTICATE_WITHIN).then_some(streams)
+        })
+    };
+    let _idle = Vec::from_iter(live.ports.iter().map(crowd));
     let _joiner = live.cluster.apart(&live.network.hosts[3]).worker(SECURE);
     let status = format!("status {COORDINATOR} {SECURE}");
     live.cluster.apart(&live.network.hosts[3]).start(&status).exits(0);
