@@ -6,15 +6,14 @@ const PHASES = Object.entries({
 });
 const TONES = {
   finished: "blue", failed: "red", left: "red", stopped: "grey", unfinished: "grey", offline: "grey", dismissed: "grey",
-  waiting: "amber", joining: "amber", healing: "amber", silent: "amber", writing: "amber",
+  abandoned: "grey", waiting: "amber", joining: "amber", healing: "amber", silent: "amber", writing: "amber",
 };
 const MOST_ROWS = 256;
-/** A worker that is not heard for this many seconds is shown as silent. */
-const SILENT_AFTER = 5;
 
 const key = (name, tone) => element("span", `key ${tone}`, name);
 const pill = state => element("span", `pill ${TONES[state] ?? "green"}`, state);
 const sum = values => values.reduce((all, value) => all + value, 0);
+const hasGone = ({ state }) => state === "left" || state === "dismissed";
 const stepTime = spent => sum(PHASES.map(([phase]) => spent[phase]));
 
 let shown = null;
@@ -57,7 +56,7 @@ function drawFigures(run) {
   const left = ((run.total_steps - run.step) * (run.samples / run.commits)) / lately;
   const workers = Object.values(run.workers);
   const ready = workers.filter(worker => worker.state === "ready").length;
-  const coming = workers.filter(worker => worker.state !== "left").length - ready;
+  const coming = workers.filter(worker => !hasGone(worker)).length - ready;
   const figure = (name, value, more = "") =>
     element("div", "", element("div", "dim", name), element("b", "", value), element("span", "dim", more));
   byId("figures").replaceChildren(
@@ -113,18 +112,16 @@ function stack(spent) {
 }
 
 function drawWorkers({ workers, usage, status, now, end }) {
-  const members = new Map(status?.workers.map(member => [String(member.peer.id), member]));
-  const isGone = ([, worker]) => worker.state === "left";
+  const isGone = ([, worker]) => hasGone(worker);
   const all = Object.entries(workers).sort((a, b) => isGone(a) - isGone(b));
   const spentBy = entry => (now !== null && isGone(entry) ? undefined : usage.workers[entry[0]]);
   const work = spent => (spent ? spent.micro_batches * (now === null ? spent.steps : 1) : 0);
   const total = sum(all.map(entry => work(spentBy(entry))));
   const rows = all.slice(0, MOST_ROWS).map(entry => {
     const [[id, worker], spent] = [entry, spentBy(entry)];
-    const silence = members.get(id)?.last_seen.secs;
     return [
       id,
-      pill(silence >= SILENT_AFTER ? "silent" : end && !isGone(entry) ? "dismissed" : worker.state),
+      pill(status?.silent.includes(+id) ? "silent" : end && !isGone(entry) ? "dismissed" : worker.state),
       worker.device,
       spent ? duration((spent.data + spent.compute) / spent.micro_batches) : NONE,
       spent ? percent(work(spent) / total) : NONE,

@@ -6,7 +6,7 @@
 //! - What the actors record through `metrics`. Each process has a [`Registry`], and each worker
 //!   sends a [`Reading`] of its own to the scheduler's [`Monitor`].
 //!
-//! The monitor writes the files, and a [`Dashboard`] serves what it knows. [`report`] makes the same
+//! The monitor writes the files, and a [`Dashboard`] serves what it knows. [`report()`] makes the same
 //! page from a run directory alone.
 
 mod dashboard;
@@ -14,14 +14,17 @@ mod journal;
 mod metrics;
 mod monitor;
 mod page;
+mod report;
+mod source;
 mod tensorboard;
 mod trace;
 mod view;
 
 pub use dashboard::Dashboard;
 pub use metrics::{Reading, Registry};
-pub use monitor::{Files, Inbox, Monitor, Source};
-pub use page::report;
+pub use monitor::{Files, Inbox, Monitor};
+pub use report::report;
+pub use source::Source;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};

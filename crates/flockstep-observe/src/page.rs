@@ -2,13 +2,11 @@
 //!
 //! Invariant: what a run says reaches the page only as JSON, and the script sets it only as text.
 
-use std::{fs, io};
+use std::time::Duration;
 
 use flockstep_core::message::admin::Status;
 use serde::Serialize;
 
-use crate::Source;
-use crate::journal::Follower;
 use crate::metrics::Usage;
 use crate::view::View;
 
@@ -21,6 +19,9 @@ pub(crate) const SCRIPTS: [(&str, &str); 3] = [
     ("app.js", include_str!("../assets/app.js")),
 ];
 
+/// A worker that is not heard for this long is shown as silent.
+const SILENT_AFTER: Duration = Duration::from_secs(5);
+
 #[derive(Serialize)]
 pub(crate) struct Data<'a> {
     pub name: &'a str,
@@ -29,27 +30,19 @@ pub(crate) struct Data<'a> {
     pub usage: Usage,
     /// The time by the scheduler's clock, and what it says. A report has neither.
     pub now: Option<f64>,
-    pub status: Option<Status>,
+    pub status: Option<Said>,
 }
 
-/// The dashboard of the run as it is on disk, as one HTML file that needs nothing else.
-pub fn report(source: &Source) -> io::Result<String> {
-    let (mut follower, mut view) = (Follower::new(source.journal.clone()), View::default());
-    while let Some(lines) = follower.next()? {
-        for line in &lines {
-            view.apply(line, (source.describe)(&line.event, view.is_training()));
-        }
-    }
-    let usage = fs::read(&source.usage).ok().and_then(|text| serde_json::from_slice(&text).ok());
-    let usage = usage.unwrap_or_default();
-    let data = Data { name: &source.name, view: &view, usage, now: None, status: None };
-    // With no `<`, no text can end the element that holds it.
-    let data = serde_json::to_string(&data)?.replace('<', r"\u003c");
+/// All that a viewer is told of the scheduler's [`Status`], which also has addresses and paths.
+#[derive(Serialize)]
+pub(crate) struct Said {
+    state: String,
+    silent: Vec<u32>,
+}
 
-    let style = format!("<style>\n{STYLE}</style>");
-    let mut html = HTML.replace(r#"<link rel="stylesheet" href="style.css">"#, &style);
-    for (name, script) in SCRIPTS {
-        html = html.replace(&format!(r#" src="{name}">"#), &format!(">\n{script}"));
+impl From<Status> for Said {
+    fn from(status: Status) -> Self {
+        let silent = status.workers.iter().filter(|member| member.last_seen >= SILENT_AFTER);
+        Self { silent: silent.map(|member| member.peer.id.0).collect(), state: status.state }
     }
-    Ok(html.replacen(r#"id="data">"#, &format!(r#"id="data">{data}"#), 1))
 }

@@ -56,22 +56,20 @@ struct SessionLog {
 pub(crate) struct TensorBoard {
     file: File,
     offset: u64,
-    step_began: f64,
 }
 
 impl TensorBoard {
     pub(crate) fn open(folder: &Path) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
         let file = File::options().write(true).create(true).truncate(false).open(folder.join(FILE));
-        let mut board = Self { file: file?, offset: 0, step_began: f64::INFINITY };
+        let mut board = Self { file: file?, offset: 0 };
         let version = Record { file_version: Some("brain.Event:2".into()), ..Record::default() };
-        board.append(&frame(&version)).map(|()| board)
+        board.append(&frame(version)).map(|()| board)
     }
 
     /// Takes the journal's next `lines`.
     pub(crate) fn write(&mut self, lines: &[Line]) -> io::Result<()> {
-        let records = Vec::from_iter(lines.iter().filter_map(|line| self.record(line)));
-        self.append(&Vec::from_iter(records.iter().map(frame)).concat())
+        self.append(&Vec::from_iter(lines.iter().filter_map(record).map(frame)).concat())
     }
 
     /// Cuts off what the journal, which has been read to its end, no longer has.
@@ -84,39 +82,37 @@ impl TensorBoard {
         self.offset += bytes.len() as u64;
         Ok(())
     }
+}
 
-    fn record(&mut self, &Line { time, ref event }: &Line) -> Option<Record> {
-        let scalar = |tag: String, value: f64| Scalar { tag, value: Some(value as f32) };
-        let at = |step| Record { wall_time: time, step, ..Record::default() };
-        let (step, values) = match event {
-            Event::TrainingStarted { step, .. } => {
-                self.step_began = time;
-                let session_log = Some(SessionLog { status: START });
-                return Some(Record { session_log, ..at(step.saturating_add(1)) });
-            }
-            Event::StepCommitted { step, loss, samples, workers, metrics, .. } => {
-                let seconds = time - std::mem::replace(&mut self.step_began, time);
-                let own = [
-                    ("train/loss", *loss),
-                    ("run/samples_per_second", (seconds > 0.0).then(|| *samples as f64 / seconds)),
-                    ("run/workers", Some((*workers).into())),
-                ];
-                let own = own.into_iter().filter_map(|(tag, it)| Some(scalar(tag.into(), it?)));
-                let more = metrics.iter().map(|(name, &it)| scalar(format!("train/{name}"), it));
-                (step, own.chain(more).collect())
-            }
-            Event::Evaluated { step, metrics } => {
-                let metrics = metrics.iter().filter(|(name, _)| !is_count(name));
-                (step, metrics.map(|(name, &it)| scalar(format!("eval/{name}"), it)).collect())
-            }
-            _ => return None,
-        };
-        Some(Record { summary: Some(Scalars { values }), ..at(*step) })
-    }
+fn record(&Line { time, ref event, took }: &Line) -> Option<Record> {
+    let scalar = |tag: String, value: f64| Scalar { tag, value: Some(value as f32) };
+    let at = |step| Record { wall_time: time, step, ..Record::default() };
+    let (step, values) = match event {
+        Event::TrainingStarted { step, .. } => {
+            let session_log = Some(SessionLog { status: START });
+            return Some(Record { session_log, ..at(step.saturating_add(1)) });
+        }
+        Event::StepCommitted { step, loss, samples, workers, metrics, .. } => {
+            let own = [
+                ("train/loss", *loss),
+                ("run/samples_per_second", took.map(|seconds| *samples as f64 / seconds)),
+                ("run/workers", Some((*workers).into())),
+            ];
+            let own = own.into_iter().filter_map(|(tag, it)| Some(scalar(tag.into(), it?)));
+            let more = metrics.iter().map(|(name, &it)| scalar(format!("train/{name}"), it));
+            (step, own.chain(more).collect())
+        }
+        Event::Evaluated { step, metrics } => {
+            let metrics = metrics.iter().filter(|(name, _)| !is_count(name));
+            (step, metrics.map(|(name, &it)| scalar(format!("eval/{name}"), it)).collect())
+        }
+        _ => return None,
+    };
+    Some(Record { summary: Some(Scalars { values }), ..at(*step) })
 }
 
 /// A TFRecord: the length and the bytes, each followed by its masked CRC-32C.
-fn frame(record: &Record) -> Vec<u8> {
+fn frame(record: Record) -> Vec<u8> {
     let sum =
         |bytes| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
     let bytes = record.encode_to_vec();

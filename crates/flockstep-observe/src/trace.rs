@@ -108,7 +108,7 @@ impl Trace {
     }
 
     fn append(&mut self, events: &[Value]) -> io::Result<()> {
-        if self.offset > MAX_BYTES {
+        if self.offset > MAX_BYTES && !events.is_empty() {
             return Err(io::Error::other(format!("it has reached {} MiB", MAX_BYTES >> 20)));
         }
         let lines = String::from_iter(events.iter().map(|event| format!("{event},\n")));

@@ -8,6 +8,7 @@ use std::net::{TcpListener, TcpStream};
 use flockstep::Event;
 use integration_tests::harness::{Process, Signal, eventually};
 use integration_tests::next;
+use integration_tests::toy::Verdict;
 use serde_json::Value;
 
 use crate::{assert_mentions, cluster, endless};
@@ -28,6 +29,14 @@ fn get(address: &str, path: &str, token: &str) -> String {
         stream.read_to_string(&mut answer).ok();
     }
     answer
+}
+
+#[track_caller]
+fn assert_json(lines: &str) {
+    for line in lines.lines() {
+        let line: Value = serde_json::from_str(line).unwrap_or_else(|_| panic!("{line}"));
+        assert!(["timestamp", "level", "message"].iter().all(|key| line[key].is_string()));
+    }
 }
 
 #[test]
@@ -74,10 +83,7 @@ fn a_finished_run_leaves_a_trace_of_all_workers_tensorboard_json_logs_and_a_repo
     cluster.variables.push(("RUST_LOG", "flockstep::events=debug".into()));
     let output = cluster.run("--workers 2 --trace --log-format json").exits(0);
     let log = fs::read_to_string(cluster.path("logs/scheduler.log")).unwrap();
-    for line in output.lines().chain(log.lines()) {
-        let line: Value = serde_json::from_str(line).unwrap_or_else(|_| panic!("{line}"));
-        assert!(["timestamp", "level", "message"].iter().all(|key| line[key].is_string()));
-    }
+    assert_json(&(output + &log));
     assert_eq!(log.matches("step_committed").count(), 5, "{log}");
 
     let trace: Vec<Value> =
@@ -94,6 +100,24 @@ fn a_finished_run_leaves_a_trace_of_all_workers_tensorboard_json_logs_and_a_repo
     assert_mentions(&report, &[&cluster.summary().digest.to_string(), "\"communication\":"]);
     assert_mentions(&cluster.start("report nowhere").exits(2), &["nowhere"]);
     assert_mentions(&cluster.start("report run -o no/where").exits(1), &["no/where"]);
+    fs::write(
+        cluster.path("events.jsonl"),
+        "{}\n{\"event\":\"waiting\",\"reason\":\"\",\"time\":1}",
+    )
+    .unwrap();
+    assert_mentions(&cluster.start("report run").exits(0), &["warning: ", "line 1 of"]);
+    fs::remove_file(cluster.path("events.jsonl")).unwrap();
+    assert_mentions(&cluster.start("report run").exits(1), &["events.jsonl"]);
+}
+
+#[test]
+fn with_json_logs_a_failure_is_json_too_and_has_the_workers_own_words() {
+    let mut cluster = cluster("");
+    cluster.director.inject(Verdict::Fail, |call| call.computes(1));
+    let output = cluster.run("--workers 1 --max-restarts 0 --log-format json").exits(1);
+    let log = fs::read_to_string(cluster.path("logs/worker-0.log")).unwrap();
+    assert_mentions(output.lines().last().unwrap(), &["\"ERROR\"", "the toy was told to fail"]);
+    assert_json(&(output + &log));
 }
 
 #[test]
@@ -111,7 +135,8 @@ fn the_dashboard_is_guarded_as_the_other_ports_are_and_can_be_off() {
 
     let secret = "a secret of twenty letters";
     cluster.variables.push(("FLOCKSTEP_SECRET", secret.into()));
-    let (token, run) = (cluster.start("token").exits(0), cluster.run(""));
+    let (token, run) = (cluster.start("token").exits(0), cluster.run("--dashboard 0.0.0.0:0"));
+    run.says("travel in clear");
     let address = dashboards(&run).remove(0);
     assert!(get(&address, "/metrics", "").starts_with("HTTP/1.1 401"));
     eventually("a worker's metrics", || {

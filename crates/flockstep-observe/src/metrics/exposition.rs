@@ -1,10 +1,18 @@
 //! Prometheus's text format, in which all series of one name must stand together.
 
 use std::collections::BTreeMap;
+use std::fmt::{self, Display, Write};
+use std::sync::LazyLock;
 
 use flockstep_core::WorkerId;
 
 use super::{BOUNDS, Reading, Value};
+
+/// The label of each bucket.
+static EDGES: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let bounds = BOUNDS.into_iter().chain([f64::INFINITY]);
+    bounds.map(|bound| format!("le=\"{}\"", Number(bound))).collect()
+});
 
 /// For each name, its type and its lines.
 #[derive(Debug, Default)]
@@ -35,33 +43,42 @@ impl Exposition {
     }
 
     fn series(&mut self, name: &str, labels: &[(&str, &str)], value: &Value) {
-        let name = identifier(name);
-        let line = |suffix: &str, more: Option<(&str, &str)>, value: String| {
-            let pair = |(key, value): (&str, &str)| {
-                let value = value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-                format!("{}=\"{value}\"", identifier(key))
-            };
-            match Vec::from_iter(labels.iter().copied().chain(more).map(pair)).join(",") {
-                none if none.is_empty() => format!("{name}{suffix} {value}\n"),
-                labels => format!("{name}{suffix}{{{labels}}} {value}\n"),
-            }
+        let (name, kind) = (
+            identifier(name),
+            match value {
+                Value::Counter(_) => "counter",
+                Value::Gauge(_) => "gauge",
+                Value::Histogram { .. } => "histogram",
+            },
+        );
+        let (known, lines) = self.0.entry(name.clone()).or_insert((kind, String::new()));
+        if *known != kind {
+            return;
+        }
+        let labels = Vec::from_iter(labels.iter().map(|(key, value)| {
+            let value = value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+            format!("{}=\"{value}\"", identifier(key))
+        }))
+        .join(",");
+        let mut line = |suffix: &str, edge: &str, value: &dyn Display| {
+            let comma = if labels.is_empty() || edge.is_empty() { "" } else { "," };
+            let [open, close] =
+                if labels.is_empty() && edge.is_empty() { [""; 2] } else { ["{", "}"] };
+            lines.extend([name.as_str(), suffix, open, &labels, comma, edge, close]);
+            writeln!(lines, " {value}").expect("a string takes any text");
         };
-        let (kind, lines) = match value {
-            Value::Counter(count) => ("counter", line("", None, count.to_string())),
-            Value::Gauge(value) => ("gauge", line("", None, number(*value))),
+        match value {
+            Value::Counter(count) => line("", "", count),
+            Value::Gauge(value) => line("", "", &Number(*value)),
             Value::Histogram { buckets, sum } => {
-                let (mut lines, mut count) = (String::new(), 0_u64);
-                for (bound, own) in BOUNDS.into_iter().chain([f64::INFINITY]).zip(buckets) {
+                let mut count = 0_u64;
+                for (edge, own) in EDGES.iter().zip(buckets) {
                     count = count.saturating_add(*own);
-                    lines += &line("_bucket", Some(("le", &number(bound))), count.to_string());
+                    line("_bucket", edge, &count);
                 }
-                lines += &line("_sum", None, number(*sum));
-                ("histogram", lines + &line("_count", None, count.to_string()))
+                line("_sum", "", &Number(*sum));
+                line("_count", "", &count);
             }
-        };
-        let family = self.0.entry(name).or_insert((kind, String::new()));
-        if family.0 == kind {
-            family.1 += &lines;
         }
     }
 }
@@ -71,39 +88,14 @@ fn identifier(name: &str) -> String {
     if name.starts_with(char::is_alphabetic) { name } else { format!("_{name}") }
 }
 
-fn number(value: f64) -> String {
-    match value {
-        f64::INFINITY => "+Inf".into(),
-        f64::NEG_INFINITY => "-Inf".into(),
-        _ => value.to_string(),
-    }
-}
+struct Number(f64);
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::Registry;
-
-    #[test]
-    fn workers_share_a_family_and_text_from_users_cannot_break_a_line() {
-        let registry = Registry::default();
-        metrics::with_local_recorder(&registry, || {
-            metrics::counter!("1.total", "set" => "a\"\\\nb").increment(2);
-            [0.1, 0.25, 1e3]
-                .into_iter()
-                .for_each(|seconds| metrics::histogram!("seconds").record(seconds));
-        });
-        let mut exposition = Exposition::default();
-        (3..=4).for_each(|id| exposition.add(&registry.read(), Some(WorkerId(id))));
-        let text = exposition.text();
-        for expected in [
-            "counter\n_1_total{worker=\"3\",set=\"a\\\"\\\\\\nb\"} 2\n_1_total{worker=\"4\",",
-            "seconds_bucket{worker=\"3\",le=\"0.03\"} 0\nseconds_bucket{worker=\"3\",le=\"0.1\"} 1\n",
-            "le=\"100\"} 2\nseconds_bucket{worker=\"4\",le=\"+Inf\"} 3\n",
-            "seconds_sum{worker=\"4\"} 1000.35\nseconds_count{worker=\"4\"} 3\n",
-        ] {
-            assert!(text.contains(expected), "no {expected} in {text}");
+impl Display for Number {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            f64::INFINITY => f.write_str("+Inf"),
+            f64::NEG_INFINITY => f.write_str("-Inf"),
+            value => value.fmt(f),
         }
-        assert_eq!(text.matches("# TYPE").count(), 2);
     }
 }

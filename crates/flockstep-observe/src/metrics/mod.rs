@@ -3,11 +3,13 @@
 mod exposition;
 mod fleet;
 mod registry;
+mod usage;
 
 pub(crate) use exposition::Exposition;
-pub(crate) use fleet::{Fleet, Usage};
+pub(crate) use fleet::Fleet;
 pub use registry::Registry;
 use serde::{Deserialize, Serialize};
+pub(crate) use usage::Usage;
 
 /// The upper bounds of every histogram's buckets, in seconds.
 const BOUNDS: [f64; 13] =

@@ -1,6 +1,7 @@
 //! A recorder whose contents can be sent to another process, in bounded memory.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
@@ -24,9 +25,26 @@ const STEP: &str = "flockstep_device_step";
 /// The metrics of one process. Clones share them.
 #[derive(Debug, Clone)]
 pub struct Registry {
-    cells: Arc<RwLock<HashMap<Key, (u32, Cell)>>>,
+    cells: Arc<RwLock<Cells>>,
     timeline: Arc<Timeline>,
     started: Instant,
+}
+
+/// Each with its place in a reading.
+type Cells = HashMap<Key, (u32, Cell), BuildHasherDefault<Prehashed>>;
+
+/// A [`Key`] carries its hash, and keys are looked up in every step.
+#[derive(Default)]
+struct Prehashed(u64);
+
+impl Hasher for Prehashed {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = bytes.iter().fold(self.0, |hash, &byte| hash.rotate_left(8) ^ u64::from(byte));
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
 }
 
 #[derive(Debug, Clone)]

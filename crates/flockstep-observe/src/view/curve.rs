@@ -5,7 +5,7 @@ use serde::{Serialize, Serializer};
 const MAX_POINTS: usize = 600;
 
 #[derive(Debug, Default)]
-pub(crate) struct Curve {
+pub(super) struct Curve {
     /// A point holds the steps that are equal but for this many of their lowest bits.
     shift: u32,
     points: Vec<Point>,
@@ -42,12 +42,13 @@ impl Curve {
         while self.points.pop_if(|point| point.first >= step).is_some() {
             self.latest = self.points.last().map(|point| point.mean);
         }
-        if let Some(point) = self.points.last_mut() {
-            point.last = point.last.min(step - 1);
+        match self.points.last_mut() {
+            Some(point) => point.last = point.last.min(step - 1),
+            None => self.shift = 0,
         }
     }
 
-    pub(crate) fn latest(&self) -> Option<f64> {
+    pub(super) fn latest(&self) -> Option<f64> {
         self.latest
     }
 

@@ -3,14 +3,18 @@
 //! Invariant: its size is bounded, whatever the run's length and whatever names it is given.
 
 mod curve;
+mod workers;
 
 use std::collections::{BTreeMap, VecDeque};
 
 use curve::Curve;
-use flockstep_core::{Event, Summary, WorkerId};
+use flockstep_core::{Event, Summary};
 use serde::Serialize;
+use workers::Workers;
 
 use crate::journal::Line;
+use crate::metrics::Exposition;
+use crate::source::Describe;
 
 /// For the workload's metrics of training, and again for those of evaluation.
 const MAX_CURVES: usize = 24;
@@ -20,10 +24,10 @@ const MAX_TEXT_CHARS: usize = 600;
 
 #[derive(Debug, Default, Serialize)]
 pub(crate) struct View {
-    pub step: u64,
-    pub total_steps: Option<u64>,
-    pub loss: Curve,
-    pub evaluations: BTreeMap<String, Curve>,
+    step: u64,
+    total_steps: Option<u64>,
+    loss: Curve,
+    evaluations: BTreeMap<String, Curve>,
     metrics: BTreeMap<String, Curve>,
     /// In samples a second.
     throughput: Curve,
@@ -35,15 +39,15 @@ pub(crate) struct View {
     seconds: f64,
     workload: Option<String>,
     end: Option<End>,
-    workers: BTreeMap<u32, Worker>,
+    pub workers: Workers,
     checkpoints: VecDeque<Checkpoint>,
     fault_count: u64,
     faults: VecDeque<Note>,
     notes: VecDeque<Note>,
-    /// The time of the latest event, and that at which the step in flight began.
+    /// The time of the latest event.
     time: Option<f64>,
     #[serde(skip)]
-    step_began: Option<f64>,
+    is_training: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -52,15 +56,6 @@ enum End {
     Finished { summary: Summary },
     Stopped,
     Failed { cause: String },
-}
-
-#[derive(Debug, Default, Serialize)]
-struct Worker {
-    state: &'static str,
-    device: String,
-    reason: String,
-    #[serde(skip)]
-    left: Option<f64>,
 }
 
 #[derive(Debug, Serialize)]
@@ -79,14 +74,16 @@ struct Note {
 }
 
 impl View {
-    /// Takes the next event, with its `words` if users are told of it.
-    pub(crate) fn apply(&mut self, &Line { time, ref event }: &Line, words: Option<String>) {
+    /// Takes the next event, and gives back its words if users are told of it.
+    pub(crate) fn apply(&mut self, line: &Line, describe: Describe) -> Option<String> {
+        let &Line { time, ref event, .. } = line;
+        let words = describe(event, self.is_training);
         let starts = matches!(event, Event::SchedulerStarted { .. });
         let replaced = starts && self.time.is_some() && self.end.is_none();
         let before = self.time.replace(time).filter(|_| !starts);
         self.seconds += before.map_or(0.0, |before| (time - before).max(0.0));
-        self.follow_steps(time, event);
-        self.follow_workers(time, event);
+        self.follow_steps(line);
+        self.workers.follow(event);
         self.follow_checkpoints(time, event);
         let (is_fault, words) = match event {
             _ if replaced => (true, Some("a new scheduler took the place of a lost one".into())),
@@ -97,26 +94,38 @@ impl View {
             | Event::StepSkipped { .. }
             | Event::ReplicaDiverged { .. }
             | Event::CheckpointFailed { .. } => (true, words),
-            Event::Evaluated { .. } | Event::CheckpointSaved { .. } => (false, None),
+            Event::Evaluated { .. } | Event::CheckpointSaved { .. } => return words,
             _ => (false, words),
         };
-        if let Some(text) = words.as_deref().map(clip) {
+        words.inspect(|words| {
             self.fault_count += u64::from(is_fault);
             let list = if is_fault { &mut self.faults } else { &mut self.notes };
-            keep(list, Note { time, step: self.step, text });
+            keep(list, Note { time, step: self.step, text: clip(words) });
+        })
+    }
+
+    /// Adds the figures of the run as a whole.
+    pub(crate) fn expose(&self, to: &mut Exposition) {
+        for (name, value) in [
+            ("flockstep_run_step", Some(self.step as f64)),
+            ("flockstep_run_total_steps", self.total_steps.map(|total| total as f64)),
+            ("flockstep_run_workers", Some(self.workers.ready() as f64)),
+            ("flockstep_run_loss", self.loss.latest()),
+        ] {
+            value.inspect(|&value| to.gauge(name, &[], value));
+        }
+        for (name, curve) in &self.evaluations {
+            let labels = [("metric", name.as_str())];
+            curve.latest().inspect(|&it| to.gauge("flockstep_run_evaluation", &labels, it));
         }
     }
 
-    pub(crate) fn is_training(&self) -> bool {
-        self.step_began.is_some()
-    }
-
-    fn follow_steps(&mut self, time: f64, event: &Event) {
+    fn follow_steps(&mut self, Line { event, took, .. }: &Line) {
         match event {
-            Event::SchedulerStarted { .. } => (self.end, self.step_began) = (None, None),
+            Event::SchedulerStarted { .. } => (self.end, self.is_training) = (None, false),
             &Event::TrainingStarted { step, total_steps } => {
                 (self.step, self.total_steps) = (step, Some(total_steps));
-                self.step_began = Some(time);
+                self.is_training = true;
                 let others = self.metrics.values_mut().chain(self.evaluations.values_mut());
                 for curve in others.chain([&mut self.loss, &mut self.throughput]) {
                     curve.forget_from(step.saturating_add(1));
@@ -127,10 +136,7 @@ impl View {
                 (self.step, self.epoch, self.commits) = (step, epoch, self.commits + 1);
                 self.samples = self.samples.saturating_add(samples);
                 loss.inspect(|&loss| self.loss.push(step, loss, 1.0));
-                let seconds = self.step_began.replace(time).map(|began| time - began);
-                if let Some(seconds) = seconds.filter(|&seconds| seconds > 0.0) {
-                    self.throughput.push(step, samples as f64 / seconds, seconds);
-                }
+                took.inspect(|&took| self.throughput.push(step, samples as f64 / took, took));
                 plot(&mut self.metrics, step, metrics);
             }
             Event::Evaluated { step, metrics } => plot(&mut self.evaluations, *step, metrics),
@@ -146,43 +152,16 @@ impl View {
         }
     }
 
-    fn follow_workers(&mut self, time: f64, event: &Event) {
-        match event {
-            Event::SchedulerStarted { .. } => self.workers.clear(),
-            Event::WorkerJoined { worker, .. } => {
-                self.workers.insert(worker.0, Worker { state: "joining", ..Worker::default() });
-            }
-            Event::WorkerProbed { worker, device, .. } => {
-                self.change(worker, |it| it.device = clip(device));
-            }
-            Event::TransferStarted { worker, .. } | Event::ReplicaDiverged { worker, .. } => {
-                self.change(worker, |it| it.state = "healing");
-            }
-            Event::WorkerReady { worker, .. } => self.change(worker, |it| it.state = "ready"),
-            Event::WorkerLeft { worker, reason } => {
-                self.change(worker, |it| {
-                    (it.state, it.reason, it.left) = ("left", clip(reason), Some(time));
-                });
-                let gone = self.workers.iter().filter_map(|(&id, it)| Some((it.left?, id)));
-                if gone.clone().count() > MAX_KEPT
-                    && let Some((_, oldest)) = gone.min_by(|a, b| a.0.total_cmp(&b.0))
-                {
-                    self.workers.remove(&oldest);
-                }
-            }
-            _ => {}
-        }
-    }
-
-    fn change(&mut self, worker: &WorkerId, change: impl FnOnce(&mut Worker)) {
-        self.workers.get_mut(&worker.0).map(change);
-    }
-
     fn follow_checkpoints(&mut self, time: f64, event: &Event) {
         let (step, state) = match *event {
             Event::CheckpointStarted { step, .. } => (step, "writing"),
             Event::CheckpointSaved { step } => (step, "saved"),
             Event::CheckpointFailed { step, .. } => (step, "failed"),
+            // A save does not outlast its scheduler.
+            Event::SchedulerStarted { .. } | Event::RunStopped { .. } | Event::RunFailed { .. } => {
+                let begun = self.checkpoints.iter_mut().filter(|it| it.state == "writing");
+                return begun.for_each(|it| it.state = "abandoned");
+            }
             _ => return,
         };
         let begun = self.checkpoints.pop_back_if(|it| it.state == "writing");
@@ -217,31 +196,5 @@ fn clip(text: &str) -> String {
     match text.char_indices().nth(MAX_TEXT_CHARS) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.into(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn endless_names_faults_and_workers_fit_a_bound() {
-        let mut view = View::default();
-        for n in 0..1000 {
-            let (worker, step, long) = (WorkerId(n), n.into(), "é".repeat(2000));
-            for event in [
-                Event::WorkerJoined { worker, pid: 1, rank: n },
-                Event::WorkerLeft { worker, reason: long.clone() },
-                Event::Evaluated { step, metrics: [(format!("m{n}"), 1.0)].into() },
-                Event::CheckpointSaved { step },
-            ] {
-                view.apply(&Line { time: n.into(), event }, Some(long.clone()));
-            }
-        }
-        let kept =
-            [view.workers.len(), view.faults.len(), view.notes.len(), view.checkpoints.len()];
-        assert_eq!((kept, view.evaluations.len()), ([MAX_KEPT; 4], MAX_CURVES));
-        assert_eq!((view.fault_count, view.workers.keys().next()), (1000, Some(&800)));
-        assert_eq!(view.faults[0].text.chars().count(), MAX_TEXT_CHARS + 1);
     }
 }

@@ -58,13 +58,13 @@ fn a_live_run_is_drawn_with_its_fault_and_says_what_it_waits_for() {
     await_journal(address, "");
     let Some(page) = open(&run, &format!("http://{address}/")) else { return };
     assert_drawn(&page, "The run is waiting for worker 0.");
+    assert!(page.contains(">silent<"), "{page}");
 }
 
 #[test]
 fn a_report_is_the_same_page_in_one_file() {
     let run = Run::new();
-    let (file, html) =
-        (run.folder.path().join("report.html"), flockstep_observe::report(&run.source).unwrap());
+    let (file, html) = (run.folder.path().join("report.html"), run.report());
     assert!(!html.contains(" src=\"") && !html.contains("stylesheet"));
     fs::write(&file, html).unwrap();
     let Some(page) = open(&run, &format!("file://{}", file.display())) else { return };

@@ -2,13 +2,19 @@
 
 mod browser;
 mod files;
+mod metrics;
+mod report;
 mod server;
 
 use std::fs;
+use std::io::Write;
 use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use flockstep_core::message::admin::{Request, Status};
-use flockstep_core::{Event, Port};
+use flockstep_core::message::admin::{MemberStatus, Request, Status};
+use flockstep_core::message::comm::Peer;
+use flockstep_core::{Event, Port, WorkerId};
 use flockstep_observe::{Dashboard, Files, Monitor, Registry, Source};
 use flockstep_security::Security;
 use serde_json::{Value, json};
@@ -19,22 +25,44 @@ const MARKUP: &str = "</script><!--<img id=made src=x><b>bold</b>";
 
 struct Run {
     folder: TempDir,
+    journal: PathBuf,
     source: Source,
+}
+
+fn scheduler_started() -> Value {
+    json!({"event": "scheduler_started", "address": "", "pid": 1, "term": 1})
+}
+
+fn joined(worker: u32) -> Value {
+    json!({"event": "worker_joined", "worker": worker, "pid": 2, "rank": worker})
+}
+
+fn start(step: u64) -> Value {
+    json!({"event": "training_started", "step": step, "total_steps": 400})
+}
+
+fn commit(step: u64, loss: f64) -> Value {
+    json!({"event": "step_committed", "step": step, "epoch": 0, "loss": loss, "count": 8,
+           "samples": 8, "workers": 2})
+}
+
+fn no_warnings() -> Port<String> {
+    Port::new(|warning| panic!("{warning}"))
+}
+
+/// The data in a report.
+fn data_in(html: &str) -> Value {
+    let (_, rest) = html.split_once("id=\"data\">").unwrap();
+    serde_json::from_str(rest.split_once("</script>").unwrap().0).unwrap()
 }
 
 impl Run {
     /// 300 steps, in which a worker is lost and the run falls back from step 200 to step 100.
     fn new() -> Self {
-        let commit = |step: u64, loss: f64| {
-            json!({"event": "step_committed", "step": step, "epoch": 0, "loss": loss, "count": 8,
-                   "samples": 8, "workers": 2})
-        };
-        let start = |step| json!({"event": "training_started", "step": step, "total_steps": 400});
-        let mut events =
-            vec![json!({"event": "scheduler_started", "address": "", "pid": 1, "term": 1})];
+        let mut events = vec![scheduler_started()];
         for worker in 0..2 {
             events.extend([
-                json!({"event": "worker_joined", "worker": worker, "pid": 2, "rank": worker}),
+                joined(worker),
                 json!({"event": "worker_probed", "worker": worker, "device": MARKUP,
                        "workload": MARKUP, "samples_per_second": 1.0}),
                 json!({"event": "worker_ready", "worker": worker, "step": 0}),
@@ -47,6 +75,11 @@ impl Run {
             json!({"event": "evaluated", "step": 300, "metrics": {"loss": 0.5, MARKUP: 0.75}}),
             json!({"event": "checkpoint_saved", "step": 300}),
         ]);
+        Self::of(events)
+    }
+
+    /// These `events`, a second apart.
+    fn of(events: impl IntoIterator<Item = Value>) -> Self {
         let line = |(index, mut event): (usize, Value)| {
             event["time"] = (1e9 + index as f64).into();
             format!("{event}\n")
@@ -58,7 +91,12 @@ impl Run {
             Event::WorkerLeft { worker, reason } => Some(format!("{worker} left: {reason}")),
             _ => None,
         };
-        Self { folder, source: Source { name: MARKUP.into(), journal, usage, describe } }
+        let source = Source::new(MARKUP.into(), journal.clone(), usage, describe);
+        Self { folder, journal, source }
+    }
+
+    fn report(&self) -> String {
+        flockstep_observe::report(&self.source, &no_warnings()).unwrap()
     }
 
     fn monitor(&self, files: Files, warnings: Port<String>) -> Monitor {
@@ -70,11 +108,14 @@ impl Run {
         let scheduler = Port::new(|request| {
             let mut status = Status::default();
             status.state = "waiting for worker 0".into();
+            let peer = Peer { id: WorkerId(0), address: ([127, 0, 0, 1], 7070).into() };
+            status.workers.push(MemberStatus::new(peer, 0));
+            status.workers[0].last_seen = Duration::from_secs(6);
             if let Request::Status(reply) = request {
                 reply.send(status);
             }
         });
-        let monitor = self.monitor(Files::default(), Port::new(|warning| panic!("{warning}")));
+        let monitor = self.monitor(Files::default(), no_warnings());
         let listener = TcpListener::bind((ip, 0)).unwrap();
         let address = ([127, 0, 0, 1], listener.local_addr().unwrap().port()).into();
         let dashboard = Dashboard::start(listener, security, &monitor, scheduler).unwrap();
@@ -84,5 +125,5 @@ impl Run {
 
 /// Says so past the capture of a test's output.
 fn skip(what: &str) {
-    std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: {what}\n").as_bytes()).ok();
+    std::io::stderr().write_all(format!("SKIPPED: {what}\n").as_bytes()).ok();
 }

@@ -24,16 +24,31 @@ fn status(address: SocketAddr, request: &str, headers: &str) -> String {
     ask(TcpStream::connect(address).unwrap(), request, headers).chars().skip(9).take(3).collect()
 }
 
-/// Waits until the monitor has read the whole journal.
-pub(crate) fn await_journal(address: SocketAddr, token: &str) {
+/// The body at `path`, once it has `words`.
+pub(crate) fn await_words(address: SocketAddr, path: &str, token: &str, words: &str) -> String {
     let (headers, began) =
         (format!("Host: localhost\r\nAuthorization: Bearer {token}"), Instant::now());
-    while !ask(TcpStream::connect(address).unwrap(), "GET /metrics", &headers)
-        .contains("flockstep_run_evaluation{metric=\"loss\"} 0.5")
-    {
-        assert!(began.elapsed() < Duration::from_secs(60));
+    loop {
+        let answer = ask(TcpStream::connect(address).unwrap(), &format!("GET {path}"), &headers);
+        match answer.split_once("\r\n\r\n") {
+            Some((_, body)) if body.contains(words) => return body.into(),
+            _ => assert!(began.elapsed() < Duration::from_secs(60), "no {words} in {answer}"),
+        }
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// Waits until the monitor has read the whole journal.
+pub(crate) fn await_journal(address: SocketAddr, token: &str) {
+    await_words(address, "/metrics", token, "flockstep_run_evaluation{metric=\"loss\"} 0.5");
+}
+
+#[test]
+fn a_viewer_is_told_who_is_silent_but_not_where_they_are() {
+    let run = Run::new();
+    let (_served, address) = run.serve("127.0.0.1", &Security::default());
+    let data = await_words(address, "/data.json", "", "\"silent\":[0]");
+    assert!(!data.contains("127.0.0.1"), "{data}");
 }
 
 #[test]

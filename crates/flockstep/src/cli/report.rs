@@ -5,11 +5,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgMatches, Command, value_parser};
+use flockstep_core::Port;
 
-use super::{arguments, tool, watch};
+use super::{arguments, logging, tool, watch};
 use crate::Error;
 use crate::error::os;
-use crate::run_dir::{EVENTS, RunDirError};
+use crate::run_dir::{EVENTS, Record, RunDirError};
 
 pub(super) fn command() -> Command {
     let help = "The file to write [default: RUN/report.html]";
@@ -26,13 +27,14 @@ pub(super) fn run(arguments: &ArgMatches) -> Result<(), Error> {
     let path = |name| arguments.get_one::<PathBuf>(name).cloned();
     let run_dir = path("RUN").unwrap_or_default();
     let (journal, output) = (run_dir.join(EVENTS), path("output"));
-    if !journal.exists() {
+    if !journal.exists() && Record::read(&run_dir).is_ok_and(|record| record.is_none()) {
         return Err(RunDirError::NotARun { path: run_dir }.into());
     }
     let failed = |action, path: &Path, error| {
         os(action)(io::Error::other(format!("{}: {error}", path.display())))
     };
-    let html = flockstep_observe::report(&watch::source(&run_dir))
+    let warnings = Port::new(|warning: String| logging::warn(&warning));
+    let html = flockstep_observe::report(&watch::source(&run_dir), &warnings)
         .map_err(|error| failed("read the run", &journal, error))?;
     let output = output.unwrap_or_else(|| run_dir.join("report.html"));
     fs::write(&output, html).map_err(|error| failed("write the report", &output, error))?;

@@ -81,12 +81,8 @@ impl Watch {
 
 pub(super) fn source(run_dir: &Path) -> Source {
     let whole = run_dir.canonicalize().unwrap_or_else(|_| run_dir.into());
-    Source {
-        name: whole.file_name().unwrap_or_default().display().to_string(),
-        journal: run_dir.join(EVENTS),
-        usage: run_dir.join(USAGE),
-        describe: wording::describe,
-    }
+    let name = whole.file_name().unwrap_or_default().display().to_string();
+    Source::new(name, run_dir.join(EVENTS), run_dir.join(USAGE), wording::describe)
 }
 
 /// What runs beside a scheduler for its [`Watch`].
@@ -108,10 +104,9 @@ impl Watcher {
         if !watch.measures() && !watch.tensorboard {
             return Ok(None);
         }
-        let files = Files {
-            tensorboard: watch.tensorboard.then(|| run_dir.join(TENSORBOARD)),
-            trace: watch.trace.then(|| run_dir.join(TRACE)),
-        };
+        let mut files = Files::default();
+        files.tensorboard = watch.tensorboard.then(|| run_dir.join(TENSORBOARD));
+        files.trace = watch.trace.then(|| run_dir.join(TRACE));
         let (told, scheduler) = (notices.clone(), served.scheduler.clone());
         let warnings = Port::new(move |warning| told.send(Notice::Warning(warning)));
         let registry = if watch.measures() { Registry::global() } else { Registry::default() };
@@ -128,6 +123,12 @@ impl Watcher {
             let dashboard = Dashboard::start(listener, &access.security, &monitor, status)?;
             let (url, has_secret) =
                 (dashboard.url(site.address.ip()), access.security.secret().is_some());
+            if has_secret && url.starts_with("http:") && !address.ip().to_canonical().is_loopback()
+            {
+                warnings.send(format!(
+                    "{url} and its token travel in clear: give the run --credentials, for TLS"
+                ));
+            }
             notices.send(Notice::Dashboard { url, has_secret });
             Ok::<_, Error>(dashboard)
         };

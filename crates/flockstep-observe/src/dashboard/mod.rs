@@ -1,0 +1,110 @@
+//! Serves the page, its data and `/metrics` over HTTP, on a thread of its own.
+//!
+//! Invariant: a connection has one request, and a deadline. One too many closes the oldest.
+
+mod site;
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use flockstep_core::Port;
+use flockstep_core::message::admin;
+use flockstep_security::limits::AUTHENTICATE_WITHIN;
+use flockstep_security::{Security, SecurityError};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use site::Site;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use crate::Monitor;
+
+const MAX_CONNECTIONS: usize = 64;
+const MAX_REQUEST_BYTES: usize = 32 << 10;
+/// With no file descriptor left, `accept` fails at once and would spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Serves what a [`Monitor`] knows, until it is dropped.
+#[derive(Debug)]
+pub struct Dashboard {
+    address: SocketAddr,
+    has_tls: bool,
+    _stop: oneshot::Sender<()>,
+}
+
+impl Dashboard {
+    /// Fails if `security` may not listen where `listener` does. If it has TLS, a port that is not
+    /// on loopback does too.
+    pub fn start(
+        listener: TcpListener,
+        security: &Security,
+        monitor: &Monitor,
+        scheduler: Port<admin::Request>,
+    ) -> Result<Self, SecurityError> {
+        let address = listener.local_addr().map_err(SecurityError::Serve)?;
+        security.check_listen(address.ip())?;
+        let on_loopback = address.ip().to_canonical().is_loopback();
+        let tls = security.tls_for_viewers().filter(|_| !on_loopback).map(TlsAcceptor::from);
+        let (known, security, has_tls) = (monitor.known.clone(), security.clone(), tls.is_some());
+        let site = Arc::new(Site { known, scheduler, security, on_loopback });
+        let (stop, stopped) = oneshot::channel();
+        let start = move || {
+            listener.set_nonblocking(true)?;
+            std::thread::Builder::new().name("flockstep-dashboard".into()).spawn(move || {
+                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+                runtime.block_on(async {
+                    let listener = tokio::net::TcpListener::from_std(listener)?;
+                    tokio::spawn(accept(site, listener, tls));
+                    stopped.await.or(Ok::<_, std::io::Error>(()))
+                })
+            })
+        };
+        start().map_err(SecurityError::Serve)?;
+        Ok(Self { address, has_tls, _stop: stop })
+    }
+
+    /// What to open. `host` stands in if it listens on every address.
+    pub fn url(&self, host: IpAddr) -> String {
+        let ip = Some(self.address.ip()).filter(|ip| !ip.is_unspecified()).unwrap_or(host);
+        let scheme = if self.has_tls { "https" } else { "http" };
+        format!("{scheme}://{}/", SocketAddr::new(ip, self.address.port()))
+    }
+}
+
+async fn accept(site: Arc<Site>, listener: tokio::net::TcpListener, tls: Option<TlsAcceptor>) {
+    let mut open = VecDeque::<JoinHandle<_>>::new();
+    loop {
+        // Requests move on between two connections, so that a burst does not expel itself.
+        tokio::task::yield_now().await;
+        let Ok((socket, _)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        open.retain(|task| !task.is_finished());
+        if open.len() == MAX_CONNECTIONS {
+            open.pop_front().inspect(JoinHandle::abort);
+        }
+        let (site, tls) = (Arc::clone(&site), tls.clone());
+        open.push_back(tokio::spawn(timeout(AUTHENTICATE_WITHIN, async move {
+            match tls {
+                Some(tls) => converse(&site, tls.accept(socket).await.ok()?).await,
+                None => converse(&site, socket).await,
+            }
+        })));
+    }
+}
+
+async fn converse(site: &Site, stream: impl AsyncRead + AsyncWrite + Unpin) -> Option<()> {
+    let service =
+        service_fn(|request| async move { Ok::<_, Infallible>(site.respond(&request).await) });
+    let mut http = http1::Builder::new();
+    http.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
+    http.serve_connection(TokioIo::new(stream), service).await.ok()
+}

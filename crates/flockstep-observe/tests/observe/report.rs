@@ -1,0 +1,85 @@
+//! What a report makes of a journal, whole or damaged.
+
+use std::fs;
+use std::process::Command;
+use std::sync::mpsc;
+
+use flockstep_core::Port;
+use flockstep_observe::report;
+use serde_json::{Value, json};
+
+use crate::{Run, commit, data_in, joined, no_warnings, scheduler_started, start};
+
+fn left(worker: u32, reason: &str) -> Value {
+    json!({"event": "worker_left", "worker": worker, "reason": reason})
+}
+
+#[test]
+fn a_journal_that_an_editor_saved_gives_the_same_page() {
+    let run = Run::new();
+    let (whole, text) = (run.report(), fs::read_to_string(&run.journal).unwrap());
+    let saved = format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n\r\n"));
+    fs::write(&run.journal, saved).unwrap();
+    assert!(run.report() == whole);
+}
+
+#[test]
+fn damaged_lines_are_named_and_cost_no_other() {
+    let (run, (warn, warnings)) = (Run::new(), mpsc::channel());
+    let (whole, text) = (run.report(), fs::read_to_string(&run.journal).unwrap());
+    let deep = format!("\n{}\n\0\0\n", "{\"a\":".repeat(500_000));
+    fs::write(&run.journal, text.replacen('\n', &deep, 1) + "{\"event\":\"to").unwrap();
+    let warn = Port::new(move |warning| warn.send(warning).unwrap());
+    assert!(report(&run.source, &warn).unwrap() == whole);
+    let warnings = Vec::from_iter(warnings.try_iter());
+    assert!(matches!(&warnings[..], [it] if it.contains("line 2 and 2 more")), "{warnings:?}");
+}
+
+#[test]
+fn what_is_no_journal_is_refused() {
+    let run = Run::new();
+    let refusal = || report(&run.source, &no_warnings()).unwrap_err().to_string();
+    let text = fs::read_to_string(&run.journal).unwrap();
+    fs::write(&run.journal, Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes)))
+        .unwrap();
+    assert!(refusal().contains("UTF-8"));
+    fs::remove_file(&run.journal).unwrap();
+    assert!(Command::new("mkfifo").arg(&run.journal).status().unwrap().success());
+    assert!(refusal().contains("not a regular file"));
+}
+
+#[test]
+fn a_run_that_starts_again_has_a_fine_curve_and_no_save_under_way() {
+    let saving = json!({"event": "checkpoint_started", "step": 2000, "id": "a", "workers": [0]});
+    let steps = |last| [start(0)].into_iter().chain((1..=last).map(|step| commit(step, 1.0)));
+    let run = Run::of(steps(2000).chain([saving, scheduler_started()]).chain(steps(10)));
+    let data = data_in(&run.report());
+    assert_eq!(data["loss"][1].as_array().unwrap().len(), 10);
+    assert_eq!(data["checkpoints"][0]["state"], "abandoned");
+}
+
+#[test]
+fn endless_names_faults_and_workers_fit_a_bound() {
+    let long = "é".repeat(700);
+    let back = json!({"event": "worker_ready", "worker": 0, "step": 0});
+    let rounds = (1..=300).flat_map(|n| {
+        [
+            joined(n),
+            left(n, &long),
+            json!({"event": "evaluated", "step": n, "metrics": {format!("m{n}"): 1.0}}),
+            json!({"event": "checkpoint_saved", "step": n}),
+        ]
+    });
+    let run = Run::of([joined(0), left(0, "it was cut off"), back].into_iter().chain(rounds));
+    let data = data_in(&run.report());
+    let kept = ["faults", "checkpoints"].map(|list| data[list].as_array().unwrap().len());
+    assert_eq!((kept, data["evaluations"].as_object().unwrap().len()), ([200; 2], 24));
+    assert_eq!(data["fault_count"], 301);
+    assert_eq!(data["faults"][0]["text"].as_str().unwrap().chars().count(), 601);
+    let workers = data["workers"].as_object().unwrap();
+    assert_eq!((workers.len(), workers.contains_key("100")), (201, false));
+    assert_eq!(workers["0"], json!({"state": "ready", "device": "", "reason": ""}));
+
+    let crowd = data_in(&Run::of((0..16_400).map(joined)).report());
+    assert_eq!(crowd["workers"].as_object().unwrap().len(), 16_384);
+}
