@@ -168,3 +168,22 @@ fn free_port() -> Result<u16> {
         .find(|&port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
         .context("no port from 10000 to 19999 is free")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_fails_with_the_first_command_that_does_and_stays_on_loopback() {
+        let root = tempfile::tempdir().unwrap();
+        PROGRAMS.iter().for_each(|name| fs::write(root.path().join(name), "").unwrap());
+        let text = "```sh\nat=0.0.0.0:7000; sleep 1000 &\n```\n\
+                    ```sh skip=never\necho skipped\n```\n\
+                    ```sh\necho $at; false | true; echo beyond\n```\n";
+        let page = Page::of(root.path(), "a.md", text);
+        let problems = Stage::new(Some(root.path()), &[], &[&page]).unwrap().play(&[&page]);
+        let [problem] = &problems[..] else { panic!("{problems:?}") };
+        assert!(problem.contains("status: 1\n== a.md:1\n== a.md:7\n127.0.0.1:1"), "{problem}");
+        assert!(!problem.contains("beyond"), "{problem}");
+    }
+}
