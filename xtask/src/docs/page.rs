@@ -43,7 +43,8 @@ impl Page {
     }
 
     pub(super) fn needs_python(&self) -> bool {
-        self.steps().any(|block| block.language == "python" || block.text.contains(".py"))
+        let mut used = self.steps().chain(self.files().map(|(_, block)| block));
+        used.any(|block| block.language == "python" || block.text.contains(".py"))
     }
 
     /// A problem for each block that nothing tests.
