@@ -81,7 +81,7 @@ function drawCurves(run) {
   const legend = series =>
     series.map(({ name, tone, latest }) => key(latest == null ? name : `${name} ${number(latest)}`, tone));
   const [loss, means] = [curves.get("loss"), run.loss[1].map(point => point[2])];
-  const [least, most] = [Math.min(...means), Math.max(...means)];
+  const [least, most] = [Math.min(...means), Math.max(...run.loss[1].map(point => point[4]))];
   const log = (byId("log").ariaPressed = wantsLog ?? (least > 0 && most > 100 * least));
   curves.delete("loss");
   byId("loss-legend").replaceChildren(...legend(loss), ...(run.faults.length ? [key("fault", "red")] : []));

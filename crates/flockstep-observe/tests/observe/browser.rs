@@ -6,7 +6,7 @@ use std::process::Command;
 use flockstep_security::{Secret, Security};
 
 use crate::server::await_journal;
-use crate::{Run, skip};
+use crate::{Run, commit, skip};
 
 const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync \
     --disable-background-networking --disable-component-update --no-proxy-server \
@@ -69,6 +69,15 @@ fn a_report_is_the_same_page_in_one_file() {
     fs::write(&file, html).unwrap();
     let Some(page) = open(&run, &format!("file://{}", file.display())) else { return };
     assert_drawn(&page, ">unfinished<");
+}
+
+#[test]
+fn a_long_run_whose_first_loss_is_merged_away_still_gets_a_log_scale() {
+    let run = Run::of((1..=2000).map(|step| commit(step, if step == 1 { 200.0 } else { 1.0 })));
+    let file = run.folder.path().join("report.html");
+    fs::write(&file, run.report()).unwrap();
+    let Some(page) = open(&run, &format!("file://{}", file.display())) else { return };
+    assert!(page.contains("aria-pressed=\"true\""), "{page}");
 }
 
 #[test]
