@@ -72,7 +72,9 @@ def test_a_cpu_and_a_gpu_end_with_one_state(tmp_path):
 
 @pytest.mark.parametrize("flags", ["--device auto", "--device cuda --workers 2 --mode diloco"])
 def test_the_small_example_learns(tmp_path, flags):
-    cluster = train(tmp_path, f"{ROOT}/examples/pytorch/spirals.py:workload", f"--steps 300 {flags}")
+    cluster = train(
+        tmp_path, f"{ROOT}/examples/pytorch/spirals.py:workload", f"--steps 300 {flags}"
+    )
     assert cluster.events("worker_probed")[0]["device"].startswith("cuda:0")
     assert cluster.summary["evaluation"]["accuracy"] > 0.9
 

@@ -161,6 +161,8 @@ def faulty(config):
             return mean
         if fault == "raise":
             raise ZeroDivisionError("scripted at step 3")
+        if fault == "greedy":
+            inputs.new_empty(1 << 40)
         if fault == "hang":
             time.sleep(3600)
         # Torch has no deterministic form of this.
