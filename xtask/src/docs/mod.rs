@@ -12,6 +12,7 @@
 //! | `skip=REASON` | Cannot be run. Its flags are checked all the same |
 
 mod commands;
+mod crates;
 mod links;
 mod page;
 mod stage;
@@ -61,6 +62,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
     let commands = Commands::ask(&stage.programs())?;
     let mut problems = links::check(&root, &pages);
+    problems.extend(crates::check(&root)?);
     for page in &pages {
         problems.extend(page.check_marks(&root));
         problems.extend(commands.check(page));
