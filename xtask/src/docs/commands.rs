@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
+use clap::CommandFactory;
 use pulldown_cmark::Event;
 
 use super::page::Page;
@@ -19,13 +20,17 @@ const LAUNCHERS: [&str; 3] = ["srun", "mpirun", "torchrun"];
 pub(super) struct Commands(BTreeMap<String, BTreeSet<String>>);
 
 impl Commands {
-    /// Reads every `--help` of the programs in `folder`, and of this one.
+    /// This program's commands, and those in every `--help` of the programs in `folder`.
     pub(super) fn ask(folder: &Path) -> Result<Self> {
-        let mut commands = Self(BTreeMap::new());
-        // `xtask` would build these two before it passed the question on.
+        let mut commands = Self(BTreeMap::from([("xtask".into(), ["--help".into()].into())]));
+        for task in crate::Task::command().get_subcommands() {
+            let flags = task.get_arguments().filter_map(clap::Arg::get_long).chain(["help"]);
+            let flags = flags.map(|name| format!("--{name}")).collect();
+            commands.0.insert(format!("xtask {}", task.get_name()), flags);
+        }
+        // These two pass their flags on.
         commands.add("xtask sim", &folder.join("flockstep-sim"), &[])?;
         commands.add("xtask chaos", &folder.join("chaos"), &[])?;
-        commands.add("xtask", &std::env::current_exe()?, &[])?;
         commands.add("flockstep", &folder.join("flockstep"), &[])?;
         Ok(commands)
     }
@@ -40,9 +45,8 @@ impl Commands {
 
         let listed = entries().skip_while(|line| *line != "Commands:").skip(1);
         for word in listed.map_while(|line| line.split_whitespace().next()) {
-            let name = format!("{name} {word}");
-            if word != "help" && !self.0.contains_key(&name) {
-                self.add(&name, program, &[words, &[word]].concat())?;
+            if word != "help" {
+                self.add(&format!("{name} {word}"), program, &[words, &[word]].concat())?;
             }
         }
         Ok(())
