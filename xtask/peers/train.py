@@ -1,15 +1,18 @@
-"""Times one side of the training benchmark, from outside its processes.
+"""Times one round of the training benchmark, from outside the sides' processes.
 
-    train.py FLOCKSTEP|ddp|floor MODEL WORKERS MICRO_BATCHES_PER_WORKER
+    train.py FLOCKSTEP MODEL WORKERS MICRO_BATCHES_PER_WORKER
 
-The output is one JSON object: the seconds of each warm step, the peak PSS for each worker, and the
-size of a gradient. Memory is sampled after the timing, as reading it slows the processes.
+A shared machine's speed drifts by more than the sides differ. So all of them live at once, and are
+stopped and continued in short turns. The output is one JSON object: the seconds of each side's
+timed steps, the peak PSS for each worker, and the size of a gradient. Memory is sampled while a
+side is alone, as processes that share a page divide it.
 """
 
 import contextlib
 import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,7 +23,8 @@ from pathlib import Path
 HERE = Path(__file__).parent.absolute()
 SIZES = {"gpt": 12, "mlp": 32, "simulated": 2}
 WARM_UP_STEPS, TIMED_SECONDS, TIMED_STEPS, SAMPLED_SECONDS = 6, 3.0, 8, 1.5
-DEADLINE_SECONDS = 180
+TURNS, TURN_SECONDS, TURN_STEPS = 5, 1.0, 2
+DEADLINE_SECONDS = 300
 # Flockstep's workers keep the memory that they free, so the peer's get the same from glibc.
 PEER_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
@@ -39,9 +43,9 @@ def flockstep(binary: str, workers: int, script: str, flags: str) -> list[str]:
 def command(side: str, model: str, workers: int, each: int) -> list[str]:
     if side in ("ddp", "floor"):
         return torchrun(workers, "train_ddp.py", side, model, each)
-    flags = (
-        f"--micro-batches {workers * each} --micro-batch-size {SIZES[model]} --set model={model}"
-    )
+    flags = f"--micro-batches {workers * each} --micro-batch-size {SIZES[model]}"
+    # It is silent for the others' turns.
+    flags += f" --set model={model} --heartbeat-timeout 1m"
     return flockstep(side, workers, "train_models.py", flags)
 
 
@@ -71,12 +75,29 @@ class Job:
         lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
         return [event for event in map(json.loads, lines) if event["event"] == kind]
 
-    def warm_steps(self) -> list[float]:
+    def steps(self, skip: int, least: int, seconds: float) -> list[float]:
+        """The seconds of the steps after the first `skip`, once there are enough of them."""
         while True:
-            times = [event["time"] for event in self.events("step_committed")][WARM_UP_STEPS:]
-            if len(times) > TIMED_STEPS and times[-1] - times[0] >= TIMED_SECONDS:
+            times = [event["time"] for event in self.events("step_committed")][skip:]
+            if len(times) > least and times[-1] - times[0] >= seconds:
                 return [after - before for before, after in itertools.pairwise(times)]
-            time.sleep(0.5)
+            time.sleep(0.25)
+
+    def warm_steps(self) -> list[float]:
+        return self.steps(WARM_UP_STEPS, TIMED_STEPS, TIMED_SECONDS)
+
+    def signal(self, number: int) -> None:
+        for pid in [self._process.pid, *descendants(self._process.pid)]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def take_turn(self) -> list[float]:
+        """Continues a job that is stopped, times its steps from the third on, and stops it."""
+        done = len(self.events("step_committed"))
+        self.signal(signal.SIGCONT)
+        steps = self.steps(done + 1, TURN_STEPS, TURN_SECONDS)
+        self.signal(signal.SIGSTOP)
+        return steps
 
     def peak_pss(self, workers: int) -> float:
         """Everything below the launcher counts: for Flockstep, its scheduler too."""
@@ -97,18 +118,40 @@ def launch(arguments: list[str], *, peer: bool) -> Iterator[Job]:
         process = subprocess.Popen(
             arguments, cwd=name, env=environment, stdout=output, stderr=output
         )
+        job = Job(process, Path(name))
         try:
-            yield Job(process, Path(name))
+            yield job
         finally:
+            job.signal(signal.SIGCONT)
             process.terminate()
             process.wait()
 
 
-def main(side: str, model: str, workers: int, each: int) -> None:
-    with launch(command(side, model, workers, each), peer=side in ("ddp", "floor")) as job:
-        steps, peak = job.warm_steps(), job.peak_pss(workers)
-        size = job.folder / "gradient-bytes"
-        gradient = int(size.read_text()) if size.exists() else None
+def main(binary: str, model: str, workers: int, each: int) -> None:
+    def start(side: str, stack: contextlib.ExitStack) -> Job:
+        arguments = command(side, model, workers, each)
+        job = stack.enter_context(launch(arguments, peer=side != binary))
+        job.steps(WARM_UP_STEPS, 0, 0.0)
+        return job
+
+    with contextlib.ExitStack() as own:
+        with contextlib.ExitStack() as peers:
+            jobs = {"ddp": start("ddp", peers)}
+            peak = {"ddp": jobs["ddp"].peak_pss(workers)}
+            jobs["ddp"].signal(signal.SIGSTOP)
+            if model != "simulated":
+                jobs["floor"] = start("floor", peers)
+                jobs["floor"].signal(signal.SIGSTOP)
+            jobs["ours"] = start(binary, own)
+            jobs["ours"].signal(signal.SIGSTOP)
+
+            steps: dict[str, list[float]] = {side: [] for side in jobs}
+            for _ in range(TURNS):
+                for side, job in jobs.items():
+                    steps[side] += job.take_turn()
+            gradient = int((jobs["ddp"].folder / "gradient-bytes").read_text())
+        jobs["ours"].signal(signal.SIGCONT)
+        peak["ours"] = jobs["ours"].peak_pss(workers)
     print(json.dumps({"steps": steps, "peak_pss": peak, "gradient_bytes": gradient}))
 
 

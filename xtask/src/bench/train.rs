@@ -2,10 +2,10 @@
 //!
 //! `xtask/peers/train.py` starts each side as its users would, and measures it from outside.
 
-use std::ffi::OsStr;
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Deserialize;
 
 use super::{Bar, Better, Options, Row, median};
@@ -13,11 +13,12 @@ use crate::{peers, shell};
 
 pub(super) const METHOD: &str = "PyTorch on two workers, beside `torchrun` DDP on Gloo with the \
     same global batch and fused optimizer, `gradient_as_bucket_view`, and `no_sync` for \
-    accumulation. A round's figure is its median step. With no communication, the same two \
-    processes show the floor. The memory bar is DDP's peak plus log2(micro-batches) + 1 \
-    gradients plus 32 MiB, for each worker. The straggler's compute is simulated by waiting.";
+    accumulation. The floor is the same two processes with no communication. In a round the sides \
+    take 5 turns of a second or more, by SIGSTOP, and the round shown has the median ratio. The \
+    memory bar is DDP's peak plus log2(micro-batches) + 1 gradients plus 32 MiB, for each worker. \
+    The straggler's compute is simulated by waiting.";
 
-/// How often each side is run. The sides take turns.
+/// How often the sides are started.
 const ROUNDS: usize = 3;
 const MIB: f64 = (1 << 20) as f64;
 
@@ -38,12 +39,26 @@ const CASES: [Case; 5] = [
     Case { name: "one of three 3x slower", model: "simulated", workers: 3, each: 7, bar: 2.0 },
 ];
 
+/// Each side's figures, under `ours`, `ddp` and `floor`.
 #[derive(Deserialize)]
-struct Run {
-    /// The seconds of each warm step.
-    steps: Vec<f64>,
-    peak_pss: f64,
-    gradient_bytes: Option<f64>,
+struct Round {
+    /// The seconds of each timed step.
+    steps: BTreeMap<String, Vec<f64>>,
+    peak_pss: BTreeMap<String, f64>,
+    gradient_bytes: f64,
+}
+
+impl Round {
+    /// Our steps a second and `peer`'s, if it took part.
+    fn speeds(&self, peer: &str) -> Option<(f64, f64)> {
+        let speed = |side| self.steps.get(side).map(|it| it.len() as f64 / it.iter().sum::<f64>());
+        speed("ours").zip(speed(peer))
+    }
+
+    fn mebibytes(&self) -> Option<(f64, f64)> {
+        let peak = |side| self.peak_pss.get(side).map(|bytes| bytes / MIB);
+        peak("ours").zip(peak("ddp"))
+    }
 }
 
 pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
@@ -58,32 +73,21 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
 impl Case {
     fn measure(&self, flockstep: &Path) -> Result<Vec<Row>> {
         let arguments = format!("{} {} {}", self.model, self.workers, self.each);
-        let run = |side: &OsStr| peers::measure::<Run>("train.py", side, &arguments);
-        let simulated = self.model == "simulated";
-        let (mut ours, mut ddp, mut floor) = (Vec::new(), Vec::new(), Vec::new());
-        for round in 0..ROUNDS {
-            ours.push(run(flockstep.as_ref())?);
-            ddp.push(run("ddp".as_ref())?);
-            // The floor has no bar, so once is enough.
-            floor.extend(
-                (!simulated && round == ROUNDS / 2).then(|| run("floor".as_ref())).transpose()?,
-            );
-        }
+        let round = |_| peers::measure("train.py", flockstep.as_ref(), &arguments);
+        let rounds: Vec<Round> = (0..ROUNDS).map(round).collect::<Result<_>>()?;
 
         let name = |what: &str| format!("{}: {what}", self.name);
-        let speed = |run: &Run| 1.0 / median(run.steps.iter().copied());
-        let peak = |run: &Run| run.peak_pss / MIB;
-        let beside_ddp = |of: fn(&Run) -> f64| ours.iter().map(of).zip(ddp.iter().map(of));
+        let speeds = |peer| rounds.iter().filter_map(|round| round.speeds(peer)).collect();
         let bar = Bar::AtLeast(self.bar);
-        let row = Row::of_rounds(name("beside DDP"), beside_ddp(speed), "steps/s", bar);
+        let row = Row::of_middle_round(name("beside DDP"), speeds("ddp"), "steps/s", bar);
         let mut rows = vec![row.against_rival(Better::Higher)];
-        if !simulated {
-            let rounds = ours[ROUNDS / 2..].iter().map(speed).zip(floor.iter().map(speed));
-            rows.push(Row::of_rounds(name("beside the floor"), rounds, "steps/s", Bar::None));
-            let gradient = ddp[0].gradient_bytes.context("DDP gave no gradient size")? / MIB;
-            let extra = f64::from(self.each.ilog2() + 1) * gradient + 32.0;
-            let bar = Bar::AtMost(1.0 + extra / median(ddp.iter().map(peak)));
-            let row = Row::of_rounds(name("peak PSS, beside DDP"), beside_ddp(peak), "MiB", bar);
+        if self.model != "simulated" {
+            let floor = name("beside the floor");
+            rows.push(Row::of_middle_round(floor, speeds("floor"), "steps/s", Bar::None));
+            let peaks = Vec::from_iter(rounds.iter().filter_map(Round::mebibytes));
+            let extra = f64::from(self.each.ilog2() + 1) * rounds[0].gradient_bytes / MIB + 32.0;
+            let bar = Bar::AtMost(1.0 + extra / median(peaks.iter().map(|peak| peak.1)));
+            let row = Row::of_rounds(name("peak PSS, beside DDP"), peaks, "MiB", bar);
             rows.push(row.against_rival(Better::Lower));
         }
         Ok(rows)
