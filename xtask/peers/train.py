@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 HERE = Path(__file__).parent.absolute()
+# As in train_models, which this process does not import: it would load torch.
 SIZES = {"gpt": 12, "mlp": 32, "simulated": 2}
 WARM_UP_STEPS, TIMED_SECONDS, TIMED_STEPS, SAMPLED_SECONDS = 6, 3.0, 8, 1.5
 TURNS, TURN_SECONDS, TURN_STEPS = 5, 1.0, 2

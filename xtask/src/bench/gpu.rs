@@ -43,8 +43,12 @@ fn with_burn(Options { backend, unoptimised, .. }: &Options) -> Result<Option<Ro
         eprintln!("SKIPPED: Burn on {backend}: {}", listing["notes"]);
         return Ok(None);
     };
-    // A GPU that is emulated on the CPU says nothing of the bar, and gets less work.
+    // A GPU that is emulated on the CPU says nothing of the bar, and gets only a trial.
     let real = gpu["auto"] == true && !unoptimised;
+    if !real && !unoptimised {
+        eprintln!("SKIPPED: Burn on {backend}: {} is emulated; try --unoptimised", gpu["name"]);
+        return Ok(None);
+    }
     let (rounds, size, bar) = if real { (ROUNDS, 12, BAR) } else { (1, 1, Bar::None) };
     let gpu = gpu["name"].as_str().unwrap_or_default();
     let name = format!("Burn on {backend}, gpt ({gpu}), beside a plain loop");

@@ -33,7 +33,7 @@ pub(crate) struct Options {
     /// Print one JSON object for each row
     #[arg(long)]
     json: bool,
-    /// The text that wan trains on [default: gpt's own download]
+    /// A copy of tiny Shakespeare, for wan [default: gpt's own download]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
     /// The backend on which gpu runs Burn
@@ -105,6 +105,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let all = Case::value_variants();
     let order = Vec::from_iter(all.iter().map(Case::name));
     let everything = options.case.is_none() && options.only.is_none() && !options.unoptimised;
+    let write = everything || options.write;
+    if write {
+        page::check()?;
+    }
     let mut failed = Vec::new();
     for case in options.case.as_ref().map_or(all, std::slice::from_ref) {
         let (rows, method) = match case.run(options) {
@@ -117,7 +121,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             }
         };
         if options.json { row::print_json(&rows) } else { row::print_table(&rows) }?;
-        if everything || options.write {
+        if write {
             page::write(&case.name(), &order, method, &rows)?;
             eprintln!("{} has the figures of {}", page::PATH, case.name());
         }

@@ -20,7 +20,8 @@ use crate::shell;
 pub(super) const METHOD: &str = "`digits` on 2 workers, with the dashboard's data and `/metrics` \
     read once in each second of its own time, beside `--dashboard off --tensorboard false`. The two \
     runs take turns of 250 ms, by SIGSTOP, for 6 s each. Work that goes by the clock, such as the \
-    workers' readings, thus counts double. The round shown has the median ratio.";
+    workers' readings, thus counts double. No browser runs. \
+    The round shown has the median ratio.";
 
 const ROUNDS: usize = 7;
 const TURN: Duration = Duration::from_millis(250);
@@ -45,6 +46,8 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
 /// The steps a second of a run with `flags`, and of one that is not observed.
 fn round(digits: &Path, flags: &str) -> Result<(f64, f64)> {
     let mut runs = [Run::start(digits, "on", flags)?, Run::start(digits, "off", UNOBSERVED)?];
+    let served = runs.each_ref().map(|run| run.dashboard.is_some());
+    ensure!(served == [true, false], "only the first run should name a dashboard: {served:?}");
     for turn in 1..=SECONDS * TURNS_A_SECOND {
         for run in &mut runs {
             run.take_turn(turn % TURNS_A_SECOND == 0)?;

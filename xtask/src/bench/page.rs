@@ -1,6 +1,7 @@
 //! The parts of `docs/benchmarks.md` that the benchmarks write: the table, and each case's method
 //! and hardware. Every line there starts with its case, so one case is replaced at a time, and a
-//! case that this machine cannot measure keeps the figures and the hardware that it had.
+//! case that this machine cannot measure keeps the figures and the hardware that it had. So does
+//! each row of `gpu`, which names its own device.
 
 use std::fs;
 
@@ -12,44 +13,60 @@ use crate::shell;
 pub(super) const PATH: &str = "docs/benchmarks.md";
 const METHOD_HEADINGS: [&str; 2] = ["Measured on", "Method"];
 
-/// Puts `rows` in the place of those that `case` had. `order` lists all the cases.
-pub(super) fn write(case: &str, order: &[String], method: &str, rows: &[Row]) -> Result<()> {
-    let path = shell::root().join(PATH);
-    let page = fs::read_to_string(&path).with_context(|| format!("cannot read {PATH}"))?;
-    let figures = Vec::from_iter(rows.iter().map(|row| row.cells().join(" | ")));
-    let page = Table { name: "figures", headings: &HEADINGS, order }.put(&page, case, &figures)?;
-    let method = [format!("{} | {method}", hardware()?)];
-    let page =
-        Table { name: "methods", headings: &METHOD_HEADINGS, order }.put(&page, case, &method)?;
-    Ok(fs::write(path, page)?)
+const BY_ROW: &str = "gpu";
+
+/// Fails if there is no place for figures, which should be known before they are measured.
+pub(super) fn check() -> Result<()> {
+    let page = read()?;
+    ["figures", "methods"].into_iter().try_for_each(|name| split(&page, name).map(drop))
 }
 
-/// What stands between `<!-- NAME -->` and `<!-- /NAME -->`.
+fn read() -> Result<String> {
+    fs::read_to_string(shell::root().join(PATH)).with_context(|| format!("cannot read {PATH}"))
+}
+
+/// `page` up to `<!-- NAME -->`, what follows that, and the rest from `<!-- /NAME -->`.
+fn split<'a>(page: &'a str, name: &str) -> Result<[&'a str; 3]> {
+    let [open, close] = ["", "/"].map(|slash| format!("<!-- {slash}{name} -->"));
+    let lacks = |mark| format!("{PATH} has lost its line {mark}");
+    let (before, rest) = page.split_at(page.find(&open).context(lacks(&open))? + open.len());
+    let (inside, after) = rest.split_at(rest.find(&close).context(lacks(&close))?);
+    Ok([before, inside, after])
+}
+
+/// Puts `rows` in the place of those that `case` had. `order` lists all the cases.
+pub(super) fn write(case: &str, order: &[String], method: &str, rows: &[Row]) -> Result<()> {
+    let figures = Vec::from_iter(rows.iter().map(|row| row.cells().join(" | ")));
+    let table = Table { name: "figures", headings: &HEADINGS, order, by_row: case == BY_ROW };
+    let page = table.put(&read()?, case, &figures)?;
+    let table = Table { name: "methods", headings: &METHOD_HEADINGS, order, by_row: false };
+    let page = table.put(&page, case, &[format!("{} | {method}", hardware()?)])?;
+    Ok(fs::write(shell::root().join(PATH), page)?)
+}
+
 struct Table<'a> {
     name: &'a str,
     headings: &'a [&'a str],
     order: &'a [String],
+    /// Whether the case keeps those of its rows that have no successor of the same name.
+    by_row: bool,
 }
 
 impl Table<'_> {
     fn put(&self, page: &str, case: &str, rows: &[String]) -> Result<String> {
-        let [open, close] = ["", "/"].map(|slash| format!("<!-- {slash}{} -->\n", self.name));
-        let lacks = |mark: &str| format!("{PATH} has lost its line {}", mark.trim());
-        let (before, rest) = page.split_once(&open).with_context(|| lacks(&open))?;
-        let (old, after) = rest.split_once(&close).with_context(|| lacks(&close))?;
-
-        let rule = "---|".repeat(self.headings.len() + 1);
-        let mut lines =
-            vec![format!("| Case | {} |", self.headings.join(" | ")), format!("|{rule}")];
+        let [before, old, after] = split(page, self.name)?;
+        let headings = format!("| Case | {} |", self.headings.join(" | "));
+        let mut lines = vec![headings, format!("|{}", "---|".repeat(self.headings.len() + 1))];
+        let succeeded =
+            |old: &str| rows.iter().any(|new| new.split(" |").next() == old.split(" |").next());
         for each in self.order {
-            let start = format!("| `{each}` |");
-            if each == case {
-                lines.extend(rows.iter().map(|row| format!("{start} {row} |")));
-            } else {
-                lines.extend(old.lines().filter(|line| line.starts_with(&start)).map(String::from));
-            }
+            let start = format!("| `{each}` | ");
+            let had = old.lines().filter_map(|line| line.strip_prefix(&start));
+            let kept = had.filter(|row| each != case || (self.by_row && !succeeded(row)));
+            lines.extend(kept.map(|row| format!("{start}{row}")));
+            lines.extend(rows.iter().filter(|_| each == case).map(|row| format!("{start}{row} |")));
         }
-        Ok(format!("{before}{open}\n{}\n\n{close}{after}", lines.join("\n")))
+        Ok(format!("{before}\n\n{}\n\n{after}", lines.join("\n")))
     }
 }
 
@@ -65,18 +82,28 @@ fn hardware() -> Result<String> {
 mod tests {
     use super::*;
 
+    fn after(by_row: bool, writes: &[(&str, &[&str])]) -> String {
+        let order = ["a", "b"].map(String::from);
+        let table = Table { name: "t", headings: &["X", "Y"], order: &order, by_row };
+        writes.iter().fold("before\n<!-- t -->\n<!-- /t -->\nafter".into(), |page, (case, rows)| {
+            table.put(&page, case, &Vec::from_iter(rows.iter().map(|&row| row.into()))).unwrap()
+        })
+    }
+
     #[test]
     fn a_case_replaces_its_own_rows_and_nothing_else() {
-        let order = ["a", "b"].map(String::from);
-        let table = Table { name: "t", headings: &["X"], order: &order };
-        let mut page = "before\n<!-- t -->\n<!-- /t -->\nafter\n".to_owned();
-        for (case, rows) in [("b", vec!["1"]), ("a", vec!["2", "3"]), ("a", vec!["4"])] {
-            page = table
-                .put(&page, case, &Vec::from_iter(rows.into_iter().map(String::from)))
-                .unwrap();
-        }
-        let table_lines = "| Case | X |\n|---|---|\n| `a` | 4 |\n| `b` | 1 |";
-        assert_eq!(page, format!("before\n<!-- t -->\n\n{table_lines}\n\n<!-- /t -->\nafter\n"));
-        assert!(table.put("before", "a", &[]).unwrap_err().to_string().contains("<!-- t -->"));
+        let writes = [("b", &["p | 1"][..]), ("a", &["p | 2", "q | 3"]), ("a", &["p | 4"])];
+        let table = "| Case | X | Y |\n|---|---|---|\n| `a` | p | 4 |\n| `b` | p | 1 |";
+        assert_eq!(
+            after(false, &writes),
+            format!("before\n<!-- t -->\n\n{table}\n\n<!-- /t -->\nafter")
+        );
+        assert!(after(true, &writes).contains("-|\n| `a` | q | 3 |\n| `a` | p | 4 |\n| `b`"));
+    }
+
+    #[test]
+    fn the_page_has_a_place_for_the_figures() {
+        check().unwrap();
+        assert!(split("<!-- t -->", "t").unwrap_err().to_string().contains("<!-- /t -->"));
     }
 }

@@ -139,7 +139,10 @@ fn failovers(ours: &Ours, options: &Options) -> Result<Vec<Row>> {
     if !options.wants(name) {
         return Ok(Vec::new());
     }
-    let server = etcd::server()?.with_context(|| format!("no etcd: {}", etcd::HOW_TO_GET_IT))?;
+    let Some(server) = etcd::server()? else {
+        eprintln!("SKIPPED: {name}. To measure it, {}", etcd::HOW_TO_GET_IT);
+        return Ok(Vec::new());
+    };
     let mut command = Command::new(&ours.0);
     command.env(etcd::VARIABLE, server).args(["failovers", "8", &LEASE.to_string()]);
     let most_lost = parse::<Timeline>(&mut command)?.lost().fold(f64::NAN, f64::max);

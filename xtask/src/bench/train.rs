@@ -12,11 +12,13 @@ use super::{Bar, Better, Options, Row, median};
 use crate::{peers, shell};
 
 pub(super) const METHOD: &str = "PyTorch on two workers, beside `torchrun` DDP on Gloo with the \
-    same global batch and fused optimizer, `gradient_as_bucket_view`, and `no_sync` for \
-    accumulation. The floor is the same two processes with no communication. In a round the sides \
-    take 5 turns of a second or more, by SIGSTOP, and the round shown has the median ratio. The \
-    memory bar is DDP's peak plus log2(micro-batches) + 1 gradients plus 32 MiB, for each worker. \
-    The straggler's compute is simulated by waiting.";
+    same global batch, fused optimizer and allocator settings, `gradient_as_bucket_view`, and \
+    `no_sync` for accumulation. The floor is the same two processes with no communication. In a \
+    round the sides take 5 turns, by SIGSTOP, and each is timed for a second or more from its third \
+    step on. The round shown has the median ratio. PSS is for each worker, with our scheduler and \
+    without either launcher; DDP's is read before its turns and ours after. Its bar is DDP's plus \
+    log2(micro-batches) + 1 gradients plus 32 MiB. The straggler is one of three workers whose \
+    compute is simulated by waiting.";
 
 /// How often the sides are started.
 const ROUNDS: usize = 3;

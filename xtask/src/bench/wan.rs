@@ -20,6 +20,7 @@ pub(super) const METHOD: &str = "Burn's `gpt` on tiny Shakespeare, with its defa
     and `sync` has the same tokens. Bytes are the loopback device's over the whole run, control \
     traffic included. Throughput is that of 3 windows.";
 
+const TEXT_BYTES: u64 = 1_115_394;
 const CLUSTER: &str = "run --workers 2 --min-workers 2 --transport tcp --set sample=0";
 const LIMIT: &str = "--bandwidth-limit 20Mbit";
 const DILOCO: &str = "--mode diloco --window 50 --compression int8";
@@ -49,6 +50,10 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
     let names = |variant| MEASURES.map(|measure| format!("{variant}, {measure}"));
     if !VARIANTS.iter().flat_map(|variant| names(variant.0)).any(|name| options.wants(&name)) {
         return Ok(Vec::new());
+    }
+    if let Some(text) = &options.text {
+        let bytes = fs::metadata(text).with_context(|| format!("--text {}", text.display()))?.len();
+        ensure!(bytes == TEXT_BYTES, "--text has {bytes} bytes, and tiny Shakespeare {TEXT_BYTES}");
     }
     let binary = burn::build(&[], true)?.join("gpt");
     let gpt = Gpt { options, binary, dir: shell::target_dir().join("bench-wan") };

@@ -56,6 +56,7 @@ impl Page {
 
     fn check(&self, block: &Block, root: &Path) -> Result<()> {
         if block.mark("install").is_some() {
+            ensure!(self.name == "README.md", "check-install runs only the README's blocks");
             return Ok(());
         }
         for mark in &block.marks {
