@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
+use parking_lot::Mutex;
 
 use crate::Segment;
 use crate::block::Block;
-use crate::pool::{Shelf, lock};
+use crate::pool::Shelf;
 
 /// A cache line, and the widest vector.
 const ALIGNMENT: usize = 64;
@@ -108,7 +109,7 @@ impl Drop for Buffer {
             && let Some(shelf) = home.upgrade()
         {
             // Unmapping is slow, so it waits until the lock is released.
-            let surplus = lock(&shelf).put(block);
+            let surplus = shelf.lock().put(block);
             drop(surplus);
         }
     }

@@ -6,9 +6,10 @@
 //! - A block that [`MAX_IDLE_TAKES`] requests in a row have passed over is freed.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use bytemuck::Pod;
+use parking_lot::Mutex;
 
 use crate::Buffer;
 use crate::block::Block;
@@ -60,12 +61,12 @@ impl Pool {
         }
         let error = |cause| BufferError { bytes, cause };
         let size = Block::size_for(bytes).ok_or_else(|| error("no address is so large".into()))?;
-        let idle = lock(&self.0).reuse(size);
+        let idle = self.0.lock().reuse(size);
         let block = match idle {
             Some(block) => block,
             None => {
                 let block = Block::new(size).map_err(|cause| error(cause.to_string()))?;
-                let mut shelf = lock(&self.0);
+                let mut shelf = self.0.lock();
                 shelf.stats.allocated += 1;
                 shelf.lend(size);
                 block
@@ -84,7 +85,7 @@ impl Pool {
 
     /// The pool's counters.
     pub fn stats(&self) -> PoolStats {
-        lock(&self.0).stats
+        self.0.lock().stats
     }
 }
 
@@ -128,9 +129,4 @@ impl Shelf {
             surplus.push(block);
         }
     }
-}
-
-/// No code panics while it holds the lock, so a poisoned shelf is still in order.
-pub(crate) fn lock(shelf: &Mutex<Shelf>) -> MutexGuard<'_, Shelf> {
-    shelf.lock().unwrap_or_else(PoisonError::into_inner)
 }

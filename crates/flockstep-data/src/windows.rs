@@ -8,10 +8,11 @@
 //! 3. Results depend on this order, so it never changes.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use flockstep_core::derive_seed;
 use flockstep_core::workload::Shards;
+use parking_lot::Mutex;
 
 use crate::permutation::Permutation;
 
@@ -78,7 +79,7 @@ impl Windows {
     }
 
     fn epoch(&self, key: u64, shards: Permutation) -> Starts {
-        let mut epochs = self.epochs.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut epochs = self.epochs.lock();
         if let Some((_, starts)) = epochs.iter().find(|(known, _)| *known == key) {
             return starts.clone();
         }

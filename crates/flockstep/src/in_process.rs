@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::future::pending;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flockstep_core::message::control::Ending;
 use flockstep_core::{Config, Event, Factory, Port, Summary, WorkerId};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -119,10 +120,10 @@ impl Run {
     async fn train(self) -> Result<Summary, Error> {
         let Self { config, factory, on_event, drainer } = self;
         let restarts = Arc::new(Mutex::new(Restarts::new(&config)));
-        let (observer, on_event) = (Arc::clone(&restarts), Mutex::new(on_event));
+        let (observer, on_event) = (Arc::clone(&restarts), std::sync::Mutex::new(on_event));
         let notices = Port::new(move |notice| match notice {
             Notice::Event(event) => {
-                lock(&observer).observe(&event);
+                observer.lock().observe(&event);
                 // One that panicked has failed the run, and is not called again.
                 on_event.lock().into_iter().for_each(|mut on_event| on_event(&event));
             }
@@ -143,7 +144,7 @@ impl Run {
         };
         let drain = async {
             drainer.asked().await;
-            lock(&restarts).end();
+            restarts.lock().end();
         };
         let result = tokio::select! {
             result = scheduler.wait(drain) => result,
@@ -167,19 +168,19 @@ async fn keep_workers(
 ) -> Cause {
     let mut workers = JoinSet::new();
     loop {
-        let action = lock(restarts).poll(Instant::now());
+        let action = restarts.lock().poll(Instant::now());
         match action {
             Some(Action::Start(id)) => {
                 let mut worker = worker(id);
                 worker.config.device =
-                    worker.config.device.of_worker(lock(restarts).slot(id)).into();
+                    worker.config.device.of_worker(restarts.lock().slot(id)).into();
                 workers.spawn(async move { (id, worker.run(pending()).await) });
             }
             Some(Action::Warn(warning)) => tracing::warn!("{warning}"),
             Some(Action::Drain) => drainer.drain(),
             Some(Action::Fail(cause)) => return cause,
             None => {
-                let deadline = lock(restarts).deadline();
+                let deadline = restarts.lock().deadline();
                 let (id, ending) = tokio::select! {
                     () = until(deadline) => continue,
                     Some(ended) = workers.join_next() => match ended {
@@ -192,14 +193,10 @@ async fn keep_workers(
                     Ending::Failed(cause) => Exit::Failed(cause),
                     _ => Exit::Drained,
                 };
-                lock(restarts).worker_exited(id, exit, Instant::now());
+                restarts.lock().worker_exited(id, exit, Instant::now());
             }
         }
     }
-}
-
-fn lock(restarts: &Mutex<Restarts>) -> MutexGuard<'_, Restarts> {
-    restarts.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

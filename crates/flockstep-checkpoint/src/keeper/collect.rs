@@ -28,7 +28,7 @@ pub(super) struct Garbage {
 impl Keeper {
     /// Collects on request. No artifact is dropped unless a checkpoint is `verified`.
     pub(crate) fn gc(&self, verified: Option<u64>) -> Result<Collected> {
-        let mut books = self.books();
+        let mut books = self.books.lock();
         let mut collected = self.delete(self.prune(&mut books, verified)?)?;
         for size in self.model().clear() {
             collected.files += 1;
@@ -39,7 +39,7 @@ impl Keeper {
 
     /// Frees what a save wrote that was given up.
     pub(crate) fn sweep(&self) {
-        let mut books = self.books();
+        let mut books = self.books.lock();
         self.tidy(self.prune(&mut books, None));
     }
 

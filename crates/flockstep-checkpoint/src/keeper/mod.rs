@@ -9,11 +9,11 @@ use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
 use flockstep_core::Config;
 use flockstep_core::message::checkpoint::{CheckpointError, Descriptor, Receipt};
+use parking_lot::Mutex;
 
 use crate::backend::{self, Area, Backend, Key, Listing};
 use crate::catalog::{self, Catalog};
@@ -61,16 +61,12 @@ impl Keeper {
         Target { path: self.run_dir.join("model.safetensors") }
     }
 
-    fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(crate) fn claim(&self) -> Result<()> {
-        self.take(&mut self.books()).map(drop)
+        self.take(&mut self.books.lock()).map(drop)
     }
 
     pub(crate) fn elect(&self, leads: Box<dyn Fn() -> bool + Send>) {
-        self.books().leads = Some(leads);
+        self.books.lock().leads = Some(leads);
     }
 
     fn take(&self, books: &mut Books) -> Result<String> {
@@ -147,7 +143,7 @@ impl Keeper {
         receipts: &[Receipt],
         durable: impl FnOnce(),
     ) -> Result<()> {
-        let mut books = self.books();
+        let mut books = self.books.lock();
         let committed = self.complete(&mut books, descriptor, receipts);
         self.set_saving(false);
         // After a failure, this frees only the space that the save took.
@@ -207,7 +203,7 @@ impl Keeper {
     }
 
     pub(crate) fn pin(&self, id: ArtifactId, pinned: bool) -> Result<()> {
-        let (mut books, files) = (self.books(), &*self.backend);
+        let (mut books, files) = (self.books.lock(), &*self.backend);
         Catalog::read(files)?.require(files, id)?;
         drop(split(catalog::manifest(files, id))?);
         let claim = self.hold(&mut books)?;
@@ -220,7 +216,7 @@ impl Keeper {
 
     /// Makes `id` from the checkpoint of its step. It names chunks that are already there.
     pub(crate) fn derive(&self, id: ArtifactId) -> Result<()> {
-        let (mut books, files) = (self.books(), &*self.backend);
+        let (mut books, files) = (self.books.lock(), &*self.backend);
         let (catalog, stored) = (Catalog::read(files)?, files.list(Area::Chunks)?);
         let source = |step| {
             let id = ArtifactId::full(step);

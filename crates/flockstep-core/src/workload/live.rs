@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use toml::Value;
 
 /// A setting that a patch may change between two steps. See [`Context::hot`](super::Context::hot).
@@ -13,7 +14,7 @@ pub struct Hot<T>(Arc<Mutex<T>>);
 impl<T: Clone> Hot<T> {
     /// The value for the step in hand. Read it each time that it is used.
     pub fn get(&self) -> T {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.0.lock().clone()
     }
 }
 
@@ -39,7 +40,7 @@ impl Live {
         let cell = Arc::clone(&hot.0);
         self.hot.entry(key.into()).or_default().push(Box::new(move |value| {
             let value = value.map_or_else(|| Ok(first.clone()), &read)?;
-            *cell.lock().unwrap_or_else(PoisonError::into_inner) = value;
+            *cell.lock() = value;
             Ok(())
         }));
         hot

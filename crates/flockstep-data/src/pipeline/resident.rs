@@ -7,8 +7,10 @@
 //! 3. A prefetch is a hint. It never blocks, and its failure shows only when the shard is read.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use parking_lot::Mutex;
 
 use super::Source;
 use crate::DataError;
@@ -63,7 +65,7 @@ impl<P: Payload> Resident<P> {
 
     fn shard(&self, number: usize) -> Result<Arc<P>, DataError> {
         let slot = {
-            let slots = &mut lock(&self.state).slots;
+            let slots = &mut self.state.lock().slots;
             let known = slots.iter().rposition(|(held, _)| *held == number);
             let slot = known.and_then(|at| slots.remove(at)).map(|(_, slot)| slot);
             let slot = slot.unwrap_or_default();
@@ -71,7 +73,7 @@ impl<P: Payload> Resident<P> {
             slots.drain(..slots.len().saturating_sub(self.capacity.load(Ordering::Relaxed)));
             slot
         };
-        let mut slot = lock(&slot);
+        let mut slot = slot.lock();
         if let Some(payload) = &*slot {
             return Ok(payload.clone());
         }
@@ -87,7 +89,7 @@ impl<P: Payload> Resident<P> {
 
     fn fetch_wanted(&self) {
         loop {
-            let mut state = lock(&self.state);
+            let mut state = self.state.lock();
             let Some(number) = state.wanted.pop_front() else { return state.fetchers -= 1 };
             drop(state);
             _ = self.shard(number);
@@ -114,7 +116,7 @@ impl<P: Payload> Source<P::Sample> for Arc<Resident<P>> {
     }
 
     fn prefetch(&self, indices: &[u64]) {
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         let window = self.capacity.load(Ordering::Relaxed) / 2;
         for (number, _) in indices.iter().filter_map(|&index| self.starts.locate(index)) {
             let known = state.wanted.contains(&number)
@@ -135,8 +137,4 @@ impl<P: Payload> Source<P::Sample> for Arc<Resident<P>> {
     fn set_window(&self, shards: u32) {
         self.capacity.store(2 * shards.max(1) as usize, Ordering::Relaxed);
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

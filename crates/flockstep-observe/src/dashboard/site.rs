@@ -22,8 +22,8 @@ use tokio::time::timeout;
 
 use crate::metrics::Exposition;
 use crate::monitor::Known;
+use crate::now;
 use crate::page::{Data, HTML, SCRIPTS, STYLE, Said};
-use crate::{lock, now};
 
 const STATUS_WITHIN: Duration = Duration::from_secs(1);
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -96,16 +96,16 @@ impl Site {
 
     fn data(&self, status: Option<Said>) -> String {
         let Known { source, registry, view, fleet } = &*self.known;
-        let usage = lock(fleet).recent(&registry.read());
-        let data = Data { name: &source.name, view: &lock(view), usage, now: Some(now()), status };
+        let usage = fleet.lock().recent(&registry.read());
+        let data = Data { name: &source.name, view: &view.lock(), usage, now: Some(now()), status };
         serde_json::to_string(&data).expect("every key is text or a number")
     }
 
     fn metrics(&self) -> String {
         let (own, mut all) = (self.known.registry.read(), Exposition::default());
         all.add(&own, None);
-        lock(&self.known.fleet).fresh(&own).for_each(|(id, reading)| all.add(reading, Some(id)));
-        lock(&self.known.view).expose(&mut all);
+        self.known.fleet.lock().fresh(&own).for_each(|(id, reading)| all.add(reading, Some(id)));
+        self.known.view.lock().expose(&mut all);
         all.text()
     }
 }

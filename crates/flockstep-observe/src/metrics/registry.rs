@@ -4,16 +4,17 @@ use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use metrics::{
     Counter, Gauge, GaugeFn, Histogram, HistogramFn, Key, KeyName, Metadata, Recorder,
     SharedString, Unit,
 };
+use parking_lot::{Mutex, RwLock};
 
 use super::{BOUNDS, Reading, Series, Span, Value};
-use crate::{lock, now};
+use crate::now;
 
 /// Any more series are not recorded.
 const MAX_SERIES: usize = 2048;
@@ -98,12 +99,12 @@ impl Registry {
     /// The metrics as they are, and the spans that no earlier call has taken.
     pub fn take(&self) -> Reading {
         // In this order, every span's series is in the reading.
-        let spans = std::mem::take(&mut *lock(&self.timeline.spans));
+        let spans = std::mem::take(&mut *self.timeline.spans.lock());
         Reading { spans, ..self.read() }
     }
 
     pub(crate) fn read(&self) -> Reading {
-        let cells = self.cells.read().unwrap_or_else(PoisonError::into_inner);
+        let cells = self.cells.read();
         let mut cells = Vec::from_iter(cells.iter());
         cells.sort_unstable_by_key(|(_, (place, _))| *place);
         let float = |bits: &AtomicU64| f64::from_bits(bits.load(Relaxed));
@@ -124,11 +125,10 @@ impl Registry {
     }
 
     fn cell(&self, key: &Key, new: impl FnOnce(u32) -> Cell) -> Option<Cell> {
-        if let Some((_, cell)) = self.cells.read().unwrap_or_else(PoisonError::into_inner).get(key)
-        {
+        if let Some((_, cell)) = self.cells.read().get(key) {
             return Some(cell.clone());
         }
-        let mut cells = self.cells.write().unwrap_or_else(PoisonError::into_inner);
+        let mut cells = self.cells.write();
         let place = Some(cells.len()).filter(|&length| length < MAX_SERIES)? as u32;
         Some(cells.entry(key.clone()).or_insert_with(|| (place, new(place))).1.clone())
     }
@@ -172,7 +172,7 @@ impl HistogramFn for Buckets {
         GaugeFn::increment(&self.sum, seconds);
         if self.timeline.is_on.load(Relaxed) {
             let step = f64::from_bits(self.timeline.step.load(Relaxed)) as u64;
-            let mut spans = lock(&self.timeline.spans);
+            let mut spans = self.timeline.spans.lock();
             if spans.len() < MAX_SPANS {
                 spans.push(Span { series: self.series, end: now(), seconds, step });
             }

@@ -6,11 +6,12 @@
 mod scribe;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex};
 use std::{io, thread};
 
 use flockstep_core::{Port, WorkerId};
+use parking_lot::Mutex;
 use scribe::Scribe;
 use tokio::sync::oneshot;
 

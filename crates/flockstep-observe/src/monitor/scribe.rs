@@ -11,7 +11,6 @@ use tokio::sync::oneshot;
 
 use super::{Files, Heard, Known};
 use crate::journal::Follower;
-use crate::lock;
 use crate::metrics::Usage;
 use crate::tensorboard::TensorBoard;
 use crate::trace::Trace;
@@ -65,7 +64,7 @@ impl Scribe {
             for Heard { worker, mut reading, own } in heard.into_iter().chain(rest).flatten() {
                 self.trace.write(|trace| trace.write(Some(worker), &reading, own.time));
                 reading.spans = Vec::new();
-                lock(&self.known.fleet).hear(worker, reading, &own);
+                self.known.fleet.lock().hear(worker, reading, &own);
             }
             if is_last || Instant::now() >= look_at {
                 self.catch_up();
@@ -93,7 +92,7 @@ impl Scribe {
                 end => return end.is_ok(),
             };
             self.board.write(|board| board.write(&lines));
-            let (mut view, mut marks) = (lock(&self.known.view), Vec::new());
+            let (mut view, mut marks) = (self.known.view.lock(), Vec::new());
             for line in &lines {
                 let words = view.apply(line, self.known.source.describe);
                 marks.extend(words.filter(|_| line.time >= self.began).map(|it| (line.time, it)));
@@ -104,9 +103,9 @@ impl Scribe {
     }
 
     fn save_usage(&mut self) {
-        let mut usage = lock(&self.known.fleet).overall();
+        let mut usage = self.known.fleet.lock().overall();
         if !usage.is_empty() {
-            usage.add(&self.earlier, |worker| lock(&self.known.view).workers.has(worker));
+            usage.add(&self.earlier, |worker| self.known.view.lock().workers.has(worker));
             self.usage.write(|path| usage.write(path));
         }
     }

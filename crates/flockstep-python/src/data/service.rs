@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use flockstep_core::WorkloadError;
 use flockstep_data::{
     Cache, Column, DataError, Format, Pipeline, Plan, Record, Registration, Upstream,
 };
+use parking_lot::RwLock;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -77,7 +78,7 @@ impl Service {
 
     fn serve(&self, request: Request, bytes: &mut Vec<u8>) -> Result<Value, DataError> {
         let find = |handle: usize| {
-            let pipelines = self.pipelines.read().unwrap_or_else(PoisonError::into_inner);
+            let pipelines = self.pipelines.read();
             let unknown = || WorkloadError::usage("this pipeline was opened by another process");
             pipelines.get(handle).cloned().ok_or_else(unknown)
         };
@@ -134,7 +135,7 @@ impl Service {
 
         let (format, columns) = (registration.format().clone(), registration.columns().to_vec());
         let pipeline = Pipeline::sharded(registration).window(open.window);
-        let mut pipelines = self.pipelines.write().unwrap_or_else(PoisonError::into_inner);
+        let mut pipelines = self.pipelines.write();
         let descriptor = pipeline.descriptor();
         let opened = json!({
             "handle": pipelines.len(),

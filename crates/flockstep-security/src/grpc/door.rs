@@ -4,10 +4,11 @@
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{Timeout, timeout};
 
@@ -42,7 +43,7 @@ pub(super) enum Expulsion {
 impl Door {
     /// A place for a new connection, unless the port is full. It may be a stranger for `patience`.
     pub(super) fn enter(&self, patience: Duration) -> Option<(Ticket, Expulsion)> {
-        let mut counts = self.counts();
+        let mut counts = self.0.lock();
         if counts.open >= MAX_CONNECTIONS {
             return None;
         }
@@ -55,15 +56,11 @@ impl Door {
         let expulsion = Expulsion::Undecided(Box::pin(timeout(patience, admitted)));
         Some((Ticket { door: self.clone(), number }, expulsion))
     }
-
-    fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Ticket {
     pub(super) fn admit(&self) {
-        if let Some(admit) = self.door.counts().strangers.remove(&self.number) {
+        if let Some(admit) = self.door.0.lock().strangers.remove(&self.number) {
             let _ = admit.send(());
         }
     }
@@ -71,7 +68,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let mut counts = self.door.counts();
+        let mut counts = self.door.0.lock();
         counts.strangers.remove(&self.number);
         counts.open -= 1;
     }

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use flockstep_core::{Event, Port};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use parking_lot::Mutex;
 use tracing::Level;
 
 use super::{logging, wording};
@@ -28,7 +28,7 @@ pub(super) fn show(run_dir: PathBuf) -> Port<Notice> {
         speed: Speed::default(),
         shown: None,
     });
-    Port::new(move |notice| progress.lock().unwrap_or_else(PoisonError::into_inner).show(notice))
+    Port::new(move |notice| progress.lock().show(notice))
 }
 
 /// Prints a line. Training does not depend on anyone reading it.

@@ -1,11 +1,11 @@
 //! What a cluster's threads tell its callers of the devices, so that none has to poll.
 
 use std::collections::BTreeSet;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use flockstep_core::job::JobError;
 use flockstep_core::{Event, WorkerId};
+use parking_lot::{Condvar, Mutex};
 
 use crate::error::Cause;
 
@@ -28,8 +28,8 @@ struct State {
 impl Roster {
     pub(super) fn observe(&self, event: Event) {
         match event {
-            Event::WorkerReady { worker, .. } => drop(self.state().ready.insert(worker)),
-            Event::WorkerLeft { worker, .. } => drop(self.state().ready.remove(&worker)),
+            Event::WorkerReady { worker, .. } => drop(self.state.lock().ready.insert(worker)),
+            Event::WorkerLeft { worker, .. } => drop(self.state.lock().ready.remove(&worker)),
             Event::WorkerRefused { worker, reason } => {
                 tracing::warn!("{worker} is refused: {reason}")
             }
@@ -43,7 +43,7 @@ impl Roster {
 
     /// Fails the start for `cause`, or gives it back if the cluster has started.
     pub(super) fn fail_start(&self, cause: Cause) -> Option<Cause> {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         if state.started {
             return Some(cause);
         }
@@ -54,7 +54,7 @@ impl Roster {
 
     /// The scheduler has stopped.
     pub(super) fn close(&self) {
-        self.state().closed = true;
+        self.state.lock().closed = true;
         self.changed.notify_all();
     }
 
@@ -64,8 +64,8 @@ impl Roster {
             let ready = state.ready.range(..WorkerId(count)).count();
             ready < count as usize && state.failure.is_none() && !state.closed
         };
-        let state = self.changed.wait_while(self.state(), is_pending);
-        let mut state = state.unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state.lock();
+        self.changed.wait_while(&mut state, is_pending);
         let stopped = state.closed.then(|| Cause::Failed("the scheduler has stopped".into()));
         let failure = state.failure.take().or(stopped);
         state.started = failure.is_none();
@@ -74,16 +74,12 @@ impl Roster {
 
     pub(super) fn await_devices(&self, wanted: usize, timeout: Duration) -> Result<(), JobError> {
         let is_pending = |state: &mut State| state.ready.len() < wanted && !state.closed;
-        let waited = self.changed.wait_timeout_while(self.state(), timeout, is_pending);
-        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state.lock();
+        self.changed.wait_while_for(&mut state, is_pending, timeout);
         match state.ready.len() {
             _ if state.closed => Err(JobError::Stopped),
             ready if ready < wanted => Err(JobError::TooFewDevices { ready, wanted, timeout }),
             _ => Ok(()),
         }
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -6,8 +6,8 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use rustix::io::ioctl_fionbio;
 use tokio::io::{AsyncBufReadExt, BufReader, Split};
 use tokio::net::unix::pipe;
@@ -33,7 +33,7 @@ impl Uplink {
     }
 
     pub(crate) fn send(&self, notice: &Notice) {
-        let mut backlog = self.backlog();
+        let mut backlog = self.backlog.lock();
         let is_last = matches!(notice, Notice::Event(event) if outcome(event).is_some());
         if let (true, Ok(line)) =
             (backlog.len() < MAX_BACKLOG || is_last, serde_json::to_vec(notice))
@@ -49,11 +49,7 @@ impl Uplink {
     /// Waits until the launcher has room for the rest.
     pub(crate) fn finish(&self) -> io::Result<()> {
         ioctl_fionbio(&self.pipe, false)?;
-        (&self.pipe).write_all(&std::mem::take(&mut *self.backlog()))
-    }
-
-    fn backlog(&self) -> MutexGuard<'_, Vec<u8>> {
-        self.backlog.lock().unwrap_or_else(PoisonError::into_inner)
+        (&self.pipe).write_all(&std::mem::take(&mut *self.backlog.lock()))
     }
 }
 

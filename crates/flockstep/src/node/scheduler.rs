@@ -1,8 +1,8 @@
 //! A scheduler for one term, with its events on their way to the run directory and the user.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use flockstep_checkpoint::{CheckpointActor, Store};
@@ -10,6 +10,7 @@ use flockstep_core::message::admin::{Refusal, Request};
 use flockstep_core::message::control::{DeviceMsg, SchedulerMsg};
 use flockstep_core::{Config, Event, Port, RunId, Summary};
 use flockstep_scheduler::{SchedulerActor, SchedulerArgs};
+use parking_lot::Mutex;
 use ractor::Actor;
 use tokio::sync::Notify;
 
@@ -121,7 +122,7 @@ impl Scheduler {
             }
             if let SchedulerMsg::Admin(Request::Patch { reply, .. }) = &mut message {
                 // A patch that cannot be recorded ends the run, so a full disk is found beforehand.
-                if let Err(error) = herald.state().recorder.make_room() {
+                if let Err(error) = herald.state.lock().recorder.make_room() {
                     return reply.send(Err(Refusal::Rejected(error.to_string())));
                 }
                 let (user, herald) = (herald.fence(reply.clone(), |_| true), Arc::clone(&herald));
@@ -170,7 +171,7 @@ impl Scheduler {
     /// Records that the run stops without waiting for its checkpoint, unless it has ended.
     pub(crate) fn abandon(&self) -> Result<Summary, Error> {
         // The store may be what is stuck, so it is not asked.
-        let State { step, checkpoint, .. } = *self.herald.state();
+        let State { step, checkpoint, .. } = *self.herald.state.lock();
         self.herald.announce(Event::RunStopped { step, checkpoint });
         self.herald.outcome().unwrap_or(Err(Cause::Stopped { step, checkpoint }.into()))
     }
@@ -213,12 +214,8 @@ struct State {
 }
 
 impl Herald {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn outcome(&self) -> Option<Result<Summary, Error>> {
-        self.state().last.as_ref().and_then(outcome)
+        self.state.lock().last.as_ref().and_then(outcome)
     }
 
     async fn deposed(&self) {
@@ -244,7 +241,7 @@ impl Herald {
     }
 
     fn announce(&self, mut event: Event) {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         if state.last.is_some() || self.tenure.check().is_err() {
             return;
         }

@@ -1,6 +1,6 @@
 //! A worker: a device, a communication and a checkpoint actor that live and die together.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use flockstep_checkpoint::{CheckpointActor, Store};
@@ -8,6 +8,7 @@ use flockstep_comm::{CommActor, CommConfig, Endpoint};
 use flockstep_core::message::control::{DeviceMsg, Ending, Report, SchedulerMsg};
 use flockstep_core::{Config, Factory, Port, RunId, SessionId, WorkerId};
 use flockstep_device::{DeviceActor, DeviceArgs, Ports};
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use super::supervisor::Tree;
@@ -84,7 +85,7 @@ impl Crew {
         let (scheduler, latest) = (self.scheduler.clone(), Arc::clone(&self.session));
         Port::new(move |message| {
             if let SchedulerMsg::Connect { session, .. } = message {
-                *latest.lock().unwrap_or_else(PoisonError::into_inner) = Some(session);
+                *latest.lock() = Some(session);
             }
             scheduler.send(message);
         })
@@ -119,7 +120,7 @@ impl Crew {
             }
         };
         self.tree.stop().await;
-        let session = *self.session.lock().unwrap_or_else(PoisonError::into_inner);
+        let session = *self.session.lock();
         if let (Some(cause), Some(session)) = (cause, session) {
             self.scheduler.send(SchedulerMsg::Report { session, report: Report::Failed { cause } });
             self.scheduler.send(SchedulerMsg::Disconnect { session });

@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use flockstep_core::config::SECRET_VARIABLE;
 use flockstep_core::message::control::{DeviceMsg, SchedulerMsg};
 use flockstep_core::{Port, RunId, SessionId};
 use flockstep_security::{HandshakeError, Security, grpc};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tonic::metadata::MetadataValue;
 use tonic::transport::Channel;
@@ -154,10 +155,10 @@ impl Proxy {
         Port::new(move |message| match message {
             SchedulerMsg::Connect { session, device } => proxy.open(session, device),
             SchedulerMsg::Report { session, report } => {
-                proxy.sessions().get(&session).inspect(|outbox| outbox.send(&report));
+                proxy.open.lock().get(&session).inspect(|outbox| outbox.send(&report));
             }
             SchedulerMsg::Disconnect { session } => {
-                proxy.sessions().get(&session).inspect(|outbox| outbox.end(End::Closed));
+                proxy.open.lock().get(&session).inspect(|outbox| outbox.end(End::Closed));
             }
             other => tracing::warn!("{other:?} does not cross processes"),
         })
@@ -165,17 +166,13 @@ impl Proxy {
 
     /// Ends every session, and waits briefly for the scheduler to read their last reports.
     pub(crate) async fn flush(&self) {
-        self.sessions().values().for_each(|outbox| outbox.end(End::Closed));
+        self.open.lock().values().for_each(|outbox| outbox.end(End::Closed));
         self.in_flight.flush().await;
-    }
-
-    fn sessions(&self) -> MutexGuard<'_, HashMap<SessionId, Arc<Outbox>>> {
-        self.open.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn open(self: &Arc<Self>, session: SessionId, device: Port<DeviceMsg>) {
         let (outbox, reports) = Outbox::new();
-        self.sessions().insert(session, Arc::clone(&outbox));
+        self.open.lock().insert(session, Arc::clone(&outbox));
         let (proxy, in_flight) = (Arc::clone(self), self.in_flight.enter());
         self.runtime.spawn(async move {
             let target = &proxy.target;
@@ -196,7 +193,7 @@ impl Proxy {
                     .send(DeviceMsg::Disconnected { session, cause: format!("{target}: {cause}") });
             };
             outbox.drive(connection, lost).await;
-            proxy.sessions().remove(&session);
+            proxy.open.lock().remove(&session);
             drop(in_flight);
         });
     }

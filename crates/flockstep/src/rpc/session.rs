@@ -1,8 +1,9 @@
 //! What both ends of a session share: a bounded queue out, and a reader in.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use flockstep_core::codec;
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, watch};
@@ -57,7 +58,7 @@ impl Outbox {
 
     /// Ends the session behind what is queued. Only the first call counts.
     pub(super) fn end(&self, end: End) {
-        if self.queue.lock().unwrap_or_else(PoisonError::into_inner).take().is_some() {
+        if self.queue.lock().take().is_some() {
             self.end.send_replace(Some(end));
         }
     }
@@ -114,7 +115,7 @@ impl Outbox {
 
     /// Whether there was room. A session that is over takes anything, and drops it.
     fn push(&self, body: Body) -> bool {
-        let queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        let queue = self.queue.lock();
         let sent = queue.as_ref().map(|queue| queue.try_send(Frame { body: Some(body) }));
         !matches!(sent, Some(Err(mpsc::error::TrySendError::Full(_))))
     }
