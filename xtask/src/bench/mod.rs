@@ -25,7 +25,7 @@ pub(crate) struct Options {
     /// The case to run [default: all, whose figures go to docs/benchmarks.md]
     case: Option<Case>,
     /// Put one case's figures in docs/benchmarks.md
-    #[arg(long, conflicts_with_all = ["only", "unoptimised"])]
+    #[arg(long, conflicts_with = "unoptimised")]
     write: bool,
     /// Measure only the parts of a case whose names contain this, such as "mlp" or "98 MiB"
     #[arg(long, value_name = "TEXT")]
@@ -107,6 +107,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let everything = options.case.is_none() && options.only.is_none() && !options.unoptimised;
     let write = everything || options.write;
     if write {
+        ensure!(
+            options.only.is_none() || matches!(options.case, Some(Case::Gpu)),
+            "--write replaces a whole case, so only gpu's rows can be written with --only"
+        );
         page::check()?;
     }
     let mut failed = Vec::new();
