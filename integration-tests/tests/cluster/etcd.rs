@@ -26,6 +26,16 @@ fn worker(cluster: &mut Cluster, more: &str) -> Process {
     cluster.start(&format!("worker --etcd-key run {more}"))
 }
 
+/// A job under `launch`, whose ranks each have a scheduler and a worker.
+fn two_ranks(cluster: &mut Cluster) -> Vec<Process> {
+    let job = [("WORLD_SIZE", "2"), ("MASTER_ADDR", "127.0.0.1")];
+    cluster.variables.extend(job.map(|(name, value)| (name, value.into())));
+    Vec::from(["0", "1"].map(|rank| {
+        cluster.variables.push(("RANK", rank.into()));
+        cluster.lead("launch", "")
+    }))
+}
+
 fn take_leader(cluster: &mut Cluster, schedulers: &mut Vec<Process>) -> Process {
     let (_, pid) = cluster.journal.scheduler();
     schedulers.remove(schedulers.iter().position(|one| one.pid() == pid).unwrap())
@@ -208,12 +218,7 @@ fn a_job_under_launch_takes_no_other_jobs_ranks_and_outlives_the_rank_that_leads
     let Some(etcd) = Etcd::start(own_loopback()) else { return };
     let mut cluster = endless("");
     elect(&mut cluster, &etcd);
-    let job = [("WORLD_SIZE", "2"), ("MASTER_ADDR", "127.0.0.1")];
-    cluster.variables.extend(job.map(|(name, value)| (name, value.into())));
-    let mut ranks = Vec::from(["0", "1"].map(|rank| {
-        cluster.variables.push(("RANK", rank.into()));
-        cluster.lead("launch", "")
-    }));
+    let mut ranks = two_ranks(&mut cluster);
     cluster.journal.ready(2);
     cluster.journal.advance(3);
 
@@ -221,6 +226,22 @@ fn a_job_under_launch_takes_no_other_jobs_ranks_and_outlives_the_rank_that_leads
     assert_mentions(&cluster.lead("launch", "").exits(2), &["job"]);
 
     let killed = take_leader(&mut cluster, &mut ranks).pid();
+    await_successor(&mut cluster, killed, 1);
+    stop_and_verify(&mut cluster, ranks, Vec::new());
+}
+
+#[test]
+fn a_rank_replaces_a_worker_that_dies_while_a_dead_leaders_lease_stands() {
+    let Some(etcd) = Etcd::start(own_loopback()) else { return };
+    let mut cluster = endless("--checkpoint-every 7");
+    elect(&mut cluster, &etcd);
+    let mut ranks = two_ranks(&mut cluster);
+    let workers = cluster.journal.ready(2);
+    next!(cluster, Event::CheckpointSaved { .. });
+
+    let killed = take_leader(&mut cluster, &mut ranks).pid();
+    workers.iter().for_each(|worker| _ = cluster.try_signal(worker.pid, Signal::KILL));
+    ranks[0].says("and is replaced");
     await_successor(&mut cluster, killed, 1);
     stop_and_verify(&mut cluster, ranks, Vec::new());
 }

@@ -69,8 +69,12 @@ impl Outpost {
             // It sees no events, so a worker proves itself by lasting. There is always a pause, in
             // which a run that ends with its worker can do so.
             let pause = row.pause(began.elapsed() > LONGEST_PAUSE).max(FIRST_PAUSE);
+            let ask = async {
+                tokio::time::sleep(pause).await;
+                self.live_step(&scheduler).await
+            };
             let step = tokio::select! {
-                step = async { tokio::time::sleep(pause).await; live_step(&scheduler).await } => step,
+                step = ask => step,
                 _ = signals.next() => return Err(Cause::Left.into()),
             };
             let step = step.ok_or_else(|| failed("and its run does not go on".into()))?;
@@ -89,7 +93,7 @@ impl Outpost {
         let outlast = async {
             let (mut first, mut went_on) = (None, false);
             while self.lingers
-                && let Some(step) = live_step(scheduler).await
+                && let Some(step) = self.live_step(scheduler).await
             {
                 // A run that is stopping too may yet commit the step in flight.
                 if step > *first.get_or_insert(step) + 1 && !std::mem::replace(&mut went_on, true) {
@@ -165,15 +169,22 @@ impl Outpost {
         let (security, timeout) = (self.access.security.clone(), self.config.heartbeat_timeout);
         Ok(Remote { target, security, run: None, timeout })
     }
-}
 
-/// The run's step, if it goes on.
-async fn live_step(scheduler: &Remote) -> Option<u64> {
-    // A scheduler that is being replaced fails the call in hand, and takes the next.
-    for _ in 0..2 {
-        if let Ok(Overview { run, .. }) = scheduler.ask(&Question::Status).await {
-            return run.filter(|run| run.state != "ended").map(|run| run.step);
+    /// The run's step, if it goes on.
+    async fn live_step(&self, scheduler: &Remote) -> Option<u64> {
+        // A scheduler that is being replaced fails the call in hand, and takes the next.
+        let (began, mut tries) = (Instant::now(), 2);
+        while tries > 0 {
+            if let Ok(Overview { run, .. }) = scheduler.ask(&Question::Status).await {
+                return run.filter(|run| run.state != "ended").map(|run| run.step);
+            }
+            // A dead leader has no successor until its lease ends, so that wait costs no try.
+            if scheduler.target.has_leader() && began.elapsed() < self.config.join_timeout {
+                tokio::time::sleep(LINGER).await;
+            } else {
+                tries -= 1;
+            }
         }
+        None
     }
-    None
 }

@@ -68,6 +68,11 @@ impl Target {
         }
     }
 
+    /// Whether etcd names a leader, which it does of a dead one until its lease ends.
+    pub(crate) fn has_leader(&self) -> bool {
+        matches!(self, Self::Etcd(finder) if finder.absence().is_none())
+    }
+
     /// Why there is no address to try, if that is what a caller waits for.
     pub(super) fn absence(&self) -> Option<String> {
         if let Self::Etcd(finder) = self { finder.absence() } else { None }
