@@ -173,8 +173,12 @@ fn ours(transport: &str, ranks: usize, cases: &[&str]) -> Result<String> {
 
 /// Installs Open MPI if it is missing and this user may.
 fn install_open_mpi() -> Result<()> {
-    let has = |program| Command::new(program).arg("--version").output().is_ok();
-    if has("mpirun") && has("mpicc") {
+    let works = |program, args: &[&str]| {
+        Command::new(program).args(args).output().is_ok_and(|output| output.status.success())
+    };
+    // Debian's `mpicc` comes with `mpirun`, but the header is in another package.
+    let find_header = ["-fsyntax-only", "-include", "mpi.h", "-x", "c", "/dev/null"];
+    if works("mpirun", &["--version"]) && works("mpicc", &find_header) {
         return Ok(());
     }
     let packages = MPI_PACKAGES.join(" ");
