@@ -20,7 +20,7 @@ struct Mutant {
     wrong: &'static str,
 }
 
-const MUTANTS: [Mutant; 14] = [
+const MUTANTS: [Mutant; 15] = [
     Mutant {
         name: "the device has no fence on commands",
         file: "device/src/machine/mod.rs",
@@ -37,6 +37,12 @@ const MUTANTS: [Mutant; 14] = [
         name: "a micro-batch of an earlier step is kept",
         file: "device/src/machine/mod.rs",
         correct: "self.step.forget_subtrees();",
+        wrong: "",
+    },
+    Mutant {
+        name: "a subtree that has left wrong is not taken back",
+        file: "device/src/machine/step.rs",
+        correct: "attempt.streaming = true;",
         wrong: "",
     },
     Mutant {

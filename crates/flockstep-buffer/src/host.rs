@@ -1,13 +1,43 @@
 //! How much memory this process can have.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 
 /// The bytes of memory in this host, or in this container if it has fewer.
 pub fn host_memory() -> Option<u64> {
-    let info = fs::read_to_string("/proc/meminfo").ok()?;
-    let total = info.lines().find_map(|line| line.strip_prefix("MemTotal:")?.strip_suffix("kB"))?;
-    let total = total.trim().parse::<u64>().ok()?.checked_mul(1024)?;
-    // It reads `max` where there is no limit.
-    let limit = fs::read_to_string("/sys/fs/cgroup/memory.max").ok();
-    Some(limit.and_then(|limit| limit.trim().parse().ok()).map_or(total, |limit| total.min(limit)))
+    limits().map(|(limit, _)| limit).chain(field("/proc/meminfo", "MemTotal:")).min()
+}
+
+/// As many of those as could be had now.
+pub fn free_memory() -> Option<u64> {
+    let left = limits().map(|(limit, group)| {
+        let stat = fs::read_to_string(group.join("memory.stat")).unwrap_or_default();
+        // The rest of its use is the page cache, which gives way.
+        let held = stat.lines().filter_map(|line| line.split_once(' '));
+        let held = held.filter(|(name, _)| ["anon", "shmem"].contains(name));
+        limit.saturating_sub(held.filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum())
+    });
+    left.chain(field("/proc/meminfo", "MemAvailable:")).min()
+}
+
+/// The most bytes that process `pid` has had in memory.
+pub fn peak_memory(pid: u32) -> Option<u64> {
+    field(&format!("/proc/{pid}/status"), "VmHWM:")
+}
+
+fn field(file: &str, name: &str) -> Option<u64> {
+    let text = fs::read_to_string(file).ok()?;
+    let kibibytes = text.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB"))?;
+    kibibytes.trim().parse::<u64>().ok()?.checked_mul(1024)
+}
+
+/// The limit of each control group that this process is in, such as a container's or a job's.
+fn limits() -> impl Iterator<Item = (u64, PathBuf)> {
+    let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own = own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    let groups = Path::new(own).ancestors().map(|group| Path::new("/sys/fs/cgroup").join(group));
+    Vec::from_iter(groups).into_iter().filter_map(|group| {
+        // It reads `max` where there is no limit.
+        Some((fs::read_to_string(group.join("memory.max")).ok()?.trim().parse().ok()?, group))
+    })
 }

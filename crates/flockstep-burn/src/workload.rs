@@ -8,7 +8,8 @@ use std::time::Duration;
 use burn::module::Module;
 use flockstep_core::job::JobBatch;
 use flockstep_core::workload::{
-    EvalBatch, Hardware, Measure, MicroBatch, Outcome, Probe, Slot, Spec, Update,
+    EvalBatch, Hardware, Hooks, Measure, MicroBatch, Outcome, Prefetch, Probe, Slot, Spec, Storage,
+    Update,
 };
 use flockstep_core::{
     Buffer, Constants, Context, Filler, Pool, Snapshot, Tensors, Workload, WorkloadError,
@@ -87,17 +88,9 @@ impl<M: Module, I, B> Workload for BurnWorkload<M, I, B> {
         self.watch(|replica| replica.process(batch))
     }
 
-    fn lookahead(&self) -> usize {
-        if self.0.spec.train.shards.is_some() { LOOKAHEAD } else { 0 }
-    }
-
-    fn prefetch(&mut self, upcoming: &[MicroBatch]) -> Result<(), WorkloadError> {
-        upcoming.iter().for_each(|batch| self.0.recipe.train.prefetch(&batch.samples));
-        Ok(())
-    }
-
-    fn hardware(_: &Context) -> Result<Hardware, WorkloadError> {
-        Ok(backend::hardware())
+    fn hardware(context: &Context) -> Result<Hardware, WorkloadError> {
+        // Burn promises no repeatable bits on a GPU, so a run takes none unless it is told to.
+        Ok(if context.has_placement() { backend::hardware() } else { Hardware::default() })
     }
 
     fn probe(&mut self, batch: &MicroBatch) -> Result<Option<Probe>, WorkloadError> {
@@ -110,6 +103,31 @@ impl<M: Module, I, B> Workload for BurnWorkload<M, I, B> {
         Ok(Some(self.0.model.backend.probe(time.ok())))
     }
 
+    fn prefetcher(&mut self) -> Option<&mut dyn Prefetch> {
+        Some(self)
+    }
+
+    fn storage(&mut self) -> Option<&mut dyn Storage> {
+        Some(self)
+    }
+
+    fn hooks(&mut self) -> Option<&mut dyn Hooks> {
+        Some(self)
+    }
+}
+
+impl<M: Module, I, B> Prefetch for BurnWorkload<M, I, B> {
+    fn lookahead(&self) -> usize {
+        if self.0.spec.train.shards.is_some() { LOOKAHEAD } else { 0 }
+    }
+
+    fn prefetch(&mut self, upcoming: &[MicroBatch]) -> Result<(), WorkloadError> {
+        upcoming.iter().for_each(|batch| self.0.recipe.train.prefetch(&batch.samples));
+        Ok(())
+    }
+}
+
+impl<M: Module, I, B> Storage for BurnWorkload<M, I, B> {
     fn constants(&mut self) -> Result<Constants, WorkloadError> {
         self.watch(Replica::constants)
     }
@@ -121,7 +139,9 @@ impl<M: Module, I, B> Workload for BurnWorkload<M, I, B> {
     fn weights(&mut self) -> Result<Tensors, WorkloadError> {
         self.watch(|replica| Ok(replica.model.weights()?))
     }
+}
 
+impl<M: Module, I, B> Hooks for BurnWorkload<M, I, B> {
     fn finish(&mut self, run_dir: &Path) -> Result<Option<String>, WorkloadError> {
         self.watch(|replica| replica.finish(run_dir))
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Length};
+use crate::tree::Leaves;
 use crate::workload::Dataset;
 
 /// A place in the order in which samples are visited.
@@ -27,6 +28,7 @@ pub struct Batching {
     samples: u64,
     micro_batch_size: u64,
     step_size: u64,
+    accumulate: u32,
     drop_last: bool,
 }
 
@@ -38,6 +40,7 @@ impl Batching {
             samples: train.len.unwrap_or(u64::MAX),
             micro_batch_size,
             step_size: micro_batch_size * u64::from(config.micro_batches.max(1)),
+            accumulate: config.accumulate.max(1),
             drop_last: train.drop_last,
         }
     }
@@ -50,6 +53,11 @@ impl Batching {
     /// The micro-batches in the step that starts `at`.
     pub fn micro_batches(&self, at: Position) -> u32 {
         self.samples(at).div_ceil(self.micro_batch_size) as u32
+    }
+
+    /// The leaves of the tree of the step that starts `at`.
+    pub fn leaves(&self, at: Position) -> Leaves {
+        Leaves { micro_batches: self.micro_batches(at), chain: self.accumulate }
     }
 
     /// The offsets in its epoch of micro-batch `index` of the step that starts `at`.

@@ -22,6 +22,8 @@ pub enum Event {
     WorkerJoined { worker: WorkerId, pid: u32, rank: u32 },
     /// A worker that has joined said what it runs on, and how fast.
     WorkerProbed { worker: WorkerId, device: String, workload: String, samples_per_second: f64 },
+    /// The most memory that `worker` has used on its device has grown by a tenth or more, to `bytes`.
+    MemoryPeaked { worker: WorkerId, bytes: u64 },
     /// Devices of two `kinds` have joined. They will be given one state at each check, and the
     /// result depends on who computed what.
     MixedDevices { kinds: Vec<String> },
@@ -37,7 +39,7 @@ pub enum Event {
     CheckpointRestored { step: u64, skipped: Vec<String> },
     /// Training starts, or starts again, after `step`.
     TrainingStarted { step: u64, total_steps: u64 },
-    /// There are more workers than micro-batches, so `spares` of them only keep a replica.
+    /// There are more workers than the `micro_batches` have leaves, so `spares` of them only keep a replica.
     SpareWorkers { spares: u32, micro_batches: u32 },
     /// The run waits.
     Waiting { reason: String },

@@ -38,6 +38,9 @@ impl Revision {
         revision.record("threads", config.threads);
         revision.record("mode", config.mode);
         revision.record("compression", config.compression);
+        if config.accumulate != 1 {
+            revision.record("accumulate", config.accumulate);
+        }
         if config.mode != Mode::Sync {
             revision.record("window", config.windows.steps);
             revision.record("merge", config.windows.merge);

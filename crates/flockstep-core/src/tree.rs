@@ -1,31 +1,60 @@
 //! The one fixed order in which a step's micro-batches are added.
 //!
 //! Floating-point addition is not associative, so the same bits need the same brackets. The tree
-//! over `n` micro-batches splits at the largest power of two below `n`, and so on down. It depends
+//! over `n` leaves splits at the largest power of two below `n`, and so on down. It depends
 //! on `n` alone: whoever computes which [`Node`]s, a [`TreeSum`] of them gives the same root.
+//!
+//! A leaf is one micro-batch, or under `--accumulate` a chain of them: see [`Leaves`].
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-/// A complete subtree: the micro-batches `start..end`.
+/// How the micro-batches of one step make the leaves of its tree.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Leaves {
+    /// The micro-batches in the step.
+    pub micro_batches: u32,
+    /// The micro-batches in each leaf but perhaps the last. They are added from left to right.
+    pub chain: u32,
+}
+
+impl Leaves {
+    /// How many there are.
+    pub fn count(self) -> u32 {
+        self.micro_batches.div_ceil(self.chain)
+    }
+
+    /// The micro-batches under `node`.
+    pub fn under(self, node: Node) -> Range<u32> {
+        node.start * self.chain..self.micro_batches.min(node.end * self.chain)
+    }
+}
+
+/// A complete subtree: the leaves `start..end`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Node {
-    /// The first micro-batch.
+    /// The first leaf.
     pub start: u32,
-    /// One past the last micro-batch.
+    /// One past the last leaf.
     pub end: u32,
 }
 
 impl Node {
-    /// The node of one micro-batch.
+    /// The node of one leaf.
     pub fn leaf(index: u32) -> Self {
         Self { start: index, end: index + 1 }
     }
 
-    /// The number of micro-batches under this node.
+    /// The number of leaves under this node.
     pub fn size(self) -> u32 {
         self.end - self.start
+    }
+
+    /// The two nodes under this one, unless it is a leaf.
+    pub fn children(self) -> Option<[Self; 2]> {
+        let split = self.start + (1 << self.size().checked_sub(1)?.checked_ilog2()?);
+        Some([Self { end: split, ..self }, Self { start: split, ..self }])
     }
 
     /// The parent of `self` and `right`, if they are siblings in the tree over `leaves`.
@@ -59,34 +88,21 @@ pub struct TreeSum<T> {
 }
 
 impl<T> TreeSum<T> {
-    /// An empty sum in the tree over `leaves` micro-batches.
+    /// An empty sum in the tree over so many `leaves`.
     pub fn new(leaves: u32) -> Self {
         Self { leaves, stack: Vec::new() }
     }
 
     /// Takes the next node, and calls `add(left, right)` for each pair of siblings now complete.
-    pub fn push(&mut self, node: Node, value: T, mut add: impl FnMut(T, T) -> T) {
-        let Ok(()) = self.try_push(node, value, |left, right| {
-            Ok::<_, std::convert::Infallible>(add(left, right))
-        });
-    }
-
-    /// [`push`](Self::push) with an addition that can fail, which leaves the sum incomplete.
-    pub fn try_push<E>(
-        &mut self,
-        mut node: Node,
-        mut value: T,
-        mut add: impl FnMut(T, T) -> Result<T, E>,
-    ) -> Result<(), E> {
+    pub fn push(&mut self, mut node: Node, mut value: T, mut add: impl FnMut(T, T) -> T) {
         let leaves = self.leaves;
         while let Some((left, sum)) =
             self.stack.pop_if(|(left, _)| left.join(node, leaves).is_some())
         {
             node.start = left.start;
-            value = add(sum, value)?;
+            value = add(sum, value);
         }
         self.stack.push((node, value));
-        Ok(())
     }
 
     /// Removes and returns the sum of `node`, if the latest push completed it.
@@ -94,7 +110,12 @@ impl<T> TreeSum<T> {
         self.stack.pop_if(|(top, _)| *top == node).map(|(_, value)| value)
     }
 
-    /// The sum of the whole tree, if every micro-batch was pushed.
+    /// The nodes that are complete so far, from left to right, each with its sum.
+    pub fn complete(&self) -> &[(Node, T)] {
+        &self.stack
+    }
+
+    /// The sum of the whole tree, if every leaf was pushed.
     pub fn finish(mut self) -> Option<T> {
         self.take(Node { start: 0, end: self.leaves })
     }

@@ -103,7 +103,8 @@ impl Actor for DeviceActor {
         };
         let machine = Machine::new(&config, identity, alarm.now());
         let merger = Merger::new(&config, &factory, pool.clone());
-        let jobs = crate::thread::spawn(config, factory, pool, reply_to(&myself, Input::Done))?;
+        let (exported, done) = (reply_to(&myself, Input::Exported), reply_to(&myself, Input::Done));
+        let jobs = crate::thread::spawn(config, factory, pool, exported, done)?;
         myself.send_message(DeviceInput(Input::Tick))?;
         Ok(Shell { machine, alarm, jobs, merger, ports })
     }

@@ -17,7 +17,7 @@ pub use actor::{DeviceActor, DeviceArgs, DeviceInput, Ports};
 /// What the simulator and the `flockstep` crate need. It is not part of the API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::executor::{Done, Executor, Gathered, Job, Merger};
+    pub use crate::executor::{Done, Executor, Gathered, Job, Merger, time_a_micro_batch};
     pub use crate::machine::{Action, Identity, Input, Machine, StoreReply, StoreRequest};
     pub use crate::thread::STACK_BYTES;
 }

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use flockstep_core::panic::panic_text;
 use flockstep_core::patch::Patches;
-use flockstep_core::{Config, Factory, Pool, Port, WorkloadError};
+use flockstep_core::{Config, Factory, Pool, Port, Prefix, WorkloadError};
 
 use crate::executor::{Activity, Done, Executor, Job};
 
@@ -27,6 +27,7 @@ pub(crate) fn spawn(
     config: Config,
     factory: Factory,
     pool: Pool,
+    exported: Port<Prefix>,
     done: Port<Result<Done, WorkloadError>>,
 ) -> std::io::Result<mpsc::SyncSender<(Job, Patches)>> {
     record_panics();
@@ -41,11 +42,11 @@ pub(crate) fn spawn(
                     current_step.set(step as f64);
                 }
                 let (phase, started) = (job.activity().phase(), Instant::now());
-                let result = panic::catch_unwind(AssertUnwindSafe(|| executor.run(job, &patches)))
-                    .unwrap_or_else(|panic| {
-                        let report = PANIC_REPORT.take();
-                        Err(WorkloadError::failed(report.as_deref().unwrap_or(panic_text(&*panic))))
-                    });
+                let run = || executor.run(job, &patches, &|start| exported.send(start));
+                let result = panic::catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+                    let report = PANIC_REPORT.take();
+                    Err(WorkloadError::failed(report.as_deref().unwrap_or(panic_text(&*panic))))
+                });
                 let new =
                     || metrics::histogram!("flockstep_device_phase_seconds", "phase" => phase);
                 phases.entry(phase).or_insert_with(new).record(started.elapsed());

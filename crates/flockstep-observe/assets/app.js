@@ -57,12 +57,16 @@ function drawFigures(run) {
   const workers = Object.values(run.workers);
   const ready = workers.filter(worker => worker.state === "ready").length;
   const coming = workers.filter(worker => !hasGone(worker)).length - ready;
+  const speed = isLive ? lately : run.samples / run.seconds;
+  const peak = workers.reduce((most, worker) => Math.max(most, worker.peak_memory ?? 0), 0);
   const figure = (name, value, more = "") =>
     element("div", "", element("div", "dim", name), element("b", "", value), element("span", "dim", more));
   byId("figures").replaceChildren(
     figure("Step", whole(run.step), run.total_steps ? `of ${run.total_steps < 1e5 ? whole(run.total_steps) : rate(run.total_steps)}` : ""),
     figure("Loss", number(run.loss[0])),
-    figure("Samples a second", rate(isLive ? lately : run.samples / run.seconds)),
+    figure("Samples a second", rate(speed)),
+    ...(run.count > run.samples ? [figure("Tokens a second", rate((speed * run.count) / run.samples))] : []),
+    ...(peak ? [figure("Peak device memory", bytes(peak))] : []),
     figure("Workers", whole(ready), coming ? `and ${coming} coming` : ""),
     figure("Faults", whole(run.fault_count)),
     figure("Time", duration(run.seconds + (isLive ? Math.max(run.now - (run.time ?? run.now), 0) : 0)), isLive && left > 0 ? `${duration(left)} left` : ""),

@@ -24,6 +24,7 @@ const whole = value => Math.round(value).toLocaleString("en-US");
 const percent = share => (Number.isFinite(share) ? `${Math.round(100 * share)}%` : NONE);
 const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });
 const rate = value => (Number.isFinite(value) ? compact.format(value) : NONE);
+const bytes = count => (count < 2 ** 30 ? `${whole(count / 2 ** 20)} MiB` : `${(count / 2 ** 30).toFixed(2)} GiB`);
 
 function number(value) {
   if (!Number.isFinite(value)) return NONE;

@@ -56,6 +56,7 @@ pub(crate) fn build(
         micro_batch_size: context.micro_batch_size(),
         precision: settings.precision,
         deterministic: settings.deterministic,
+        compile: settings.compile,
         loader_workers: settings.loader_workers,
         init: context.init(),
         set: encode(&Value::Table(context.settings().clone())),
@@ -73,6 +74,9 @@ pub(crate) fn build(
 
     context.depends_on("python", &description.name);
     context.depends_on("precision", settings.precision);
+    if settings.compile {
+        context.depends_on("compile", true);
+    }
     context.depends_on("optimizer", &description.optimizer);
     Ok(description)
 }

@@ -21,6 +21,8 @@ pub(crate) enum BridgeError {
     /// Python's own words: a traceback, or what the user must change.
     #[error("{text}")]
     Python { text: String, usage: bool },
+    #[error("out of memory. {0}")]
+    OutOfMemory(String),
     #[error("Python ({}) ended with {status}", exe.display())]
     Ended { exe: PathBuf, status: ExitStatus },
     #[error("Python gave no answer for {0:?} (--compute-timeout), and was ended")]

@@ -54,10 +54,8 @@ impl Interpreter {
         for name in ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"] {
             command.env(name, context.threads().to_string());
         }
-        // The order of a set of strings must be the same in every worker, and so must cuBLAS's.
-        for (name, value) in [("PYTHONHASHSEED", "0"), ("CUBLAS_WORKSPACE_CONFIG", ":4096:8")] {
-            command.env(name, env::var_os(name).unwrap_or(value.into()));
-        }
+        // The order of a set of strings must be the same in every worker.
+        command.env("PYTHONHASHSEED", env::var_os("PYTHONHASHSEED").unwrap_or("0".into()));
         // It needs no secret, and loggers in the user's code publish the environment.
         command.env_remove(SECRET_VARIABLE);
         let data = Server::start()?;
@@ -95,15 +93,15 @@ impl Interpreter {
         self.answer()?.done()
     }
 
-    /// As [`call`](Self::call), for a buffer of which others may be reading a part.
-    pub(crate) fn call_on(
+    /// As [`request`](Self::request), for a buffer of which others may be reading a part.
+    pub(crate) fn request_on(
         &mut self,
         request: &Request<'_>,
-        segment: &Arc<Segment>,
+        segment: Option<&Arc<Segment>>,
     ) -> Result<(), BridgeError> {
-        let (loan, file) = self.lender.lend_segment(segment, Term::Lasting);
-        self.send(&Envelope { request, buffer: Some(loan) }, file)?;
-        self.answer()?.done()
+        let lent = segment.map(|segment| self.lender.lend_segment(segment, Term::Lasting));
+        let (buffer, file) = lent.unzip();
+        self.send(&Envelope { request, buffer }, file.flatten())
     }
 
     /// Python may read and write `buffer` until it answers.
@@ -123,18 +121,26 @@ impl Interpreter {
         file: Option<BorrowedFd<'_>>,
     ) -> Result<(), BridgeError> {
         let body = serde_json::to_vec(message)?;
-        self.supervised(|channel, waiting| channel.send(&body, file, waiting))
+        self.supervised(self.timeout, |channel, waiting| channel.send(&body, file, waiting))
     }
 
     pub(crate) fn answer<T: DeserializeOwned>(&mut self) -> Result<Answer<T>, BridgeError> {
-        Ok(serde_json::from_slice(&self.supervised(Channel::receive)?)?)
+        self.answer_within(self.timeout)
+    }
+
+    pub(crate) fn answer_within<T: DeserializeOwned>(
+        &mut self,
+        timeout: Duration,
+    ) -> Result<Answer<T>, BridgeError> {
+        Ok(serde_json::from_slice(&self.supervised(timeout, Channel::receive)?)?)
     }
 
     fn supervised<T>(
         &mut self,
+        timeout: Duration,
         transfer: impl FnOnce(&Channel, Waiting<'_>) -> Result<T, BridgeError>,
     ) -> Result<T, BridgeError> {
-        let Self { channel, process, timeout, .. } = self;
+        let Self { channel, process, .. } = self;
         // Ticks are counted, so that the time for which the worker was frozen is not.
         let (mut waited, mut traced) = (Duration::ZERO, false);
         let result = transfer(channel, &mut || {
@@ -148,7 +154,7 @@ impl Interpreter {
                 process.ask_for_stack();
             }
             // The device's own timeout comes first, and names the step.
-            if waited > *timeout + TICK { Err(BridgeError::Silent(*timeout)) } else { Ok(()) }
+            if waited > timeout + TICK { Err(BridgeError::Silent(timeout)) } else { Ok(()) }
         });
         result.map_err(|error| match error {
             BridgeError::Io(_) => match process.end(LAST_WORDS) {

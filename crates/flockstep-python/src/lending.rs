@@ -68,6 +68,11 @@ pub(crate) fn take(pool: &Pool, bytes: usize) -> Result<Buffer, BridgeError> {
     Ok(pool.take(bytes.max(MIN_SHARED_BYTES))?)
 }
 
+/// Whether [`take`] gives exactly `bytes` bytes.
+pub(crate) fn is_exact(bytes: usize) -> bool {
+    bytes >= MIN_SHARED_BYTES
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

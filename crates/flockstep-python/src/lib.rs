@@ -15,6 +15,7 @@ mod build;
 mod channel;
 mod data;
 mod error;
+mod gradients;
 mod interpreter;
 mod lending;
 mod protocol;

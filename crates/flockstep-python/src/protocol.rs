@@ -32,23 +32,32 @@ pub(crate) enum Request<'a> {
         micro_batch_size: u32,
         precision: Precision,
         deterministic: Deterministic,
+        compile: bool,
         loader_workers: u32,
         init: Option<&'a Path>,
         /// The `--set` values, in the form that `codec.py` decodes.
         set: serde_json::Value,
     },
-    /// Times what `Compute` does for slot 0, and answers with [`Probed`].
+    /// Tries the run's first micro-batches, and compiles for them if anything is compiled.
+    Prepare { batches: Vec<Batch> },
+    /// Times a micro-batch, and answers with [`Probed`].
     Probe { batch: Batch },
-    /// Answers with [`Computed`]. With a buffer, the slot lives in it until it is exported.
-    Compute { batch: Batch, ahead: &'a [Batch], slot: usize },
-    /// Adds one slot to another.
-    Add { into: usize, source: usize },
-    /// Writes a slot to the buffer, unless it lives there.
-    Export { slot: usize },
-    /// Writes the entries `first..end` of a slot to their place in the buffer, in one transfer.
-    ExportPart { slot: usize, first: usize, end: usize },
-    /// Steps with the values in the buffer. `exact` is [`Computed::exact`].
-    Apply {
+    /// Makes a [`Pass`](flockstep_core::workload::Pass), and answers with [`Passed`]. The last one
+    /// exports the sum to the buffer, if there is one.
+    Compute {
+        batch: Batch,
+        ahead: Vec<Batch>,
+        slot: usize,
+        chained: bool,
+        merges: usize,
+        last: bool,
+    },
+    /// Exports the sum that was kept to the buffer.
+    Unload,
+    /// Steps with the sum in the buffer, or else the one that was kept, and answers whether it was
+    /// finite. `exact` is [`Summed::exact`].
+    Step {
+        means: Divisors,
         step: u64,
         epoch: u64,
         seed: u64,
@@ -95,6 +104,13 @@ pub(crate) enum Answer<T> {
         error: String,
         usage: bool,
     },
+    OutOfMemory {
+        error: String,
+    },
+    /// Comes before the answer: torch has begun to compile.
+    Compiling,
+    /// Comes before the answer: so many bytes at the start of the buffer are final.
+    Exported(usize),
     /// A question in the middle of a build. It is answered with `{"steps": N}`.
     TotalSteps {
         len: Option<u64>,
@@ -107,7 +123,10 @@ impl<T> Answer<T> {
         match self {
             Self::Done(value) => Ok(value),
             Self::Failed { error, usage } => Err(BridgeError::Python { text: error, usage }),
-            Self::TotalSteps { .. } => Err(BridgeError::Protocol("it asks out of turn".into())),
+            Self::OutOfMemory { error } => Err(BridgeError::OutOfMemory(error)),
+            Self::Compiling | Self::Exported(_) | Self::TotalSteps { .. } => {
+                Err(BridgeError::Protocol("it speaks out of turn".into()))
+            }
         }
     }
 }
@@ -146,14 +165,33 @@ pub(crate) struct Survey {
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Computed {
-    pub measure: Sums,
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Passed {
+    Partway,
+    Summed(Summed),
+    Again,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Summed {
+    pub measures: Vec<Sums>,
     pub touched: Vec<usize>,
     /// The buffers that changed and have no mean, in Python's own encoding.
     pub exact: String,
     pub reproducible: bool,
-    /// How long the micro-batch took to load.
+    pub finite: bool,
+    pub peak_memory: u64,
+    /// How long the device has waited for batches.
     pub data_seconds: f64,
+    /// How long it went on with the last update after that was answered.
+    pub late_update_seconds: f64,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Divisors {
+    pub count: u64,
+    pub micro_batches: u32,
+    pub clip_norm: Option<f64>,
 }
 
 #[derive(Deserialize)]

@@ -11,10 +11,12 @@ import flockstep
 from flockstep._worker.build import Built
 from flockstep._worker.memory import Buffer
 from flockstep._worker.replica import Replica
+from flockstep._worker.slots import Place
 from flockstep._worker.source import Order
 from flockstep._worker.state import Snapshot
 
 SIZE = 4
+ONLY = Place()
 
 
 def regression(**changes):
@@ -41,6 +43,7 @@ def build(function, **settings):
         "micro_batch_size": SIZE,
         "precision": "f32",
         "deterministic": "warn",
+        "compile": False,
         "loader_workers": 0,
         "init": None,
         "set": ["dict", []],
@@ -57,20 +60,26 @@ class Local:
 
     def buffer(self):
         file = os.memfd_create("test")
-        os.ftruncate(file, 1 << 16)
+        os.ftruncate(file, self.replica.packing.buckets[-1].end + 64)
         return Buffer(file)
 
-    def compute(self, step=1, slot=0, home=None):
-        return self.replica.compute(Order(step, 0, step, tuple(range(SIZE))), [], slot, home)
+    def compute(self, step=1, place=ONLY, buffer=None, announce=lambda _: None):
+        """Makes one pass, and gives its sums if it has any."""
+        outbox = buffer and self.replica.outbox(buffer, announce)
+        order = Order(step, 0, step, tuple(range(SIZE)))
+        passed = self.replica.subtree.compute(order, [], place, outbox)
+        return passed if isinstance(passed, str) else passed["summed"]
+
+    def step(self, step, summed, buffer=None, *, rate=None, clip_norm=None):
+        update = summed | {"step": step, "epoch": 0, "seed": step, "rate": rate}
+        counts = [measure["count"] for measure in summed["measures"] if measure["count"]]
+        means = {"count": sum(counts), "micro_batches": len(counts), "clip_norm": clip_norm}
+        return self.replica.step(update, means, buffer)
 
     def train(self, steps, rate=None):
         buffer = self.buffer()
         for step in steps:
-            computed = self.compute(step, home=buffer)
-            self.replica.slots.export(0, buffer)
-            self.replica.apply(
-                computed | {"step": step, "epoch": 0, "seed": step, "rate": rate}, buffer
-            )
+            assert self.step(step, self.compute(step, buffer=buffer), buffer, rate=rate)
         return self
 
     def snapshot(self):

@@ -11,8 +11,10 @@ import torch
 
 import flockstep
 from flockstep._worker import failure, nested
+from flockstep._worker.feeder import Fed
 from flockstep._worker.loader import Loader
 from flockstep._worker.source import Order, Source
+from lagging import Lagging
 from local import SIZE, Local, build, regression
 
 Pair = namedtuple("Pair", "left right")
@@ -50,7 +52,7 @@ def test_a_batch_is_the_same_whoever_loads_it_and_whatever_was_guessed(source, w
         for index in [0, 1, 2, 2, 7, 3, 0]:
             guesses = [order(guess) for guess in choices.sample(range(10), 4)]
             found, expected = loader.get(order(index), guesses), source.load(order(index))
-            loader.use_idle_time()
+            loader.load_ahead()
             assert repr(found) == repr(expected)
             assert found["plain"][:2] == (index, index)
             for ours, theirs in zip(nested.leaves(found), nested.leaves(expected), strict=True):
@@ -68,7 +70,7 @@ def test_a_guess_is_loaded_before_it_is_asked_for():
     batches = flockstep.data.Batches(lambda index, _: loaded.append(index), identity="none")
     loader = Loader(Source("train=", batches, None, SIZE), 0)
     loader.get(order(0), [order(1)])
-    loader.use_idle_time()
+    loader.load_ahead()
     assert loaded == [0, 1]
     loader.get(order(1), [])
     assert loaded == [0, 1]
@@ -79,14 +81,15 @@ def test_a_loader_that_dies_between_requests_is_named_by_the_next():
     loader = Loader(Source("train=", batches, None, SIZE), 1)
     loader.get(order(0), [order(1)])
     assert loader._processes[0].channel.ready(60)
-    loader.use_idle_time()
+    loader.load_ahead()
     with pytest.raises(failure.RemoteError, match=r"loader process \d+ ended with exit status 3"):
         loader.get(order(2), [])
 
 
 def test_every_tensor_of_a_nested_batch_moves_to_the_device(source):
     batch = source.load(order(0))
-    moved = nested.to_device(batch, torch.device("meta"))
+    device = Lagging(torch.device("meta"))
+    moved = Fed.of(source, order(0), batch, device).batch
     tensors = [leaf for leaf in nested.leaves(moved) if isinstance(leaf, torch.Tensor)]
     assert [tensor.device.type for tensor in tensors] == ["meta"] * 5
     assert (type(moved), type(moved["pair"]), batch["pair"].left.is_cpu) == (UserDict, Pair, True)

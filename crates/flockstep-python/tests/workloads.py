@@ -177,6 +177,42 @@ def faulty(config):
     )
 
 
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.norm = nn.Embedding(SYMBOLS, 16), nn.LayerNorm(16)
+        self.head = nn.Linear(16, SYMBOLS)
+
+    def forward(self, tokens):
+        hidden = functional.dropout(self.embedding(tokens), 0.1, self.training)
+        return self.head(self.norm(hidden + hidden.mean(1, keepdim=True)).tanh())
+
+
+def ragged(config):
+    """Sequences of many lengths, longer ones from step 4 on, and a short last micro-batch."""
+    model, fixed = Reader(), config.get("length", 0)
+
+    def collate(samples):
+        length = 3 + sum(samples) % 5 + 40 * (flockstep.context().step >= 4)
+        return torch.randint(SYMBOLS, (len(samples), fixed or length))
+
+    def loss(model, tokens):
+        total = functional.cross_entropy(model(tokens).mT, tokens.roll(1, 1), reduction="sum")
+        return flockstep.Loss(sum=total, count=tokens.numel())
+
+    if config.get("own", False):
+        model.compile()
+    return flockstep.Workload(
+        model=model,
+        optimizer=torch.optim.AdamW(model.parameters(), lr=LR, fused=True),
+        train=list(range(37)),
+        validation=list(range(5)),
+        collate=collate,
+        loss=loss,
+        clip_norm=CLIP,
+    )
+
+
 def large(config):
     """Its gradient and each of its batches are larger than 64 MiB."""
     model = nn.Linear(4200, 4200)

@@ -1,7 +1,11 @@
-//! Shares micro-batches among workers so that all finish together, in few subtrees.
+//! Shares a step's leaves among workers so that all finish together, in few subtrees.
+//!
+//! Each subtree is sent whole, so a lease is made of large ones, which need not be neighbours. They
+//! are dealt to hosts first, so that a host can add its workers' subtrees up before it sends them.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::net::IpAddr;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -9,23 +13,33 @@ use flockstep_core::tree::{Node, cover};
 
 /// Paces within this factor of the median count as the median, so noise does not move leases.
 const NOISE: f64 = 1.15;
+/// How much longer than fair shares a step may compute, in the costs of a subtree, to save some.
+const SLACKS: [u32; 4] = [0, 1, 2, 4];
 
-/// A worker that may be given micro-batches.
+/// A worker that may be given leaves.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Candidate {
-    /// Its time for one micro-batch. An unknown one is taken to be the median.
+    /// Its time for one leaf. An unknown one is taken to be the median.
     pub(crate) pace: Option<Duration>,
-    /// The micro-batches that it has yet to compute already.
+    /// The leaves that it has yet to compute already.
     pub(crate) backlog: u32,
+    pub(crate) host: IpAddr,
 }
 
-/// The micro-batches to share: `gaps`, in order, in the tree over `leaves`.
+/// The leaves to share: `gaps`, in order, in the tree over `leaves`.
 #[derive(Debug)]
 pub(crate) struct Work<'a> {
     pub(crate) gaps: &'a [Range<u32>],
     pub(crate) leaves: u32,
-    /// The time that each subtree adds, since each is exported and sent whole.
+    /// The time that each subtree adds to its worker's step.
     pub(crate) subtree_cost: Duration,
+}
+
+/// The leaves that a worker or a host should get: at `least`, and at `most`.
+#[derive(Debug, Clone, Copy, Default)]
+struct Quota {
+    least: u32,
+    most: u32,
 }
 
 /// The subtrees for each candidate. Earlier candidates win ties.
@@ -33,51 +47,95 @@ pub(crate) fn share(work: &Work<'_>, candidates: &[Candidate]) -> Vec<Vec<Node>>
     let paces = steady_paces(candidates);
     let busy = |worker: usize, count: u32| paces[worker] * (candidates[worker].backlog + count);
 
-    // Each micro-batch goes to whoever would finish it first.
-    let mut counts = vec![0; candidates.len()];
+    // In fair shares, each leaf goes to whoever would finish it first.
+    let (mut fair, mut end) = (vec![0; candidates.len()], Duration::ZERO);
     let mut next: BinaryHeap<_> = (0..candidates.len()).map(|w| Reverse((busy(w, 1), w))).collect();
     for _ in work.gaps.iter().flat_map(Range::clone) {
-        let Some(Reverse((_, worker))) = next.pop() else { break };
-        counts[worker] += 1;
-        next.push(Reverse((busy(worker, counts[worker] + 1), worker)));
+        let Some(Reverse((finished, worker))) = next.pop() else { break };
+        (fair[worker], end) = (fair[worker] + 1, finished);
+        next.push(Reverse((busy(worker, fair[worker] + 1), worker)));
     }
 
-    // Shares lie side by side. Each border then moves to a rounder place, if the subtrees saved are
-    // worth more than the balance lost.
-    let takers: Vec<_> = (0..candidates.len()).filter(|&worker| counts[worker] > 0).collect();
-    let cost = |worker, span: Range<u32>| {
-        busy(worker, span.end - span.start) + work.subtree_cost * work.nodes(span).count() as u32
+    // Whoever has a fair share gets something, which keeps its pace measured.
+    let rooms = SLACKS.map(|slack| {
+        let end = end + work.subtree_cost * slack;
+        let room = |worker: usize| {
+            let fits = (end.as_nanos() / paces[worker].as_nanos()).min(u32::MAX.into()) as u32;
+            fits.saturating_sub(candidates[worker].backlog).min(work.leaves)
+        };
+        Vec::from_iter((0..fair.len()).map(|w| if fair[w] > 0 { room(w) } else { 0 }))
+    });
+    let mut rooms = Vec::from(rooms);
+    rooms.dedup();
+    let time = |leases: &Vec<Vec<Node>>| {
+        let leased = leases.iter().enumerate().filter(|(_, nodes)| !nodes.is_empty());
+        let times = leased.map(|(worker, nodes)| {
+            let leaves = nodes.iter().map(|node| node.size()).sum();
+            busy(worker, leaves) + work.subtree_cost * nodes.len() as u32
+        });
+        times.max()
     };
+    let plans = rooms.iter().map(|rooms| deal_by_host(work, candidates, rooms));
+    plans.min_by_key(time).unwrap_or_default()
+}
+
+/// Deals the work to hosts, and each host's to its candidates, which have these `rooms`.
+fn deal_by_host(work: &Work<'_>, candidates: &[Candidate], rooms: &[u32]) -> Vec<Vec<Node>> {
+    let mut hosts = BTreeMap::<_, Vec<_>>::new();
+    for (worker, candidate) in candidates.iter().enumerate().filter(|it| rooms[it.0] > 0) {
+        hosts.entry(candidate.host).or_default().push(worker);
+    }
+    let mut hosts = Vec::from_iter(hosts.into_values());
+    hosts.sort_unstable();
+    let quota = |workers: &[usize]| {
+        let most = workers.iter().fold(0, |sum: u32, &worker| sum.saturating_add(rooms[worker]));
+        Quota { least: workers.len() as u32, most }
+    };
+    let nodes = work.gaps.iter().flat_map(|gap| cover(gap.clone(), work.leaves)).collect();
+    let of_hosts = deal(nodes, hosts.iter().map(|workers| quota(workers)).collect());
     let mut leases = vec![Vec::new(); candidates.len()];
-    let (mut start, mut fair) = (0, 0);
-    for (place, &worker) in takers.iter().enumerate() {
-        fair += counts[worker];
-        let mut border = fair;
-        if let Some(&neighbour) = takers.get(place + 1) {
-            let end = fair + counts[neighbour];
-            let rounder = (0..=(end - start).ilog2())
-                .flat_map(|bits| [fair >> bits << bits, fair.next_multiple_of(1 << bits)]);
-            let slower = |&at: &u32| cost(worker, start..at).max(cost(neighbour, at..end));
-            border =
-                rounder.filter(|&at| start < at && at < end).min_by_key(slower).unwrap_or(fair);
-        }
-        leases[worker] = work.nodes(start..border).collect();
-        start = border;
+    for (workers, nodes) in hosts.iter().zip(of_hosts) {
+        let dealt = deal(nodes, workers.chunks(1).map(quota).collect());
+        workers.iter().zip(dealt).for_each(|(&worker, nodes)| leases[worker] = work.join(nodes));
     }
     leases
 }
 
+/// Deals `nodes` from the largest down, each to whoever is owed or has room for the most. One that
+/// does not fit, or that others need a part of, is split.
+fn deal(nodes: Vec<Node>, mut quotas: Vec<Quota>) -> Vec<Vec<Node>> {
+    let mut left: u32 = nodes.iter().map(|node| node.size()).sum();
+    let mut owed: u32 = quotas.iter().map(|quota| quota.least).sum();
+    let by_size = |node: Node| (node.size(), Reverse(node));
+    let by_need = |taker, quota: Quota| (quota.least > 0, quota.most, Reverse(taker));
+    let mut nodes = BinaryHeap::from_iter(nodes.into_iter().map(by_size));
+    let mut takers = BinaryHeap::from_iter(quotas.iter().enumerate().map(|(t, &q)| by_need(t, q)));
+    let mut dealt = vec![Vec::new(); quotas.len()];
+    while let Some(((size, Reverse(node)), &(.., Reverse(taker)))) = nodes.pop().zip(takers.peek())
+    {
+        let quota = &mut quotas[taker];
+        let paid = quota.least.min(size);
+        if let Some(children) = node.children()
+            && (size > quota.most || left - size < owed - paid)
+        {
+            nodes.extend(children.map(by_size));
+            continue;
+        }
+        *quota = Quota { least: quota.least - paid, most: quota.most.saturating_sub(size) };
+        (left, owed) = (left - size, owed - paid);
+        dealt[taker].push(node);
+        takers.pop();
+        takers.push(by_need(taker, *quota));
+    }
+    dealt
+}
+
 impl Work<'_> {
-    /// The subtrees of `span`, which counts micro-batches along the gaps.
-    fn nodes(&self, span: Range<u32>) -> impl Iterator<Item = Node> {
-        let mut before = 0;
-        self.gaps.iter().flat_map(move |gap| {
-            let size = gap.end - gap.start;
-            let [start, end] =
-                [span.start, span.end].map(|at| gap.start + at.saturating_sub(before).min(size));
-            before += size;
-            cover(start..end, self.leaves)
-        })
+    /// The fewest subtrees that have the leaves of `nodes`, from left to right.
+    fn join(&self, mut nodes: Vec<Node>) -> Vec<Node> {
+        nodes.sort_unstable();
+        let runs = nodes.chunk_by(|left, right| left.end == right.start);
+        runs.flat_map(|run| cover(run[0].start..run[run.len() - 1].end, self.leaves)).collect()
     }
 }
 
@@ -103,17 +161,29 @@ fn steady_paces(candidates: &[Candidate]) -> Vec<Duration> {
 mod tests {
     use super::*;
 
+    fn host(number: u8) -> IpAddr {
+        [10, 0, 0, number].into()
+    }
+
+    fn leases(leaves: u32, subtree_ms: u64, candidates: &[Candidate]) -> Vec<Vec<Node>> {
+        let gap = 0..leaves;
+        let work = Work { gaps: &[gap], leaves, subtree_cost: Duration::from_millis(subtree_ms) };
+        share(&work, candidates)
+    }
+
     fn idle(paces: &[u64]) -> Vec<Candidate> {
         paces
             .iter()
-            .map(|&ms| Candidate { pace: Some(Duration::from_millis(ms)), backlog: 0 })
+            .map(|&ms| Candidate {
+                pace: Some(Duration::from_millis(ms)),
+                backlog: 0,
+                host: host(0),
+            })
             .collect()
     }
 
     fn sizes(leaves: u32, subtree_ms: u64, candidates: &[Candidate]) -> Vec<u32> {
-        let gap = 0..leaves;
-        let work = Work { gaps: &[gap], leaves, subtree_cost: Duration::from_millis(subtree_ms) };
-        share(&work, candidates)
+        leases(leaves, subtree_ms, candidates)
             .iter()
             .map(|nodes| nodes.iter().map(|node| node.size()).sum())
             .collect()
@@ -144,6 +214,21 @@ mod tests {
     }
 
     #[test]
+    fn a_lease_is_a_few_large_subtrees_wherever_they_lie() {
+        let seven = idle(&[10; 7]);
+        assert_eq!(sizes(64, 0, &seven), [10, 10, 10, 10, 8, 8, 8]);
+        assert_eq!(leases(64, 0, &seven).concat().len(), 11);
+    }
+
+    #[test]
+    fn the_workers_of_a_host_share_one_subtree_in_whatever_order_they_joined() {
+        let mut candidates = idle(&[10; 8]);
+        (0..8).for_each(|worker| candidates[worker].host = host(worker as u8 % 2));
+        let starts = leases(64, 0, &candidates).into_iter().map(|nodes| nodes[0].start);
+        assert_eq!(Vec::from_iter(starts), [0, 32, 8, 40, 16, 48, 24, 56]);
+    }
+
+    #[test]
     fn lost_work_goes_to_whoever_is_free_first() {
         let mut candidates = idle(&[10, 10]);
         candidates[0].backlog = 3;
@@ -164,10 +249,11 @@ mod tests {
                 leaves: 50,
                 subtree_cost: Duration::from_millis(random.u64(0..30)),
             };
-            let leased = share(&work, &idle(&paces))
-                .into_iter()
-                .flatten()
-                .flat_map(|node| node.start..node.end);
+            let mut candidates = idle(&paces);
+            candidates.iter_mut().for_each(|candidate| candidate.host = host(random.u8(..3)));
+            let mut leased = share(&work, &candidates).concat();
+            leased.sort_unstable();
+            let leased = leased.into_iter().flat_map(|node| node.start..node.end);
             assert!(leased.eq(gaps.iter().flat_map(Range::clone)), "seed {seed}");
         }
     }

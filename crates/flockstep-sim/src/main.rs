@@ -6,6 +6,7 @@
 //! Nothing else is an input, so a seed replays exactly.
 
 mod oracle;
+mod resident;
 mod scenario;
 mod workload;
 mod world;

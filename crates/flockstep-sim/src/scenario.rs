@@ -27,6 +27,8 @@ pub(crate) struct Scenario {
     pub(crate) straggler: u32,
     /// Whether every other worker is a device of another kind, whose sums leave it in parts.
     pub(crate) mixed: bool,
+    /// Whether the model keeps its sums where they are, unless a peer needs them.
+    pub(crate) resident: bool,
     /// What one of the run's micro-batches does, wherever it goes.
     pub(crate) curse: Option<Curse>,
     /// The share of control messages that arrive a second time, later.
@@ -81,6 +83,10 @@ pub(crate) enum Fault {
     Corrupt,
     /// A worker's next gradient is NaN.
     Poison,
+    /// A worker's next subtree must be repeated, after some of it may have left.
+    Spoil,
+    /// A worker's next micro-batch runs out of memory.
+    Exhaust,
     /// A user asks for a checkpoint.
     Save,
     /// A user patches this key.
@@ -155,8 +161,18 @@ impl Scenario {
             }
         }
         config.keep_best = (random.u8(..4) == 0).then(|| Best::Min("loss".into()));
+        if random.u8(..3) == 0 {
+            config.accumulate = random.u32(1..=config.micro_batches);
+        }
+        let resident = random.bool();
+        for _ in 0..if resident { random.u8(..6) } else { 0 } {
+            let exhausts = kind != Kind::Corruption && random.u8(..3) == 0;
+            let strike = (fault(random).0, if exhausts { Fault::Exhaust } else { Fault::Spoil });
+            faults.insert(random.usize(..=faults.len()), strike);
+        }
         Self {
             seed,
+            resident,
             config,
             kind,
             samples,
@@ -174,6 +190,7 @@ impl Scenario {
 
     fn pick_mode(&mut self, random: &mut Rng) {
         let micro_batches = self.micro_batches() as u32;
+        self.config.accumulate = 1;
         let Config { mode, windows, compression, workers, .. } = &mut self.config;
         *mode = [Mode::Local, Mode::Diloco, Mode::Async, Mode::Gossip][random.usize(..4)];
         windows.steps = micro_batches.div_ceil(random.u32(20..120)).min(8);
@@ -271,6 +288,7 @@ impl Scenario {
             bulk: pace,
             straggler: 1,
             mixed: false,
+            resident: false,
             curse: None,
             duplicates: 0.0,
             faults: Vec::new(),

@@ -8,7 +8,8 @@ use std::time::Duration;
 use flockstep_core::config::Mode;
 use flockstep_core::window::Delta;
 use flockstep_core::workload::{
-    Dataset, EvalBatch, Hot, Layout, Measure, MicroBatch, Outcome, Probe, Slot, Spec, Split, Update,
+    Dataset, EvalBatch, Gradients, Hot, Layout, Measure, MicroBatch, Outcome, Probe, Slot, Spec,
+    Split, Update,
 };
 use flockstep_core::{
     Buffer, Context, Factory, Filler, Pool, Snapshot, Tensor, Workload, WorkloadError,
@@ -22,12 +23,13 @@ pub(crate) const VALIDATION_SAMPLES: u64 = 5;
 
 /// What the model says when it fails on purpose.
 pub(crate) const CURSED: &str = "this micro-batch is cursed";
+pub(crate) const EXHAUSTED: &str = "this micro-batch does not fit";
 
 /// The layout: weights; a count for each sample; a 1 from an update's first micro-batch, by which
 /// the counts' means are scaled back; and a buffer.
 const WEIGHTS: usize = 3;
 const UNIT: usize = WEIGHTS + MOST_SAMPLES as usize;
-const BUFFER: usize = UNIT + 1;
+pub(crate) const BUFFER: usize = UNIT + 1;
 type Values = [f32; BUFFER + 1];
 
 /// Set from outside. Each strikes once.
@@ -37,27 +39,36 @@ pub(crate) struct Sabotage {
     pub(crate) corrupt: AtomicBool,
     /// Makes the next micro-batch's gradient NaN.
     pub(crate) poison: AtomicBool,
+    /// Makes the next subtree of a resident model wrong, which it notices once that has left.
+    pub(crate) spoil: AtomicBool,
+    /// Makes its next micro-batch run out of memory.
+    pub(crate) exhaust: AtomicBool,
 }
 
-struct Model {
+pub(crate) struct Model {
     samples: u64,
     in_windows: bool,
     curse: Option<Curse>,
     noise: Hot<f32>,
     decay: f32,
     state: Values,
-    slots: [Values; 16],
+    pub(crate) slots: [Values; 16],
+    /// Whether it has [`Gradients`], the measures of their subtree, and whether its sum is in slot 0.
+    resident: bool,
+    pub(crate) measures: Vec<Measure>,
+    pub(crate) is_kept: bool,
     /// The optimizer's state, which with windows differs from worker to worker.
     updates: f32,
     /// Whether this is the second kind of device, and the rounding errors that it has piled up. No
     /// gradient reads them, so the losses of a mixed run can still be checked.
     accelerated: bool,
     rounding: f32,
-    sabotage: Arc<Sabotage>,
+    pub(crate) sabotage: Arc<Sabotage>,
 }
 
 pub(crate) fn factory(scenario: &Scenario, sabotage: Arc<Sabotage>, accelerated: bool) -> Factory {
     let (samples, mode, curse) = (scenario.samples, scenario.config.mode, scenario.curse);
+    let resident = scenario.resident;
     let named = |name, samples, sabotage: Arc<Sabotage>| {
         Factory::new(name, move |context: &Context| {
             let (noise, decay) =
@@ -72,6 +83,9 @@ pub(crate) fn factory(scenario: &Scenario, sabotage: Arc<Sabotage>, accelerated:
                 decay,
                 state,
                 slots: [[0.0; _]; _],
+                resident,
+                measures: Vec::new(),
+                is_kept: false,
                 updates: 0.0,
                 accelerated,
                 rounding: 0.0,
@@ -167,6 +181,10 @@ impl Workload for Model {
     ) -> Result<(), WorkloadError> {
         assert!(into.append(&self.slots[slot.0]), "so small a model has one bucket");
         Ok(())
+    }
+
+    fn gradients(&mut self) -> Option<&mut dyn Gradients> {
+        if self.resident { Some(self) } else { None }
     }
 
     fn probe(&mut self, _: &MicroBatch) -> Result<Option<Probe>, WorkloadError> {

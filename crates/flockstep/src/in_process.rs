@@ -5,6 +5,7 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use flockstep_core::config::{Device, Placement};
 use flockstep_core::message::control::Ending;
 use flockstep_core::{Config, Event, Factory, Port, Summary, WorkerId};
 use parking_lot::Mutex;
@@ -31,9 +32,15 @@ pub fn run(config: Config, factory: impl Into<Factory>) -> Result<Summary, Error
     Run::new(config, factory).finish()
 }
 
-/// The settings that the command line has for `factory` when the user gives none.
+/// The settings that the command line has for `factory` when the user gives none, but with one
+/// worker on the CPU unless the workload's defaults say otherwise.
 pub fn default_config(factory: &Factory) -> Result<Config, Error> {
-    Ok(settings::defaults(factory)?)
+    let mut config = settings::defaults(factory)?;
+    if config.device == Placement::Unset {
+        config.device = Device::Cpu.into();
+    }
+    config.grows = false;
+    Ok(config)
 }
 
 /// A [`run`] that has yet to start.
@@ -128,7 +135,7 @@ impl Run {
                 on_event.lock().into_iter().for_each(|mut on_event| on_event(&event));
             }
             Notice::Warning(warning) => tracing::warn!("{warning}"),
-            Notice::Dashboard { .. } | Notice::Draining | Notice::Alive => {}
+            Notice::Note(_) | Notice::Dashboard { .. } | Notice::Draining | Notice::Alive => {}
         });
         let mut scheduler = Scheduler::start(&config, None, config.workers, notices).await?;
         let Served { run, scheduler: port, store } = scheduler.served();

@@ -32,10 +32,8 @@ pub(crate) fn load(workload: &mut dyn Workload, context: &Context) -> Result<(),
     (all.model, all.state) = (snapshot.model.clone(), constants.frozen.clone());
     context.depends_on("init", format_args!("{:.16}", all.digest()));
     workload.load(snapshot)?;
-    match constants.frozen.is_empty() {
-        true => Ok(()),
-        false => workload.load_frozen(constants.frozen),
-    }
+    let storage = workload.storage().filter(|_| !constants.frozen.is_empty());
+    storage.map_or(Ok(()), |storage| storage.load_frozen(constants.frozen))
 }
 
 /// Replaces each tensor of the `model` with the one `given` for it.

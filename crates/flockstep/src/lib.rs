@@ -25,6 +25,7 @@ mod launcher;
 mod network;
 mod node;
 mod observer;
+mod placement;
 mod rank;
 mod restarts;
 mod rpc;

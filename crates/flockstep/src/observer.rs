@@ -9,6 +9,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{self, JoinHandle};
 
 use flockstep_core::panic::panic_text;
+use flockstep_core::workload::Built;
 use flockstep_core::{Config, Factory, Revision, WorkloadError};
 use flockstep_device::internal::STACK_BYTES;
 
@@ -19,7 +20,9 @@ use crate::run_dir::EVENTS;
 /// Dropping it waits until the workload has seen the last event.
 #[derive(Debug)]
 pub(crate) struct Observer {
-    built: Receiver<Result<Revision, WorkloadError>>,
+    built: Receiver<Result<(Revision, usize), WorkloadError>>,
+    /// Known once the revision is.
+    pub(crate) gradient_bytes: u64,
     journal: Option<SyncSender<(PathBuf, u64)>>,
     thread: Option<JoinHandle<()>>,
 }
@@ -32,11 +35,14 @@ impl Observer {
         let (journal, told) = mpsc::sync_channel::<(PathBuf, u64)>(1);
         let observe = move || {
             let built = factory.build(&config);
-            let revision = built.as_ref().map(|built| built.revision.clone());
-            report.send(revision.map_err(Clone::clone)).ok();
+            let found = built.as_ref().map(|it| (it.revision.clone(), it.spec.layout.elements()));
+            report.send(found.map_err(Clone::clone)).ok();
             let Ok((journal, start)) = told.recv() else { return };
-            match built.and_then(|mut built| Ok((built.workload.observe(&journal, start)?, built)))
-            {
+            let follow = |mut built: Built| {
+                let hooks = built.workload.hooks();
+                Ok((hooks.map_or(Ok(false), |hooks| hooks.observe(&journal, start))?, built))
+            };
+            match built.and_then(follow) {
                 Ok((true, _kept)) => drop(told.recv()),
                 Ok((false, _)) => {}
                 Err(error) => tracing::warn!("if the workload has an on_event, it is off: {error}"),
@@ -44,16 +50,18 @@ impl Observer {
         };
         let thread = thread::Builder::new().name("flockstep-check".into()).stack_size(STACK_BYTES);
         let thread = thread.spawn(observe).map_err(os("start a thread"))?;
-        Ok(Self { built, journal: Some(journal), thread: Some(thread) })
+        Ok(Self { built, gradient_bytes: 0, journal: Some(journal), thread: Some(thread) })
     }
 
     /// Waits for the workload to be built.
     pub(crate) fn revision(&mut self) -> Result<Revision, WorkloadError> {
-        self.built.recv().unwrap_or_else(|_| {
+        let (revision, elements) = self.built.recv().unwrap_or_else(|_| {
             let panic = self.thread.take().and_then(|thread| thread.join().err());
             let text = panic.as_deref().map_or("no message", panic_text);
             Err(WorkloadError::failed(format_args!("building the workload panicked: {text}")))
-        })
+        })?;
+        self.gradient_bytes = (elements * size_of::<f32>()) as u64;
+        Ok(revision)
     }
 
     /// Offers the workload every event that `run_dir` gets from now on.

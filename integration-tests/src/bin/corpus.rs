@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 
-use flockstep::workload::{EvalBatch, Layout, Measure, MicroBatch, Outcome, Slot, Spec, Update};
+use flockstep::workload::{
+    EvalBatch, Layout, Measure, MicroBatch, Outcome, Prefetch, Slot, Spec, Update,
+};
 use flockstep::{Buffer, Context, Pool, Snapshot, Tensor, Workload, WorkloadError};
 use flockstep_data::{Cache, Pipeline, Plan, Registration, TokenType, Tokens, Upstream};
 
@@ -47,12 +49,7 @@ impl Bigram {
     }
 }
 
-impl Workload for Bigram {
-    fn spec(&self) -> Spec {
-        let layout = Layout::new([("weights".into(), vec![WEIGHTS])], []);
-        Spec::new(layout, self.data.descriptor().dataset.clone())
-    }
-
+impl Prefetch for Bigram {
     fn lookahead(&self) -> usize {
         2
     }
@@ -60,6 +57,17 @@ impl Workload for Bigram {
     fn prefetch(&mut self, upcoming: &[MicroBatch]) -> Result<(), WorkloadError> {
         upcoming.iter().for_each(|batch| self.data.prefetch(&batch.samples));
         Ok(())
+    }
+}
+
+impl Workload for Bigram {
+    fn prefetcher(&mut self) -> Option<&mut dyn Prefetch> {
+        Some(self)
+    }
+
+    fn spec(&self) -> Spec {
+        let layout = Layout::new([("weights".into(), vec![WEIGHTS])], []);
+        Spec::new(layout, self.data.descriptor().dataset.clone())
     }
 
     /// The metric `first` sums each sample's first token, so a test can tell which were used.

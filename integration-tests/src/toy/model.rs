@@ -171,7 +171,11 @@ impl Workload for Toy {
     }
 
     fn hardware(context: &Context) -> Result<Hardware, WorkloadError> {
-        let gpu = |index| Accelerator::new(Device::Cuda(Some(index)), "pretend", "toy");
+        let gpu = |index| {
+            let mut gpu = Accelerator::new(Device::Cuda(Some(index)), "pretend", "toy");
+            gpu.repeatable = true;
+            gpu
+        };
         let mut hardware = Hardware::default();
         hardware.accelerators.extend((0..context.operational("gpus")?.unwrap_or(0)).map(gpu));
         Ok(hardware)

@@ -171,7 +171,8 @@ impl Engine {
         match message {
             CommMsg::Submit { task, reply } => self.submit(task, Reply { port: reply, place }),
             CommMsg::Contribute { tag, node, data } => {
-                self.supply(tag, |job| job.contribute(node, data));
+                let pool = self.workshop.pool.clone();
+                self.supply(tag, |job| job.contribute(node, data, &pool));
             }
             CommMsg::ContributePart { tag, node, data } => {
                 self.supply(tag, |job| job.contribute_part(node, data));

@@ -131,7 +131,7 @@ impl Planner<'_> {
 
     fn all_reduce(&mut self, op: ReduceOp, elements: usize) {
         let (output, divisor) = (self.plan.output(elements).slot, self.reduce_by(op));
-        for part in self.plan.parts(self.group.len()) {
+        for part in self.plan.parts(self.group.len(), 1) {
             let home = self.plan.at(output, part.range.start);
             let rest = self.gather(&part, divisor);
             let value = rest.map(|(all, divisor)| self.plan.fold(all, divisor, &part, Some(home)));
@@ -183,7 +183,7 @@ impl Planner<'_> {
             });
             let far = self.hosts.concat();
             let owned = |part: Part| Part { owner: far[part.owner], ..part };
-            parts = self.plan.parts(far.len()).into_iter().map(owned).collect();
+            parts = self.plan.parts(far.len(), 1).into_iter().map(owned).collect();
         }
         for part in parts {
             let home = output.map(|slot| self.plan.at(slot, part.range.start));
@@ -274,7 +274,7 @@ impl Planner<'_> {
     /// The values of `ranks` as operands of a balanced tree, with `own` for this rank's.
     fn collect(&mut self, ranks: &[usize], own: Value, stage: u8, part: &Part) -> Vec<(Value, u8)> {
         let leaves = ranks.len() as u32;
-        let order = merges((0..leaves).map(Node::leaf), leaves).unwrap_or_default();
+        let order = merges((0..leaves).map(Node::leaf), leaves).map(|it| it.1).unwrap_or_default();
         let value = |&rank| if rank == self.rank { own } else { self.receive(rank, stage, part) };
         ranks.iter().map(value).zip(order).collect()
     }

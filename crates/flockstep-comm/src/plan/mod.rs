@@ -94,6 +94,14 @@ pub(crate) struct Step {
     pub(crate) feedback: Option<usize>,
 }
 
+impl Step {
+    /// Puts `value` at `result`, in `format`.
+    fn copy(value: Value, result: Place, format: Format) -> Self {
+        let (operands, elements) = (vec![(value, 0)], value.elements);
+        Self { operands, divisor: 1, result, format, elements, feedback: None }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Inflow {
     pub(crate) from: WorkerId,
@@ -121,7 +129,7 @@ pub(crate) struct Plan {
     pub(crate) steps: Vec<Step>,
     pub(crate) inflows: Vec<Inflow>,
     pub(crate) outflows: Vec<Outflow>,
-    /// The slot to answer with.
+    /// The slot to answer with. If that is a subtree's, and there are steps, they write over it.
     pub(crate) answer: Option<usize>,
 }
 
@@ -200,12 +208,14 @@ impl Plan {
         self.signature.compression.map_or(self.plain(), Format::compressed)
     }
 
-    /// Cuts the elements into a part for each of `owners`, and gives the last the exact tail too.
-    fn parts(&self, owners: usize) -> Vec<Part> {
+    /// Cuts the elements into `stripes` that each have a part for each of `owners`, and gives the
+    /// last owner the exact tail too.
+    fn parts(&self, owners: usize, stripes: usize) -> Vec<Part> {
         let Signature { elements, exact_tail, .. } = self.signature;
         let body = elements - exact_tail;
-        let edge = |owner| body.min(split(body.div_ceil(BLOCK), owners, owner).start * BLOCK);
-        let slices = (0..owners).map(|owner| (owner, edge(owner)..edge(owner + 1), self.wire()));
+        let count = owners * stripes;
+        let edge = |index| body.min(split(body.div_ceil(BLOCK), count, index).start * BLOCK);
+        let slices = (0..count).map(|at| (at % owners, edge(at)..edge(at + 1), self.wire()));
         (slices.chain([(owners - 1, body..elements, self.plain())]).enumerate())
             .map(|(index, (owner, range, wire))| Part { index, owner, range, wire })
             .filter(|part| !part.range.is_empty())
@@ -256,7 +266,9 @@ impl Plan {
             Source::Inflow(index) if value.format == step.format => Some(index),
             _ => None,
         });
-        if let Some(index) = alike {
+        // A step that works in place still has its own operand there.
+        let in_place = step.operands.iter().any(|(it, _)| it.source == Source::Input(step.result));
+        if let Some(index) = alike.filter(|_| !in_place) {
             self.inflows[index].landing = step.result;
         }
         let value = Value {
@@ -273,9 +285,7 @@ impl Plan {
         if matches!(value.source, Source::Step(step) if self.steps[step].result == result) {
             return value;
         }
-        let (format, elements) = (self.plain(), value.elements);
-        let operands = vec![(value, 0)];
-        self.push(Step { operands, divisor: 1, result, format, elements, feedback: None })
+        self.push(Step::copy(value, result, self.plain()))
     }
 
     /// Combines `operands` into the wire format of `part`. The result goes to `home` if that is
@@ -316,8 +326,8 @@ fn split(total: usize, parts: usize, index: usize) -> Range<usize> {
     start(index)..start(index + 1)
 }
 
-/// The merges after each of `nodes` that give the tree's root, if they cover it in order.
-fn merges(nodes: impl Iterator<Item = Node>, leaves: u32) -> Option<Vec<u8>> {
+/// The subtree that `nodes` cover in order, if they do, and the merges after each that give its sum.
+fn merges(nodes: impl Iterator<Item = Node>, leaves: u32) -> Option<(Node, Vec<u8>)> {
     let mut sum = TreeSum::new(leaves);
     let mut merges = Vec::new();
     for node in nodes {
@@ -328,6 +338,6 @@ fn merges(nodes: impl Iterator<Item = Node>, leaves: u32) -> Option<Vec<u8>> {
         sum.push(node, (), |(), ()| count += 1);
         merges.push(count);
     }
-    let joined = merges.iter().map(|&count| usize::from(count)).sum::<usize>();
-    sum.finish().filter(|()| joined + 1 == merges.len()).map(|()| merges)
+    let &[(root, ())] = sum.complete() else { return None };
+    Some((root, merges))
 }

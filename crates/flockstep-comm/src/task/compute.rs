@@ -32,6 +32,10 @@ impl Job {
         let steps = self.plan.steps.iter().zip(&self.computed).enumerate();
         let open = steps.filter(|(_, (step, done))| **done < step.elements);
         let runnable = open.filter_map(|(index, (step, &done))| {
+            // A result that replaces a subtree waits for it.
+            if matches!(self.plan.slots[step.result.slot], Slot::Awaited(_)) {
+                return None;
+            }
             let ready = step.operands.iter().map(|(value, _)| self.ready(value)).min()?;
             (ready > done).then_some((done, index, ready))
         });

@@ -11,7 +11,7 @@ use super::Job;
 use crate::CommConfig;
 use crate::link::Link;
 use crate::link::wire::{Offer, Violation};
-use crate::plan::StreamId;
+use crate::plan::{Slot, StreamId};
 
 /// Why a task cannot go on.
 #[derive(Debug)]
@@ -101,7 +101,11 @@ impl Job {
         if arrival.loan.is_some() || bytes > inflow.bytes - arrival.bytes {
             return Err(Violation::Unexpected("more of a stream than there is").into());
         }
-        let buffer = self.plan.slots[inflow.landing.slot].writable(pool)?;
+        let slot = &mut self.plan.slots[inflow.landing.slot];
+        if matches!(slot, Slot::Awaited(_)) {
+            return Err(Violation::Unexpected("a sum of a subtree that was never sent").into());
+        }
+        let buffer = slot.writable(pool)?;
         let filled = fill(&mut buffer[inflow.landing.offset + arrival.bytes..][..bytes]);
         arrival.bytes += filled;
         if filled > 0 && arrival.bytes == inflow.bytes {

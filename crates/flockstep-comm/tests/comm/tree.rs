@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flockstep_comm::{CommError, Communicator, Compression, Peer, Transport, WorkerId};
-use flockstep_core::message::comm::{CommMsg, Operation, Reduction, Roster, Task};
+use flockstep_core::message::comm::{CommMsg, LinkStats, Operation, Reduction, Roster, Task};
 use flockstep_core::tree::{self, Node, TreeSum};
 use flockstep_core::{Buffer, Filler};
 
-use crate::harness::{Answer, TRANSPORTS, bits, cluster, noise, peers, submit, tag, task, until};
+use crate::harness::{
+    Answer, TRANSPORTS, bits, cluster, cluster_with, noise, peers, submit, tag, task, until,
+};
 
 /// A step: who holds which subtree, and its values.
 struct Step {
@@ -17,6 +19,7 @@ struct Step {
     members: Vec<Peer>,
     owners: Arc<[Peer]>,
     cover: Vec<(Node, usize, Vec<f32>)>,
+    in_place: bool,
 }
 
 impl Step {
@@ -29,11 +32,12 @@ impl Step {
             cover: (0..workers.len()).map(|it| (Node::leaf(it as u32), it, values(it))).collect(),
             owners: members.as_slice().into(),
             members,
+            in_place: false,
         }
     }
 
     fn random(workers: &[Communicator], random: &mut fastrand::Rng) -> Self {
-        let elements = random.choice([0, 1, 3, 700, 9_000, 70_001]).unwrap();
+        let elements = random.choice([0, 1, 3, 700, 9_000, 70_001, 270_001]).unwrap();
         let leaves = random.u32(1..14);
         let mut cover = Vec::new();
         let mut start = 0;
@@ -46,14 +50,20 @@ impl Step {
         let mut owners = peers(workers);
         random.shuffle(&mut owners);
         owners.truncate(random.usize(1..=workers.len()));
-        Self { elements, leaves, members: peers(workers), owners: owners.into(), cover }
+        let (members, in_place) = (peers(workers), random.bool());
+        Self { elements, leaves, members, owners: owners.into(), cover, in_place }
     }
 
     fn task(&self, rank: usize, sequence: u64) -> Task {
         let cover = self.cover.iter().map(|(node, holder, _)| (*node, self.members[*holder].id));
-        let roster = Roster::new(self.members.clone(), cover.collect());
+        let mut roster = Roster::new(self.members.clone(), cover.collect());
+        roster.has_neighbours = true;
         let mut reduction = Reduction::new(self.elements, self.leaves, Arc::clone(&self.owners));
         reduction.nodes = self.cover.iter().filter(|it| it.1 == rank).map(|it| it.0).collect();
+        let host = roster.by_host().remove(&self.members[rank].address.ip()).map(Arc::new);
+        reduction.neighbours =
+            host.filter(|it| (2..self.members.len()).contains(&it.members.len()));
+        reduction.in_place = self.in_place;
         reduction.roster = self.owners.contains(&self.members[rank]).then(|| Arc::new(roster));
         task(sequence, Operation::TreeReduce(reduction))
     }
@@ -82,11 +92,61 @@ impl Step {
     }
 }
 
+/// A cluster whose workers take turns among so many loopback addresses.
+fn on_hosts(size: usize, hosts: usize, transport: Transport) -> Vec<Communicator> {
+    cluster_with(size, transport, |rank, config| {
+        config.listen = ([127, 0, 0, 1 + (rank % hosts) as u8], 0).into();
+    })
+}
+
+#[test]
+fn a_host_sends_one_sum_of_its_subtrees_and_gets_the_root_once() {
+    const ELEMENTS: usize = 1 << 19;
+    for (compression, bytes) in [(Compression::None, 4), (Compression::Int8, 1)] {
+        let workers = on_hosts(8, 2, Transport::Tcp);
+        let mut step = Step::even(&workers, |rank| vec![rank as f32; ELEMENTS]);
+        (0..8).for_each(|leaf| step.cover[leaf].1 = leaf % 4 * 2 + leaf / 4);
+        let start = |(rank, worker): (usize, &Communicator)| {
+            let mut task = step.task(rank, 0);
+            task.compression = compression;
+            submit(&worker.port(), task)
+        };
+        let answers = Vec::from_iter(workers.iter().enumerate().map(start));
+        (0..8).for_each(|leaf| drop(step.contribute(&workers, leaf, 0)));
+        let results = Vec::from_iter(answers.into_iter().map(|answer| answer.get().unwrap()));
+        assert!(results.iter().all(|result| result[..] == results[0][..]));
+        assert!(results[0].as_slice::<f32>().iter().all(|sum| (sum - 28.0).abs() < 1e-3));
+
+        let links = workers.iter().flat_map(|worker| {
+            let is_far = |link: &LinkStats| link.peer.0 % 2 != worker.peer().id.0 % 2;
+            worker.stats().unwrap().links.into_iter().filter(is_far).collect::<Vec<_>>()
+        });
+        let crossed = links.map(|link| link.bytes_sent).sum::<u64>() as f64;
+        assert!((2.0..2.1).contains(&(crossed / (ELEMENTS * bytes) as f64)), "{crossed}");
+    }
+}
+
+#[test]
+fn a_reduction_in_place_takes_no_second_buffer() {
+    let workers = cluster(2, Transport::SharedMemory);
+    let mut step = Step::even(&workers, |rank| vec![rank as f32 + 1.0; 600_000]);
+    step.in_place = true;
+    let answers = step.submit(&workers, 0);
+    for (worker, (node, _, values)) in workers.iter().zip(&step.cover) {
+        let data = Arc::new(worker.pool().copy_of(values).unwrap());
+        worker.port().send(CommMsg::Contribute { tag: tag(0), node: *node, data });
+    }
+    for (worker, answer) in workers.iter().zip(answers) {
+        assert!(answer.get().unwrap().as_slice::<f32>().iter().all(|&sum| sum == 3.0));
+        assert_eq!(worker.pool().stats().allocated, 1);
+    }
+}
+
 #[test]
 fn any_cover_in_any_order_gives_the_bits_of_the_tree() {
     for (seed, transport) in (0..10).zip(TRANSPORTS.into_iter().cycle()) {
         let mut random = fastrand::Rng::with_seed(seed);
-        let workers = cluster(1 + seed as usize / 2, transport);
+        let workers = on_hosts(1 + seed as usize / 2, 1 + seed as usize % 3, transport);
         for sequence in 0..12 {
             let step = Step::random(&workers, &mut random);
             let mut events: Vec<_> = (0..step.cover.len()).map(Ok).collect();
@@ -292,7 +352,7 @@ fn a_plan_that_cannot_work_is_an_error_on_every_member() {
 
     step.leaves = 3;
     for error in errors([0, 1].map(|rank| submit(&workers[rank].port(), step.task(rank, 0)))) {
-        assert!(error.contains("do not cover 3 micro-batches"), "{error}");
+        assert!(error.contains("do not cover 3 leaves"), "{error}");
     }
     step.leaves = 2;
     let owner = submit(&workers[0].port(), step.task(0, 1));

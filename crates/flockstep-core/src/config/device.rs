@@ -55,12 +55,15 @@ pub enum Placement {
     /// Each GPU that the workload finds, or else the CPU. See
     /// [`Factory::place`](crate::Factory::place).
     Auto,
+    /// The command line's default: whatever suits the run. The process that owns a run replaces it
+    /// before any worker starts.
+    Unset,
     /// These, in turn.
     On(Vec<Device>),
 }
 
 impl Placement {
-    /// The device of the host's worker number `index`. Until `Auto` is placed, it is the CPU.
+    /// The device of the host's worker number `index`. Until devices are chosen, it is the CPU.
     pub fn of_worker(&self, index: usize) -> Device {
         match self {
             Self::On(devices) if !devices.is_empty() => devices[index % devices.len()],
@@ -90,6 +93,7 @@ impl fmt::Display for Placement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Auto => f.write_str("auto"),
+            Self::Unset => Ok(()),
             Self::On(devices) => {
                 f.write_str(&Vec::from_iter(devices.iter().map(Device::to_string)).join(","))
             }

@@ -12,8 +12,8 @@ use std::time::Duration;
 pub use device::{Device, Placement};
 pub use python::Python;
 pub use values::{
-    Bandwidth, Best, Compression, Deterministic, Interval, Length, Mode, NonFinite, Precision,
-    Transport, ValueError,
+    Bandwidth, Best, Compression, Deterministic, Exchange, Interval, Length, Mode, NonFinite,
+    Precision, Transport, ValueError,
 };
 pub use windows::{MergePolicy, Reconcile, Windows};
 
@@ -40,6 +40,8 @@ pub struct Config {
     pub init: Option<PathBuf>,
     /// The workers that a local cluster starts.
     pub workers: u32,
+    /// Whether `run` starts more, as far as they speed it up. That is the command line's default.
+    pub grows: bool,
     /// What they compute on. A worker that is started alone takes the first device.
     pub device: Placement,
     /// When the run is finished.
@@ -51,6 +53,9 @@ pub struct Config {
     pub micro_batches: u32,
     /// The samples in a micro-batch.
     pub micro_batch_size: u32,
+    /// The micro-batches that make one leaf of the tree. They are added in place, in order and by
+    /// one worker, which takes no memory beyond one gradient.
+    pub accumulate: u32,
     /// Seeds the model, the sample order and every micro-batch.
     pub seed: u64,
     /// The compute threads of each worker. It never follows the number of workers, because
@@ -89,6 +94,8 @@ pub struct Config {
     pub drain_timeout: Duration,
     /// How long a worker tries to reach a scheduler before it gives up.
     pub join_timeout: Duration,
+    /// How a step's gradients are added up between workers.
+    pub exchange: Exchange,
     /// How tensors travel between workers.
     pub transport: Transport,
     /// The most that a worker sends of tensors.
@@ -112,11 +119,13 @@ impl Default for Config {
             workload: None,
             init: None,
             workers: 1,
+            grows: false,
             device: Device::Cpu.into(),
             length: Length::Epochs(1),
             schedule_length: None,
             micro_batches: 8,
             micro_batch_size: 16,
+            accumulate: 1,
             seed: 0,
             threads: 1,
             mode: Mode::Sync,
@@ -135,6 +144,7 @@ impl Default for Config {
             compute_timeout: Duration::from_mins(10),
             drain_timeout: Duration::from_secs(25),
             join_timeout: Duration::from_mins(1),
+            exchange: Exchange::Auto,
             transport: Transport::Auto,
             bandwidth_limit: None,
             compression: Compression::None,
@@ -183,6 +193,7 @@ impl Config {
         count("workers", self.workers.into(), 4096)?;
         count("micro-batches", self.micro_batches.into(), MAX_MICRO_BATCHES.into())?;
         count("micro-batch-size", self.micro_batch_size.into(), MAX_MICRO_BATCH_SIZE.into())?;
+        count("accumulate", self.accumulate.into(), self.micro_batches.into())?;
         count("seed", self.seed.max(1), largest)?;
         count("threads", self.threads.into(), 4096)?;
         count("loader-workers", self.python.loader_workers.max(1).into(), 256)?;
@@ -209,6 +220,11 @@ impl Config {
         time("checkpoint-timeout", self.checkpoint_timeout)?;
         time("drain-timeout", self.drain_timeout)?;
         time("join-timeout", self.join_timeout)
+    }
+
+    /// The leaves of a full step's tree, and so the most workers that can share it.
+    pub fn leaves(&self) -> u32 {
+        self.micro_batches.div_ceil(self.accumulate.max(1))
     }
 
     /// The folder or URL of the checkpoints.

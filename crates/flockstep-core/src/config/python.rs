@@ -16,6 +16,8 @@ pub struct Python {
     pub precision: Precision,
     /// What a nondeterministic kernel does.
     pub deterministic: Deterministic,
+    /// Whether the loss, and with it the model, goes through `torch.compile`.
+    pub compile: bool,
     /// The processes that load batches for each worker. They never change the result.
     pub loader_workers: u32,
 }
@@ -33,6 +35,7 @@ impl Default for Python {
             exe: None,
             precision: Precision::F32,
             deterministic: Deterministic::Warn,
+            compile: false,
             loader_workers: 0,
         }
     }

@@ -72,6 +72,16 @@ choice! {
 }
 
 choice! {
+    /// How a step's subtrees become the sum that each worker applies. All give the same bits.
+    Exchange {
+        /// On its device if one worker is alone, and otherwise through the host.
+        Auto = "auto",
+        /// Always through host memory.
+        Host = "host",
+    }
+}
+
+choice! {
     /// How tensors travel between workers.
     Transport {
         /// Shared memory within a host, and TCP between hosts.

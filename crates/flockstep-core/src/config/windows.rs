@@ -193,6 +193,11 @@ pub(super) fn validate(config: &Config) -> Result<(), RangeError> {
     check!("staleness", staleness as limit, Async, limit <= most, format!("at most {most}"));
     check!("fanout", fanout, Gossip, (1..=255).contains(&given.fanout), "from 1 to 255");
 
+    if mode != Mode::Sync && config.accumulate != 1 {
+        let (value, expected) =
+            (config.accumulate.to_string(), format!("left out under --mode {mode}"));
+        return Err(RangeError { key: "accumulate", value, expected });
+    }
     let compares = matches!(
         given.merge,
         MergePolicy::Clipped(None) | MergePolicy::Trimmed(_) | MergePolicy::QualityEma(_)

@@ -1,7 +1,8 @@
 //! What a device, or any other program, asks of the communication actor.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,7 +24,8 @@ pub enum CommMsg {
         reply: Port<Result<Arc<Buffer>, CommError>>,
     },
     /// Supplies one of this worker's subtrees to a submitted [`Operation::TreeReduce`]. The buffer
-    /// is only read. It is dropped if that task has ended.
+    /// is only read, unless the reduction is [in place](Reduction::in_place). It is dropped if that
+    /// task has ended.
     Contribute {
         /// The task.
         tag: Tag,
@@ -230,12 +232,13 @@ pub enum ReduceOp {
 ///
 /// The values are cut into one slice for each owner. Every worker sends each owner its slice of
 /// each subtree that it holds. The owner finishes the tree, and sends the result to every member.
+/// Members that share a host do that together: see [`Reduction::neighbours`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Reduction {
     /// The `f32` values in each subtree.
     pub elements: usize,
-    /// The micro-batches in the tree.
+    /// The leaves of the tree.
     pub leaves: u32,
     /// The subtrees that this worker will [contribute](CommMsg::Contribute), in any order and at
     /// any time. It may have none.
@@ -244,12 +247,20 @@ pub struct Reduction {
     pub owners: Arc<[Peer]>,
     /// The whole plan, which only an owner is told.
     pub roster: Option<Arc<Roster>>,
+    /// The members on this worker's host and their subtrees, if it has several and there are other
+    /// hosts. They add up what they can before they send it to another host, and get what it sends
+    /// only once.
+    pub neighbours: Option<Arc<Roster>>,
+    /// Whether the result may be written over a subtree that nobody else holds. That saves a
+    /// gradient's memory. Subtrees must then be contributed whole.
+    pub in_place: bool,
 }
 
 impl Reduction {
     /// The part of a worker that holds no subtree and owns no slice.
     pub fn new(elements: usize, leaves: u32, owners: Arc<[Peer]>) -> Self {
-        Self { elements, leaves, nodes: Vec::new(), owners, roster: None }
+        let (nodes, roster, neighbours) = (Vec::new(), None, None);
+        Self { elements, leaves, nodes, owners, roster, neighbours, in_place: false }
     }
 }
 
@@ -261,12 +272,29 @@ pub struct Roster {
     pub members: Vec<Peer>,
     /// A disjoint cover of the tree from left to right, with the member that holds each subtree.
     pub cover: Vec<(Node, WorkerId)>,
+    /// Whether the members are told their [neighbours](Reduction::neighbours).
+    pub has_neighbours: bool,
 }
 
 impl Roster {
-    /// A roster with these fields.
+    /// A roster whose members each deal with the owners by themselves.
     pub fn new(members: Vec<Peer>, cover: Vec<(Node, WorkerId)>) -> Self {
-        Self { members, cover }
+        Self { members, cover, has_neighbours: false }
+    }
+
+    /// The part of it that is on each host. Members share a host if they share an IP address.
+    pub fn by_host(&self) -> BTreeMap<IpAddr, Self> {
+        let (mut hosts, mut homes) = (BTreeMap::new(), BTreeMap::new());
+        for &member in &self.members {
+            let host = hosts.entry(member.address.ip());
+            host.or_insert_with(|| Self::new(Vec::new(), Vec::new())).members.push(member);
+            homes.insert(member.id, member.address.ip());
+        }
+        for &(node, holder) in &self.cover {
+            let host = homes.get(&holder).and_then(|home| hosts.get_mut(home));
+            host.into_iter().for_each(|host| host.cover.push((node, holder)));
+        }
+        hosts
     }
 }
 

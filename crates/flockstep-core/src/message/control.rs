@@ -194,6 +194,11 @@ pub enum Report {
     Failed { cause: String },
     /// The same, because of one micro-batch of the step in flight, or of the run if it has windows.
     ComputeFailed { micro_batch: u64, cause: String },
+    /// That micro-batch does not fit the worker's device. The worker computes no more, but its state
+    /// is intact, and it waits to be dismissed.
+    OutOfMemory { micro_batch: u64, cause: String },
+    /// The most memory that the worker has used on its device has grown to this many bytes.
+    MemoryPeaked(u64),
 }
 
 /// What came of an order.
@@ -201,8 +206,10 @@ pub enum Report {
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's text covers its fields")]
 pub enum Answer {
-    /// One subtree of the lease is in host memory. `pace` is the time that a micro-batch takes.
+    /// One subtree of the lease is complete. `pace` is the time that a micro-batch takes.
     Computed { node: Node, tally: Tally, pace: Duration },
+    /// The worker has sent values that turned out wrong, so the step needs another attempt.
+    Retracted,
     /// The window of this round's lease is trained.
     Trained(WindowReport),
     /// The exchange is over, whether or not it worked.

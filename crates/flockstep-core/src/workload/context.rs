@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use toml::Value;
 
 use super::{Dataset, Hot, Live, WorkloadError};
-use crate::config::{Device, Python};
+use crate::config::{Device, Placement, Python};
 use crate::{Batching, Config, Position, Revision};
 
 /// The run's settings, as a factory sees them.
@@ -48,6 +48,11 @@ impl Context {
         self.config.device.of_worker(0)
     }
 
+    /// Whether the user has named devices, if only as `auto`.
+    pub fn has_placement(&self) -> bool {
+        self.config.device != Placement::Unset
+    }
+
     /// The number of compute threads to use.
     pub fn threads(&self) -> usize {
         self.config.threads as usize
@@ -56,6 +61,11 @@ impl Context {
     /// The samples in a micro-batch.
     pub fn micro_batch_size(&self) -> u32 {
         self.config.micro_batch_size
+    }
+
+    /// The micro-batches that are added in place, one after another, to make a leaf of the tree.
+    pub fn accumulate(&self) -> u32 {
+        self.config.accumulate
     }
 
     /// How long one call of the workload may take.

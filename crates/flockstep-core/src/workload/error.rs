@@ -17,6 +17,10 @@ pub enum WorkloadError {
     /// The device can do no more work for this process. Even in a job, this ends the worker.
     #[error("{0}")]
     DeviceLost(String),
+    /// A micro-batch does not fit the device. The state is intact, so if no other worker has it,
+    /// it is saved before this one ends.
+    #[error("{0}")]
+    OutOfMemory(String),
 }
 
 impl WorkloadError {

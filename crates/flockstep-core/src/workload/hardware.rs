@@ -31,12 +31,16 @@ pub struct Accelerator {
     /// Whether `--device auto` uses it. It does not use a GPU that is emulated on the CPU, or a
     /// second way to the same card.
     pub auto: bool,
+    /// Whether the workload gives the same bits on it each time. Only then does a run take it
+    /// without being told to.
+    pub repeatable: bool,
 }
 
 impl Accelerator {
     /// One that `--device auto` uses, with an unknown amount of memory.
     pub fn new(device: Device, name: impl Into<String>, backend: impl Into<String>) -> Self {
-        Self { device, name: name.into(), backend: backend.into(), memory: None, auto: true }
+        let (name, backend) = (name.into(), backend.into());
+        Self { device, name, backend, memory: None, auto: true, repeatable: false }
     }
 }
 

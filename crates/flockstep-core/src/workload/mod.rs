@@ -4,6 +4,9 @@
 //! decides which samples make a micro-batch and in which order gradients are added; the workload
 //! does the arithmetic, wherever its tensors live.
 //!
+//! [`Workload`] has what every workload needs. Each further job is a trait of its own, which a
+//! workload may hand out: [`Gradients`], [`Prefetch`], [`Storage`] and [`Hooks`].
+//!
 //! # What a workload promises
 //!
 //! 1. Its factory builds the same state from the same context, in any process.
@@ -19,36 +22,38 @@ mod batch;
 mod context;
 mod error;
 mod factory;
+mod gradients;
 mod hardware;
 mod live;
+mod parts;
 mod spec;
 
 use std::ops::Range;
-use std::path::Path;
 
 pub use batch::{EvalBatch, Measure, MicroBatch, Outcome, Touched, Update};
 pub use context::Context;
 pub use error::WorkloadError;
 pub use factory::{Built, Factory};
+pub use gradients::{Gradients, Means, Outbox, Pass, Passed, Sum, Summed};
 pub use hardware::{Accelerator, Hardware, Probe};
 pub use live::{Hot, Live};
+pub use parts::{Hooks, PendingSnapshot, Prefetch, Storage};
 pub use spec::{Dataset, Entry, Layout, Outline, Shards, Spec, Split};
 
 use crate::job::JobBatch;
-use crate::{Buffer, Constants, Digest, Filler, Pool, Snapshot, Tensors};
-
-/// Waits, on any thread, for a snapshot that is being copied.
-pub type PendingSnapshot = Box<dyn FnOnce() -> Result<Snapshot, WorkloadError> + Send>;
+use crate::{Buffer, Filler, Pool, Snapshot};
 
 /// Names one of a workload's gradient slots. A slot holds a value for every entry of the
 /// [`Layout`], and may live on the device. Slots are numbered from 0, and a lease of `n`
-/// micro-batches uses at most `log2(n) + 1` of them.
+/// leaves uses at most `log2(n) + 2` of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Slot(pub usize);
 
 /// One replica of a model, with its optimizer and its data.
 ///
 /// It lives on one thread and need not be `Send`. An error or a panic ends its worker.
+///
+/// It needs `compute`, `add`, `export` and `apply`, unless it has [`Gradients`] in their place.
 pub trait Workload {
     /// What the runtime needs to know of the model and the data. It is asked once.
     fn spec(&self) -> Spec;
@@ -56,19 +61,28 @@ pub trait Workload {
     /// Runs one micro-batch forward and backward, starting from the committed buffers, and
     /// replaces what `slot` held. Each parameter's entry gets the gradient of the *summed* loss,
     /// or zeros if it has none. Each buffer's entry gets its value after the micro-batch.
-    fn compute(&mut self, batch: &MicroBatch, slot: Slot) -> Result<Outcome, WorkloadError>;
+    fn compute(&mut self, batch: &MicroBatch, slot: Slot) -> Result<Outcome, WorkloadError> {
+        let _ = (batch, slot);
+        Err(lacks("compute"))
+    }
 
     /// Adds `from` to `into`, element by element. `from` is not read again.
-    fn add(&mut self, into: Slot, from: Slot) -> Result<(), WorkloadError>;
+    fn add(&mut self, into: Slot, from: Slot) -> Result<(), WorkloadError> {
+        let _ = (into, from);
+        Err(lacks("add"))
+    }
 
     /// Moves `slot` to host memory, as the layout's `f32` values in a buffer from `pool`. The slot
     /// is not read again, so one that already lives in such a buffer is handed over as it is.
-    fn export(&mut self, slot: Slot, pool: &Pool) -> Result<Buffer, WorkloadError>;
+    fn export(&mut self, slot: Slot, pool: &Pool) -> Result<Buffer, WorkloadError> {
+        let _ = (slot, pool);
+        Err(lacks("export"))
+    }
 
     /// Takes the place of `export` if the spec says that slots are [on a device](Spec::on_device).
     /// It appends the values of the layout's `entries` to `into`, in one transfer. The calls for a
-    /// slot cover its [buckets](Layout::buckets) in order, unless the step is given up, and each
-    /// bucket is sent to the peers while the next is copied.
+    /// slot cover its [buckets](Layout::buckets) in order, and each bucket is sent to the peers
+    /// while the next is copied.
     fn export_part(
         &mut self,
         slot: Slot,
@@ -76,13 +90,16 @@ pub trait Workload {
         into: &mut Filler,
     ) -> Result<(), WorkloadError> {
         let _ = (slot, entries, into);
-        Err(WorkloadError::failed("the workload's slots are on a device, so it needs export_part"))
+        Err(lacks("export_part"))
     }
 
     /// Makes one optimizer step. `values` has the layout's `f32` values: each parameter's mean
     /// gradient, already clipped, and each buffer's new value. An entry that is not in
     /// [`Update::touched`] must keep its bits, and so must its optimizer state.
-    fn apply(&mut self, values: &Buffer, update: &Update) -> Result<(), WorkloadError>;
+    fn apply(&mut self, values: &Buffer, update: &Update) -> Result<(), WorkloadError> {
+        let _ = (values, update);
+        Err(lacks("apply"))
+    }
 
     /// A copy of the state, which later updates do not change.
     fn snapshot(&mut self) -> Result<Snapshot, WorkloadError>;
@@ -103,18 +120,6 @@ pub trait Workload {
         Err(WorkloadError::usage("this workload only trains: it has no Workload::process"))
     }
 
-    /// How many micro-batches [`prefetch`](Self::prefetch) wants to hear of. By default, none.
-    fn lookahead(&self) -> usize {
-        0
-    }
-
-    /// Called before each `compute` with the micro-batches that are likely to follow it here, in
-    /// order, so that their data can be loaded meanwhile. Others may come instead.
-    fn prefetch(&mut self, upcoming: &[MicroBatch]) -> Result<(), WorkloadError> {
-        let _ = upcoming;
-        Ok(())
-    }
-
     /// The accelerators of this host that it could be built on. By default, none.
     fn hardware(context: &Context) -> Result<Hardware, WorkloadError>
     where
@@ -131,47 +136,27 @@ pub trait Workload {
         Ok(None)
     }
 
-    /// The digest of a [`snapshot`](Self::snapshot). A workload may find it with less copying.
-    fn digest(&mut self) -> Result<Digest, WorkloadError> {
-        Ok(self.snapshot()?.digest())
+    /// Its way to keep a gradient on its device from the backward pass to the optimizer.
+    fn gradients(&mut self) -> Option<&mut dyn Gradients> {
+        None
     }
 
-    /// Starts a [`snapshot`](Self::snapshot) of the present state for a checkpoint. Training stands
-    /// still only for this call. A workload may copy behind the micro-batches that follow, and then
-    /// makes `apply` and `load` wait for the copy. The result may be dropped unused.
-    fn begin_snapshot(&mut self) -> Result<PendingSnapshot, WorkloadError> {
-        let snapshot = self.snapshot()?;
-        Ok(Box::new(move || Ok(snapshot)))
+    /// Its way to load data ahead.
+    fn prefetcher(&mut self) -> Option<&mut dyn Prefetch> {
+        None
     }
 
-    /// The model's frozen parameters, and the further names of its tied ones. By default, none.
-    fn constants(&mut self) -> Result<Constants, WorkloadError> {
-        Ok(Constants::default())
+    /// Its frozen and tied tensors, and its quicker ways to read its state.
+    fn storage(&mut self) -> Option<&mut dyn Storage> {
+        None
     }
 
-    /// Replaces all the [frozen](Constants::frozen) parameters with tensors of their shapes and
-    /// types. It is called only under `--init`, before [`spec`](Self::spec), and only if there are any.
-    fn load_frozen(&mut self, frozen: Tensors) -> Result<(), WorkloadError> {
-        let _ = frozen;
-        Err(WorkloadError::usage("this workload cannot load its frozen parameters from a file"))
+    /// What it does at the run's end, and with the run's events.
+    fn hooks(&mut self) -> Option<&mut dyn Hooks> {
+        None
     }
+}
 
-    /// The tensors of `model.safetensors`. A workload may find them with less copying.
-    fn weights(&mut self) -> Result<Tensors, WorkloadError> {
-        Ok(self.constants()?.complete(self.snapshot()?.model))
-    }
-
-    /// Runs on one worker when the run is finished. It may write more files to `run_dir`, and
-    /// return text to show the user.
-    fn finish(&mut self, run_dir: &Path) -> Result<Option<String>, WorkloadError> {
-        let _ = run_dir;
-        Ok(None)
-    }
-
-    /// Called by the process that owns the run, on a workload that will not train. One that
-    /// answers true follows `journal` from byte `start`, and is dropped after the last event.
-    fn observe(&mut self, journal: &Path, start: u64) -> Result<bool, WorkloadError> {
-        let _ = (journal, start);
-        Ok(false)
-    }
+fn lacks(method: &str) -> WorkloadError {
+    WorkloadError::usage(format_args!("the workload has no Workload::{method}"))
 }

@@ -29,8 +29,8 @@ pub struct Spec {
     pub frozen: Option<Digest>,
     /// Whether the workload obeys [`Update::rate`](super::Update::rate), so that `lr` can be patched.
     pub takes_rate: bool,
-    /// Whether its slots are outside host memory, and leave through
-    /// [`export_part`](super::Workload::export_part).
+    /// Whether its slots are outside host memory, on a device that may run behind the calls that
+    /// give it work.
     pub on_device: bool,
 }
 

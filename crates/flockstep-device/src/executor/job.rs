@@ -9,10 +9,10 @@ use flockstep_core::message::control::{Answer, Commit};
 use flockstep_core::patch::Patch;
 use flockstep_core::tree::Node;
 use flockstep_core::window::{Lease, WindowReport};
-use flockstep_core::workload::{Outline, Probe};
-use flockstep_core::{Buffer, Head, Prefix, Revision, Round, Tally, Tensors};
+use flockstep_core::workload::{Outline, Probe, Sum};
+use flockstep_core::{Buffer, Head, Revision, Round, Tally, Tensors};
 
-use super::Slices;
+use super::{Assignment, Slices};
 
 /// One piece of work. A `round` is the order that it answers.
 #[derive(Debug)]
@@ -20,14 +20,12 @@ use super::Slices;
 pub enum Job {
     /// Build the workload.
     Build,
-    /// Compute micro-batch `index` of the step after `head`, and add it to the sum of `node`. The
-    /// micro-batches of a node come in order; its first starts a new sum. The rest of the
-    /// `lease` is a hint of what comes next.
-    Compute { head: Head, leaves: u32, lease: Arc<[Node]>, node: Node, index: u32 },
-    /// Bring the next bucket of the sum of `node` from the device, after its last micro-batch.
-    Land { head: Head, leaves: u32, node: Node },
+    /// Compute a micro-batch of the step after `head`, and add it to the sum of its subtree.
+    Compute { head: Head, assignment: Assignment },
+    /// Bring the sum that was kept on the device to host memory.
+    Unload,
     /// Apply a commit, whose reduced gradient is `sum` if it has one.
-    Apply { commit: Arc<Commit>, sum: Option<Arc<Buffer>> },
+    Apply { commit: Arc<Commit>, sum: Option<Sum> },
     /// Train micro-batch `number` of a window, with the commit of step `head` applied. They come in
     /// order, and the first starts a new window.
     Train { lease: Lease, number: u64, head: u64 },
@@ -75,7 +73,7 @@ impl Job {
     /// The step whose settings the job needs, if any matter to it.
     pub(super) fn settings_of(&self) -> Option<u64> {
         match self {
-            Self::Compute { head, .. } | Self::Land { head, .. } => Some(head.step + 1),
+            Self::Compute { head, .. } => Some(head.step + 1),
             Self::Train { head, .. } => Some(head + 1),
             Self::Evaluate { round, .. } | Self::Finish { round } => Some(round.step),
             _ => self.reaches(),
@@ -85,10 +83,10 @@ impl Job {
     pub(crate) fn activity(&self) -> Activity {
         match self {
             Self::Build => Activity::Other("build"),
-            Self::Compute { head, index, .. } => {
-                Activity::Compute { step: head.step + 1, index: *index }
+            Self::Compute { head, assignment } => {
+                Activity::Compute { step: head.step + 1, index: assignment.index }
             }
-            Self::Land { .. } => Activity::Other("export"),
+            Self::Unload => Activity::Other("export"),
             Self::Apply { commit, .. } => Activity::Update { step: commit.head.step },
             Self::Train { number, .. } => Activity::Train { number: *number },
             Self::Absorb { step, .. } => Activity::Update { step: *step },
@@ -142,10 +140,10 @@ impl std::fmt::Display for Activity {
 pub enum Done {
     /// The workload is built.
     Built(Box<Description>),
-    /// A micro-batch is added, and its node is complete if this holds a subtree.
-    Computed(Option<Subtree>),
-    /// A bucket is in host memory.
-    Landed(Landed),
+    /// A micro-batch is added.
+    Computed(Computed),
+    /// The sum that was kept on the device is in host memory.
+    Unloaded(Arc<Buffer>),
     /// A micro-batch of a lease is trained, and its window is over if this holds a report.
     Trained(Round, Option<(WindowReport, Slices)>),
     /// The worker's own model is ready for its peers.
@@ -168,21 +166,25 @@ pub struct Description {
     pub(crate) outline: Outline,
     pub(crate) revision: Revision,
     pub(crate) probe: Option<Probe>,
+    pub(crate) on_device: bool,
 }
 
-/// A complete subtree in host memory. It stays unchanged until the commit.
+/// How far a micro-batch has brought its subtree.
+#[derive(Debug)]
+pub enum Computed {
+    /// It has more micro-batches.
+    Partway,
+    /// It is complete.
+    Whole(Subtree),
+    /// It must be computed again from its start.
+    Again,
+}
+
+/// A complete subtree. It stays unchanged until the commit.
 #[derive(Debug)]
 pub struct Subtree {
     pub(crate) node: Node,
     pub(crate) tally: Tally,
-    pub(crate) sum: Arc<Buffer>,
-}
-
-/// How much of a subtree has left its device.
-#[derive(Debug)]
-pub enum Landed {
-    /// Its first buckets.
-    Part(Prefix),
-    /// All of it.
-    Whole(Subtree),
+    pub(crate) sum: Sum,
+    pub(crate) peak_memory: Option<u64>,
 }

@@ -221,12 +221,11 @@ impl Local {
             (head.step, head.position) = (step, position);
             replica.order.micro_batch(&head, index)
         };
-        let upcoming =
-            (number + 1..lease.micro_batches.end).take(replica.built.workload.lookahead());
-        let (upcoming, batch) = (Vec::from_iter(upcoming.map(batch)), batch(number));
-        if !upcoming.is_empty() {
-            replica.built.workload.prefetch(&upcoming)?;
+        if let Some(prefetcher) = replica.built.workload.prefetcher() {
+            let upcoming = (number + 1..lease.micro_batches.end).take(prefetcher.lookahead());
+            prefetcher.prefetch(&Vec::from_iter(upcoming.map(batch)))?;
         }
+        let batch = batch(number);
         let trained = lease.progress + (number - lease.micro_batches.start) * u64::from(lease.pace);
         let last = batching.total_micro_batches(config.length).saturating_sub(1);
         self.schedule = self.schedule.max(batching.locate(trained.min(last)).0 + 1);

@@ -1,10 +1,17 @@
 //! A guess at the micro-batches that a device will compute next.
 
-use flockstep_core::tree::Node;
+use flockstep_core::tree::{Leaves, Node};
 use flockstep_core::{Batching, Head};
 
 /// The steps that are looked at, as leases may change in any of them.
 const STEPS: usize = 8;
+
+/// The step after `head` and all later ones, each with the head that it follows.
+pub(super) fn steps(batching: Batching, head: Head) -> impl Iterator<Item = (Head, Leaves)> {
+    let start = move |head: &Head| batching.settle(head.position);
+    let next = move |head: &Head| Some(head.next(head.term, batching.after(start(head)), None));
+    std::iter::successors(Some(head), next).map(move |head| (head, batching.leaves(start(&head))))
+}
 
 /// What follows micro-batch `index` of the step after `head`, if the `lease` stays as it is. Each
 /// is an index, with the head that its step follows.
@@ -14,13 +21,8 @@ pub(super) fn upcoming(
     lease: &[Node],
     index: u32,
 ) -> impl Iterator<Item = (Head, u32)> {
-    let start = move |head: &Head| batching.settle(head.position);
-    let next = move |head: &Head| Some(head.next(head.term, batching.after(start(head)), None));
-    let all = std::iter::successors(Some(head), next).take(STEPS).flat_map(move |head| {
-        let indices = lease.iter().flat_map(|node| node.start..node.end);
-        indices
-            .filter(move |&index| index < batching.micro_batches(start(&head)))
-            .map(move |index| (head, index))
+    let all = steps(batching, head).take(STEPS).flat_map(move |(head, leaves)| {
+        lease.iter().flat_map(move |&node| leaves.under(node)).map(move |index| (head, index))
     });
     all.skip_while(move |&(its, at)| its.step == head.step && at <= index)
 }

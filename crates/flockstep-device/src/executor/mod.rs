@@ -6,6 +6,7 @@ mod local;
 mod lookahead;
 mod merger;
 mod patching;
+mod plain;
 mod process;
 mod replica;
 mod soundness;
@@ -15,20 +16,22 @@ mod update;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use flockstep_core::config::Mode;
 use flockstep_core::message::checkpoint::{Checkpoint, Restored};
 use flockstep_core::message::control::Answer;
-use flockstep_core::patch::Patches;
-use flockstep_core::workload::{Built, Measure, PendingSnapshot};
-use flockstep_core::{Batching, Config, Factory, Head, Pool, Snapshot, WorkloadError};
-pub(crate) use job::{Activity, Description, Landed, Subtree};
+use flockstep_core::patch::{InForce, Patches};
+use flockstep_core::workload::{Built, Measure, Outbox, PendingSnapshot};
+use flockstep_core::{Config, Factory, Head, Pool, Prefix, Snapshot, WorkloadError};
+pub(crate) use job::{Activity, Computed, Description, Subtree};
 pub use job::{Done, Job};
 use local::{Bench, Local};
 pub use merger::{Gathered, Merger};
 pub(crate) use merger::{Slices, slices};
 use patching::Builder;
 use replica::Replica;
+pub(crate) use subtree::Assignment;
 
 /// Owns a workload, and does what the device's machine asks of it.
 pub struct Executor {
@@ -47,8 +50,14 @@ impl Executor {
         Self { builder: Builder { config, factory }, pool, replica: None, local: None, patched: 0 }
     }
 
-    /// Runs `job` to its end, under those of the run's `patches` that hold for it.
-    pub fn run(&mut self, job: Job, patches: &Patches) -> Result<Done, WorkloadError> {
+    /// Runs `job` to its end, under those of the run's `patches` that hold for it. The start of a
+    /// subtree may be `announce`d before that.
+    pub fn run(
+        &mut self,
+        job: Job,
+        patches: &Patches,
+        announce: &dyn Fn(Prefix),
+    ) -> Result<Done, WorkloadError> {
         if matches!(job, Job::Restore { restored: None, .. }) {
             // Dropped before the new one is built, as the device may not have room for both.
             self.replica.take_if(|replica| !replica.pristine);
@@ -83,35 +92,18 @@ impl Executor {
             None => job,
         };
         let Built { workload, spec, revision, .. } = &mut replica.built;
-        let workload = workload.as_mut();
+        let (workload, outbox) = (workload.as_mut(), Outbox { pool: &self.pool, announce });
         Ok(match job {
             Job::Build => {
                 let probe = workload.probe(&replica.order.micro_batch(&Head::START, 0))?;
                 let (outline, revision) = (spec.outline(), revision.clone());
-                Done::Built(Box::new(Description { outline, revision, probe }))
+                let on_device = spec.on_device;
+                Done::Built(Box::new(Description { outline, revision, probe, on_device }))
             }
-            Job::Compute { mut head, leaves, lease, node, index } => {
-                // A workload counts steps from its own start.
-                head.step -= replica.in_force.start();
-                if let wanted @ 1.. = workload.lookahead() {
-                    let batching = Batching::new(config, &spec.train);
-                    let upcoming = lookahead::upcoming(batching, head, &lease, index).take(wanted);
-                    let upcoming =
-                        upcoming.map(|(head, index)| replica.order.micro_batch(&head, index));
-                    workload.prefetch(&upcoming.collect::<Vec<_>>())?;
-                }
-                let batch = |index| replica.order.micro_batch(&head, index);
-                let step =
-                    &mut subtree::Step { workload, spec, pool: &self.pool, batch: &batch, leaves };
-                Done::Computed(replica.sum.compute(step, node, index)?)
+            Job::Compute { head, assignment } => {
+                Done::Computed(replica.compute(head, &assignment, outbox)?)
             }
-            Job::Land { mut head, leaves, node } => {
-                head.step -= replica.in_force.start();
-                let batch = |index| replica.order.micro_batch(&head, index);
-                let step =
-                    &mut subtree::Step { workload, spec, pool: &self.pool, batch: &batch, leaves };
-                Done::Landed(replica.sum.land(step, node)?)
-            }
+            Job::Unload => Done::Unloaded(replica.unload(outbox)?),
             Job::Apply { commit, sum } => {
                 replica.apply(&commit, sum, &self.pool, config.on_non_finite)?;
                 Done::Applied
@@ -154,7 +146,8 @@ impl Executor {
             }
             Job::Export { round } => Done::Weights(round, workload.weights()?),
             Job::Finish { round } => {
-                Done::Answered(round, Answer::Finished(Ok(workload.finish(&config.run_dir)?)))
+                let note = workload.hooks().map_or(Ok(None), |it| it.finish(&config.run_dir))?;
+                Done::Answered(round, Answer::Finished(Ok(note)))
             }
             Job::Process { round, batch } => {
                 Done::Answered(round, Answer::Processed(process::run(workload, &batch)?))
@@ -166,6 +159,21 @@ impl Executor {
             }
         })
     }
+}
+
+/// Builds the workload on this thread, and has it time the run's first micro-batch.
+pub fn time_a_micro_batch(config: Config, factory: Factory) -> Result<Duration, WorkloadError> {
+    let mut replica = Builder { config, factory }.refit(None, InForce::default(), false)?;
+    let batch = replica.order.micro_batch(&Head::START, 0);
+    let time = replica.built.workload.probe(&batch)?.and_then(|probe| probe.micro_batch_time);
+    // A probe keeps the cause of a failure to itself.
+    time.map_or_else(
+        || {
+            replica.train_on(&batch, 1, &Pool::new())?;
+            Err(WorkloadError::failed("the workload does not time itself"))
+        },
+        Ok,
+    )
 }
 
 /// Does the jobs that differ when a run trains in windows, and prepares for the others.

@@ -68,7 +68,7 @@ impl Builder {
                 });
         }
         config.set.extend(warm.iter().map(|(key, text)| (key.clone(), typed(text))));
-        Ok(Replica::new(self.factory.build(&config)?, &config, target.clone(), warm))
+        Replica::new(self.factory.build(&config)?, &config, target.clone(), warm)
     }
 
     /// What `patch` would take. The replica is left as it was, and may be in the middle of a step,
@@ -232,10 +232,8 @@ mod tests {
     use std::sync::atomic::{AtomicU32, Ordering};
 
     use flockstep_core::config::Placement;
-    use flockstep_core::workload::{
-        EvalBatch, Hardware, Measure, MicroBatch, Outcome, Slot, Spec, Update,
-    };
-    use flockstep_core::{Buffer, Context, Pool, Snapshot, Workload};
+    use flockstep_core::workload::{EvalBatch, Hardware, Measure, Spec};
+    use flockstep_core::{Context, Snapshot, Workload};
 
     use super::*;
 
@@ -251,22 +249,6 @@ mod tests {
         }
 
         fn spec(&self) -> Spec {
-            match *self {}
-        }
-
-        fn compute(&mut self, _: &MicroBatch, _: Slot) -> Result<Outcome, WorkloadError> {
-            match *self {}
-        }
-
-        fn add(&mut self, _: Slot, _: Slot) -> Result<(), WorkloadError> {
-            match *self {}
-        }
-
-        fn export(&mut self, _: Slot, _: &Pool) -> Result<Buffer, WorkloadError> {
-            match *self {}
-        }
-
-        fn apply(&mut self, _: &Buffer, _: &Update) -> Result<(), WorkloadError> {
             match *self {}
         }
 

@@ -6,17 +6,26 @@ use flockstep_core::config::NonFinite;
 use flockstep_core::message::checkpoint::{Capture, CheckpointError};
 use flockstep_core::message::control::Commit;
 use flockstep_core::patch::{InForce, Settings};
-use flockstep_core::workload::{Built, Measure, MicroBatch, PendingSnapshot, Update};
-use flockstep_core::{Buffer, Config, Pool, Snapshot, Tally, Tensors, WorkloadError};
+use flockstep_core::workload::{
+    Built, Means, Measure, MicroBatch, Outbox, PendingSnapshot, Sum, Update,
+};
+use flockstep_core::{
+    Batching, Buffer, Config, Head, Pool, Snapshot, Tally, Tensors, WorkloadError,
+};
 use flockstep_data::SampleOrder;
 
-use super::subtree::{self, SubtreeSum};
-use super::{Subtree, soundness, update};
+use super::plain::{Partial, with_gradients};
+use super::subtree::Step;
+use super::{Assignment, Computed, Subtree, lookahead, soundness};
+
+/// The micro-batches that a workload may prepare for: so many of each of so many first steps.
+const PREPARED: (u32, usize) = (4, 2);
 
 pub(super) struct Replica {
     pub(super) built: Built,
     pub(super) order: SampleOrder,
-    pub(super) sum: SubtreeSum,
+    batching: Batching,
+    partial: Partial,
     /// Whether the state is still as the factory built it.
     pub(super) pristine: bool,
     /// The patches that it follows, and the warm ones among them, with which it was built.
@@ -27,17 +36,56 @@ pub(super) struct Replica {
 }
 
 impl Replica {
-    pub(super) fn new(built: Built, config: &Config, in_force: InForce, warm: Settings) -> Self {
-        let (order, clip_norm) =
-            (SampleOrder::new(config, &built.spec.train), built.spec.clip_norm);
-        let sum = SubtreeSum::default();
-        Self { built, order, sum, pristine: true, in_force, warm, rate: None, clip_norm }
+    pub(super) fn new(
+        mut built: Built,
+        config: &Config,
+        in_force: InForce,
+        warm: Settings,
+    ) -> Result<Self, WorkloadError> {
+        let (train, clip_norm) = (&built.spec.train, built.spec.clip_norm);
+        let (order, batching) = (SampleOrder::new(config, train), Batching::new(config, train));
+        if let Some(gradients) = built.workload.gradients() {
+            let first = lookahead::steps(batching, Head::START).take(PREPARED.1);
+            let batches = first.flat_map(|(head, leaves)| {
+                (0..leaves.micro_batches.min(PREPARED.0)).map(move |index| (head, index))
+            });
+            let batches = batches.map(|(head, index)| order.micro_batch(&head, index));
+            gradients.prepare(&Vec::from_iter(batches))?;
+        }
+        let (partial, pristine, rate) = (Partial::default(), true, None);
+        Ok(Self { built, order, batching, partial, pristine, in_force, warm, rate, clip_norm })
+    }
+
+    /// Computes a micro-batch of the step after `head`.
+    pub(super) fn compute(
+        &mut self,
+        mut head: Head,
+        assignment: &Assignment,
+        outbox: Outbox<'_>,
+    ) -> Result<Computed, WorkloadError> {
+        // A workload counts steps from its own start.
+        head.step -= self.in_force.start();
+        let Self { built, order, partial, .. } = self;
+        if let Some(prefetcher) = built.workload.prefetcher() {
+            let Assignment { lease, index, .. } = assignment;
+            let upcoming = lookahead::upcoming(self.batching, head, lease, *index);
+            let upcoming = upcoming.map(|(head, index)| order.micro_batch(&head, index));
+            prefetcher.prefetch(&Vec::from_iter(upcoming.take(prefetcher.lookahead())))?;
+        }
+        let batch = &|index| order.micro_batch(&head, index);
+        with_gradients(built, partial, outbox.pool, |gradients| {
+            Step { gradients, batch, outbox }.compute(assignment)
+        })
+    }
+
+    pub(super) fn unload(&mut self, outbox: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError> {
+        with_gradients(&mut self.built, &mut self.partial, outbox.pool, |it| it.unload(outbox))
     }
 
     pub(super) fn apply(
         &mut self,
         commit: &Commit,
-        sum: Option<Arc<Buffer>>,
+        sum: Option<Sum>,
         pool: &Pool,
         on_non_finite: NonFinite,
     ) -> Result<(), WorkloadError> {
@@ -62,17 +110,18 @@ impl Replica {
         step: u64,
         pool: &Pool,
     ) -> Result<Option<Measure>, WorkloadError> {
-        let Built { workload, spec, .. } = &mut self.built;
-        let (workload, layout) = (workload.as_mut(), &spec.layout);
+        let outbox = Outbox { pool, announce: &drop };
         let Subtree { tally, sum, .. } =
-            subtree::Step { workload, spec, pool, batch: &|_| batch.clone(), leaves: 1 }.alone()?;
+            with_gradients(&mut self.built, &mut self.partial, pool, |gradients| {
+                Step { gradients, batch: &|_| batch.clone(), outbox }.alone()
+            })?;
         if tally.culprit.is_some() {
             return Ok(None);
         }
         if tally.micro_batches == 0 {
             return Ok(Some(Measure::default()));
         }
-        if !tally.outcome.touched.any_below(layout.parameters().len()) {
+        if !tally.outcome.touched.any_below(self.built.spec.layout.parameters().len()) {
             return Err(WorkloadError::failed(
                 "no parameter got a gradient: is the loss detached from the model?",
             ));
@@ -84,22 +133,19 @@ impl Replica {
     fn update(
         &mut self,
         tally: &Tally,
-        sum: Arc<Buffer>,
+        sum: Sum,
         step: u64,
         epoch: u64,
         pool: &Pool,
     ) -> Result<bool, WorkloadError> {
-        let mut values = Arc::try_unwrap(sum).or_else(|shared| pool.copy_of(&shared[..]))?;
-        if !update::to_means(values.as_mut_slice(), &self.built.spec.layout, self.clip_norm, tally)
-        {
-            return Ok(false);
-        }
+        let (count, micro_batches) = (tally.outcome.measure.count, tally.micro_batches);
+        let means = Means { count, micro_batches, clip_norm: self.clip_norm };
         let mut update = Update::default();
         (update.step, update.epoch, update.rate) = (step, epoch, self.rate);
         update.touched.clone_from(&tally.outcome.touched);
         update.integer_buffers.clone_from(&tally.outcome.integer_buffers);
         self.pristine = false;
-        self.built.workload.apply(&values, &update).map(|()| true)
+        with_gradients(&mut self.built, &mut self.partial, pool, |it| it.step(sum, means, &update))
     }
 
     /// Makes the `pending` snapshot that of the checkpoint of `step`. The store's thread waits for

@@ -1,185 +1,175 @@
-//! Adds up the micro-batches of one subtree, in the tree's order, in the workload's slots.
+//! Tells a workload which micro-batches of a subtree to add to which, and tallies the result.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use flockstep_core::tree::{Node, TreeSum};
-use flockstep_core::workload::{MicroBatch, Slot, Spec};
-use flockstep_core::{Buffer, Culprit, Filler, Pool, Tally, Workload, WorkloadError};
+use flockstep_core::tree::{Leaves, Node, TreeSum};
+use flockstep_core::workload::{
+    Gradients, Measure, MicroBatch, Outbox, Outcome, Pass, Passed, Slot, Summed, Touched,
+};
+use flockstep_core::{Culprit, Tally, WorkloadError};
 
-use super::update::all_finite;
-use super::{Landed, Subtree};
+use super::{Computed, Subtree};
+
+/// One micro-batch of a lease.
+#[derive(Debug, Clone)]
+pub struct Assignment {
+    pub(crate) leaves: Leaves,
+    /// The whole lease, as a hint of what comes next.
+    pub(crate) lease: Arc<[Node]>,
+    /// The subtree that it belongs to, whose micro-batches come in order.
+    pub(crate) node: Node,
+    pub(crate) index: u32,
+    /// Whether the subtree is needed in host memory.
+    pub(crate) exports: bool,
+}
 
 /// What computing any part of one step needs.
 pub(super) struct Step<'a> {
-    pub(super) workload: &'a mut dyn Workload,
-    pub(super) spec: &'a Spec,
-    pub(super) pool: &'a Pool,
+    pub(super) gradients: &'a mut dyn Gradients,
     pub(super) batch: &'a dyn Fn(u32) -> MicroBatch,
-    pub(super) leaves: u32,
-}
-
-/// The sum of some micro-batches. It has no slot if none of them counts.
-struct Partial {
-    slot: Option<Slot>,
-    tally: Tally,
-}
-
-/// A complete sum on its way from the device.
-struct Leaving {
-    slot: Slot,
-    tally: Tally,
-    filler: Filler,
-    buckets: std::vec::IntoIter<Range<usize>>,
-}
-
-/// The subtree in progress.
-pub(super) struct SubtreeSum {
-    partials: TreeSum<Partial>,
-    leaving: Option<Leaving>,
-    /// One bit for each slot in use.
-    used: u64,
-}
-
-impl Default for SubtreeSum {
-    fn default() -> Self {
-        Self { partials: TreeSum::new(0), leaving: None, used: 0 }
-    }
-}
-
-impl SubtreeSum {
-    /// Computes and adds micro-batch `index`. After the last one of `node` it returns the subtree,
-    /// unless that has yet to [`land`](Self::land).
-    pub(super) fn compute(
-        &mut self,
-        step: &mut Step<'_>,
-        node: Node,
-        index: u32,
-    ) -> Result<Option<Subtree>, WorkloadError> {
-        if index == node.start {
-            *self = Self { partials: TreeSum::new(step.leaves), ..Self::default() };
-        }
-        let leaf = step.compute(index, Slot(self.used.trailing_ones() as usize))?;
-        self.used |= leaf.slot.map_or(0, |slot| 1 << slot.0);
-        self.partials.try_push(Node::leaf(index), leaf, |left, right| {
-            if let (Some(into), Some(from)) = (left.slot, right.slot) {
-                step.workload.add(into, from)?;
-                self.used &= !(1 << from.0);
-            }
-            Ok::<_, WorkloadError>(Partial {
-                slot: left.slot.or(right.slot),
-                tally: left.tally.plus(right.tally),
-            })
-        })?;
-
-        if index + 1 < node.end {
-            return Ok(None);
-        }
-        let Partial { slot, tally } = self.partials.take(node).ok_or_else(lost)?;
-        match slot.filter(|_| step.spec.on_device) {
-            Some(slot) => self.leaving = Some(step.leave(slot, tally)?),
-            None => return step.export(slot).and_then(|sum| step.seal(node, tally, sum)).map(Some),
-        }
-        Ok(None)
-    }
-
-    /// Brings the next bucket of the sum of `node` from the device.
-    pub(super) fn land(
-        &mut self,
-        step: &mut Step<'_>,
-        node: Node,
-    ) -> Result<Landed, WorkloadError> {
-        let mut leaving = self.leaving.take().ok_or_else(lost)?;
-        if step.transfer(&mut leaving)? {
-            return Ok(Landed::Part(self.leaving.insert(leaving).filler.filled().clone()));
-        }
-        step.seal(node, leaving.tally, leaving.filler.finish()).map(Landed::Whole)
-    }
-}
-
-fn lost() -> WorkloadError {
-    WorkloadError::failed("the sums of a subtree's first micro-batches are lost")
+    pub(super) outbox: Outbox<'a>,
 }
 
 impl Step<'_> {
+    pub(super) fn compute(&mut self, assignment: &Assignment) -> Result<Computed, WorkloadError> {
+        let &Assignment { leaves, node, index, exports, .. } = assignment;
+        let pass = pass(leaves, node, index, (self.batch)(index));
+        Ok(match (self.gradients.pass(&pass, exports.then_some(self.outbox))?, pass.last) {
+            (Passed::Partway, false) => Computed::Partway,
+            (Passed::Summed(summed), true) => Computed::Whole(self.seal(leaves, node, summed)?),
+            (Passed::Again, true) => Computed::Again,
+            _ => return Err(out_of_turn()),
+        })
+    }
+
     /// The subtree of a step that has one micro-batch.
     pub(super) fn alone(&mut self) -> Result<Subtree, WorkloadError> {
-        let Partial { slot, tally } = self.compute(0, Slot(0))?;
-        self.export(slot).and_then(|sum| self.seal(Node::leaf(0), tally, sum))
+        let summed = self.by_itself(0)?;
+        self.seal(Leaves { micro_batches: 1, chain: 1 }, Node::leaf(0), summed)
     }
 
-    fn compute(&mut self, index: u32, slot: Slot) -> Result<Partial, WorkloadError> {
-        let batch = (self.batch)(index);
-        let mut tally = Tally::of(self.workload.compute(&batch, slot)?);
-        if !tally.outcome.measure.loss.is_finite() {
-            tally.culprit = Some(Culprit::new(index, batch.samples));
-        }
-        Ok(Partial { slot: (tally.micro_batches > 0).then_some(slot), tally })
-    }
-
-    fn export(&mut self, slot: Option<Slot>) -> Result<Arc<Buffer>, WorkloadError> {
-        let bytes = self.spec.layout.elements() * size_of::<f32>();
-        let Some(slot) = slot else {
-            let mut zeros = self.pool.take(bytes)?;
-            zeros.fill(0);
-            return Ok(Arc::new(zeros));
+    fn by_itself(&mut self, index: u32) -> Result<Summed, WorkloadError> {
+        let pass = Pass::only((self.batch)(index));
+        let passed = match self.gradients.pass(&pass, None)? {
+            Passed::Again => self.gradients.pass(&pass, None)?,
+            passed => passed,
         };
-        if self.spec.on_device {
-            let mut leaving = self.leave(slot, Tally::default())?;
-            while self.transfer(&mut leaving)? {}
-            return Ok(leaving.filler.finish());
-        }
-        let sum = self.workload.export(slot, self.pool)?;
-        check_export(sum.len(), bytes).map(|()| Arc::new(sum))
-    }
-
-    fn leave(&self, slot: Slot, tally: Tally) -> Result<Leaving, WorkloadError> {
-        let filler = Filler::new(self.pool.take(self.spec.layout.elements() * size_of::<f32>())?);
-        Ok(Leaving { slot, tally, filler, buckets: self.spec.layout.buckets().into_iter() })
-    }
-
-    /// Has the workload export one bucket, and says whether there is another.
-    fn transfer(&mut self, leaving: &mut Leaving) -> Result<bool, WorkloadError> {
-        let Some(bucket) = leaving.buckets.next() else { return Ok(false) };
-        let end = self.spec.layout.span(bucket.clone()).end;
-        self.workload.export_part(leaving.slot, bucket, &mut leaving.filler)?;
-        check_export(leaving.filler.filled().len(), end * size_of::<f32>())?;
-        Ok(leaving.buckets.len() > 0)
+        if let Passed::Summed(summed) = passed { Ok(summed) } else { Err(out_of_turn()) }
     }
 
     fn seal(
         &mut self,
+        leaves: Leaves,
         node: Node,
-        mut tally: Tally,
-        sum: Arc<Buffer>,
+        summed: Summed,
     ) -> Result<Subtree, WorkloadError> {
-        if tally.culprit.is_none() && !all_finite(sum.as_slice()) {
-            tally.culprit = Some(self.find_culprit(node)?);
+        let Summed { measures, touched, integer_buffers, reproducible, finite, sum, peak_memory } =
+            summed;
+        let indices = leaves.under(node);
+        if measures.len() != indices.len() {
+            return Err(out_of_turn());
         }
-        Ok(Subtree { node, tally, sum })
+        let is_spoiled = |measure: &Measure| measure.count > 0 && !measure.loss.is_finite();
+        let culprit = match indices.clone().zip(&measures).find(|(_, it)| is_spoiled(it)) {
+            None if !finite => Some(self.find_culprit(indices)?),
+            found => found.map(|(index, _)| index),
+        };
+        let mut tally = tally(leaves, node, &measures);
+        if tally.micro_batches > 0 {
+            let outcome = &mut tally.outcome;
+            (outcome.touched, outcome.integer_buffers) = (touched, integer_buffers);
+            outcome.reproducible = reproducible;
+        }
+        tally.culprit = culprit.map(|index| Culprit::new(index, (self.batch)(index).samples));
+        Ok(Subtree { node, tally, sum, peak_memory })
     }
 
-    /// Finds the micro-batch that spoiled the sum of `node`, by computing each again. Only sums are
-    /// checked as a rule, so that a healthy step pays for one pass. If no single micro-batch is at
-    /// fault, the sum overflowed, and the last one is named.
-    fn find_culprit(&mut self, node: Node) -> Result<Culprit, WorkloadError> {
-        let mut index = node.start;
-        while index + 1 < node.end {
-            let leaf = self.compute(index, Slot(0))?;
-            if !all_finite(self.export(leaf.slot)?.as_slice()) {
-                break;
-            }
+    /// Finds the micro-batch that spoiled a sum, by computing each again. Only sums are checked as a
+    /// rule, so that a healthy step pays for one pass. If no single micro-batch is at fault, the sum
+    /// overflowed, and the last one is named.
+    ///
+    /// A sum that was kept on the device is then another, which is harmless: it is never applied.
+    fn find_culprit(&mut self, indices: std::ops::Range<u32>) -> Result<u32, WorkloadError> {
+        let mut index = indices.start;
+        while index + 1 < indices.end && self.by_itself(index)?.finite {
             index += 1;
         }
-        Ok(Culprit::new(index, (self.batch)(index).samples))
+        Ok(index)
     }
 }
 
-fn check_export(found: usize, expected: usize) -> Result<(), WorkloadError> {
-    if found == expected {
-        return Ok(());
+fn out_of_turn() -> WorkloadError {
+    WorkloadError::failed("the workload's answer does not fit the passes that it was given")
+}
+
+/// The place of micro-batch `index` in the sum of `node`.
+///
+/// The leaves before its own have left a slot for each 1 in their number's binary digits. A leaf
+/// that ends carries like a 1 added to that number, and the last leaf carries through all.
+fn pass(leaves: Leaves, node: Node, index: u32, batch: MicroBatch) -> Pass {
+    let before = index / leaves.chain - node.start;
+    let last = index + 1 == leaves.under(node).end;
+    let merges = match (last, (index + 1).is_multiple_of(leaves.chain)) {
+        (true, _) => before.count_ones(),
+        (false, true) => before.trailing_ones(),
+        (false, false) => 0,
+    };
+    let mut pass = Pass::only(batch);
+    (pass.slot, pass.chained) =
+        (Slot(before.count_ones() as usize), !index.is_multiple_of(leaves.chain));
+    (pass.merges, pass.last) = (merges as usize, last);
+    pass
+}
+
+/// The `measures` of the micro-batches under `node`, added in the order of their gradients.
+fn tally(leaves: Leaves, node: Node, measures: &[Measure]) -> Tally {
+    let of = |measure: &Measure| Tally::of(Outcome::new(measure.clone(), Touched::default()));
+    let mut sum = TreeSum::new(leaves.count());
+    for (leaf, chain) in (node.start..).zip(measures.chunks(leaves.chain as usize)) {
+        let chained = chain.iter().map(of).fold(Tally::default(), Tally::plus);
+        sum.push(Node::leaf(leaf), chained, Tally::plus);
     }
-    Err(WorkloadError::failed(format_args!(
-        "the workload exported {found} bytes, but its layout has {expected}"
-    )))
+    sum.take(node).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use flockstep_core::tree::cover;
+
+    use super::*;
+
+    fn by_passes(leaves: Leaves, node: Node) -> String {
+        let mut stack = Vec::new();
+        for index in leaves.under(node) {
+            let pass = pass(leaves, node, index, MicroBatch::default());
+            assert_eq!(pass.slot.0 + usize::from(pass.chained), stack.len());
+            stack.push(index.to_string());
+            for _ in 0..pass.merges + usize::from(pass.chained) {
+                let (right, left) = (stack.pop().unwrap(), stack.pop().unwrap());
+                stack.push(format!("({left}+{right})"));
+            }
+        }
+        stack.join(" and ")
+    }
+
+    fn by_definition(leaves: Leaves, node: Node) -> String {
+        let parts = match node.children() {
+            Some(children) => children.map(|child| by_definition(leaves, child)).into(),
+            None => Vec::from_iter(leaves.under(node).map(|index| index.to_string())),
+        };
+        parts.into_iter().reduce(|left, right| format!("({left}+{right})")).unwrap()
+    }
+
+    #[test]
+    fn the_passes_of_any_subtree_add_in_the_order_of_the_tree() {
+        let seven = Leaves { micro_batches: 7, chain: 3 };
+        assert_eq!(by_passes(seven, Node { start: 0, end: 3 }), "((((0+1)+2)+((3+4)+5))+6)");
+        for (micro_batches, chain) in (1..40).flat_map(|all| (1..5).map(move |n| (all, n))) {
+            let leaves = Leaves { micro_batches, chain };
+            let count = leaves.count();
+            for node in (0..count).flat_map(|start| cover(start..count, count)) {
+                assert_eq!(by_passes(leaves, node), by_definition(leaves, node));
+            }
+        }
+    }
 }

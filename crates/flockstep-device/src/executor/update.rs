@@ -1,9 +1,8 @@
-//! From a step's sums to the values that a workload applies.
+//! From a step's sums to the values that a workload applies, on the host.
 //!
 //! Every replica runs this on the same bits, in the same order, and so gets the same bits.
 
-use flockstep_core::Tally;
-use flockstep_core::workload::Layout;
+use flockstep_core::workload::{Layout, Means};
 
 /// The partial sums of the norm. Enough to vectorise, and fixed, so the order is the same anywhere.
 const LANES: usize = 16;
@@ -11,18 +10,13 @@ const NOT_FINITE: u32 = 1 << 31;
 
 /// Turns the parameters' sums into the clipped mean gradient, and the buffers' into their means.
 /// Returns false if any value is not finite, and `values` is then of no use.
-pub(super) fn to_means(
-    values: &mut [f32],
-    layout: &Layout,
-    clip_norm: Option<f32>,
-    tally: &Tally,
-) -> bool {
+pub(super) fn to_means(values: &mut [f32], layout: &Layout, means: Means) -> bool {
     let parameters = layout.elements() - layout.buffer_elements();
     let (gradient, buffers) = values.split_at_mut(parameters);
-    let count = tally.outcome.measure.count as f64;
+    let count = means.count as f64;
     // PyTorch's `clip_grad_norm_` has the same small term.
     let clip = |limit| (f64::from(limit) / (norm(gradient) / count + 1e-6)).min(1.0);
-    let clip = clip_norm.map_or(1.0, clip);
+    let clip = means.clip_norm.map_or(1.0, clip);
 
     // Adding 0.0 turns -0.0 into 0.0. A zero's sign is the one bit that depends on who added what:
     // a device skips an absent gradient, where a slice's owner adds its zeros.
@@ -32,7 +26,7 @@ pub(super) fn to_means(
         marks |= mark(*value);
         *value = *value * scale + 0.0;
     }
-    buffers.iter_mut().for_each(|value| *value = *value / tally.micro_batches as f32 + 0.0);
+    buffers.iter_mut().for_each(|value| *value = *value / means.micro_batches as f32 + 0.0);
     marks < NOT_FINITE && all_finite(buffers)
 }
 
@@ -59,15 +53,13 @@ pub(super) fn norm(values: &[f32]) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use flockstep_core::workload::{Measure, Outcome, Touched};
-
     use super::*;
 
     /// Three parameters and a buffer, summed over two micro-batches of five samples.
     fn means(mut values: [f32; 4], clip_norm: Option<f32>) -> Option<[f32; 4]> {
         let layout = Layout::new([("w".into(), vec![3])], [("b".into(), vec![1])]);
-        let half = Tally::of(Outcome::new(Measure::new(1.0, 5), Touched::default()));
-        to_means(&mut values, &layout, clip_norm, &half.clone().plus(half)).then_some(values)
+        let means = Means { count: 10, micro_batches: 2, clip_norm };
+        to_means(&mut values, &layout, means).then_some(values)
     }
 
     #[test]

@@ -6,7 +6,7 @@ use flockstep_core::message::checkpoint::{Capture, CheckpointError, Receipt, Res
 use flockstep_core::message::comm::{CommError, CommMsg, Peer, Tag, Task};
 use flockstep_core::message::control::{DeviceMsg, Ending, Report};
 use flockstep_core::patch::Patches;
-use flockstep_core::{Buffer, Round, RunId, SessionId, Tensors, WorkloadError};
+use flockstep_core::{Buffer, Prefix, Round, RunId, SessionId, Tensors, WorkloadError};
 
 use crate::executor::{Done, Gathered, Job};
 
@@ -30,6 +30,8 @@ pub struct Identity {
 pub enum Input {
     /// A message from the scheduler or the supervisor.
     Message(DeviceMsg),
+    /// The job in hand has brought the start of its subtree to host memory.
+    Exported(Prefix),
     /// The job in hand has ended.
     Done(Result<Done, WorkloadError>),
     /// A communication task has ended.

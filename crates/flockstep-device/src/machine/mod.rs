@@ -14,6 +14,7 @@
 mod heal;
 mod io;
 mod merge;
+mod pace;
 mod session;
 mod step;
 mod store;
@@ -119,6 +120,7 @@ impl Machine {
             }
             Input::Message(DeviceMsg::Drain) => self.leave()?,
             Input::Message(other) => tracing::warn!(?other, "the device ignores a message"),
+            Input::Exported(start) => self.exported(start),
             Input::Done(result) => self.job_done(result)?,
             Input::Communicated(tag, result) if self.step.awaits(tag) => self.reduced(result)?,
             Input::Communicated(tag, result) if self.windows.awaits(tag) => self.exchanged(result),

@@ -68,7 +68,7 @@ impl Machine {
     }
 
     fn register(&mut self) {
-        let Some(Description { outline, revision, probe }) = self.built.clone() else { return };
+        let Some(Description { outline, revision, probe, .. }) = self.built.clone() else { return };
         let session = self.link.next_session;
         self.link.next_session = SessionId(session.0.wrapping_add(1));
         let beat_at = self.now + self.config.heartbeat_interval();
@@ -83,6 +83,7 @@ impl Machine {
         if self.link.leaving.is_some() {
             self.report(Report::Leaving);
         }
+        self.report_exhaustion();
     }
 
     /// Notes a command on `session`, and says whether that is the open one.

@@ -1,38 +1,56 @@
-//! One step on one device: lease, subtrees, reduction, commit.
+//! One step on one device: lease, subtrees, exchange, commit.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use flockstep_core::config::{Exchange, Transport};
 use flockstep_core::message::comm::{
     CommError, CommMsg, Operation, Priority, Reduction, Tag, Task,
 };
 use flockstep_core::message::control::{Answer, Commit, Ending};
-use flockstep_core::tree::Node;
-use flockstep_core::{Buffer, Round};
+use flockstep_core::tree::{Leaves, Node};
+use flockstep_core::workload::Sum;
+use flockstep_core::{Batching, Buffer, Prefix, Round};
 
 use super::io::Channel;
 use super::{Action, Machine, link_failure};
-use crate::executor::{Job, Landed, Subtree};
+use crate::executor::{Assignment, Computed, Job, Subtree};
 
 #[derive(Debug, Default)]
 pub(super) struct Step {
     attempt: Option<Attempt>,
     /// The complete subtrees. A later attempt contributes them again without computing.
     held: BTreeMap<Node, Subtree>,
-    /// The subtree in progress, and the index of its next micro-batch. At the subtree's end, its
-    /// sum is leaving the device.
+    /// The subtree in progress, and the index of its next micro-batch.
     cursor: Option<(Node, u32)>,
+}
+
+/// How the subtrees of an attempt become the step's sum.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Form {
+    /// This worker has the whole tree, and nobody else needs its sum.
+    Alone,
+    /// The communication actors add them up in host memory, as their buckets arrive there.
+    Host,
+    /// The same for whole subtrees, which the sum then replaces. That saves a gradient's memory,
+    /// and a later attempt must compute them again.
+    HostInPlace,
 }
 
 #[derive(Debug)]
 struct Attempt {
     round: Round,
-    leaves: u32,
+    form: Form,
+    leaves: Leaves,
     lease: Arc<[Node]>,
+    /// The subtrees of the lease that it has yet to be given.
+    missing: Vec<Node>,
+    /// Whether it was given the start of the subtree in progress.
+    streaming: bool,
     /// When this worker last contributed, or else when the attempt began.
     contributed: Duration,
-    reduced: Option<Arc<Buffer>>,
+    reduced: Option<Sum>,
 }
 
 impl Step {
@@ -40,31 +58,34 @@ impl Step {
         self.attempt.as_ref().is_some_and(|attempt| Channel::Gradient.tag(attempt.round) == tag)
     }
 
-    /// The leased subtree to work on: the one in progress, or else the first that is not held.
+    /// The leased subtree to work on: the one in progress, or else the first that is missing.
     pub(super) fn unfinished(&self) -> Option<Node> {
-        let mut missing = self
-            .attempt
-            .as_ref()?
-            .lease
-            .iter()
-            .copied()
-            .filter(|node| !self.held.contains_key(node));
-        let in_progress = self.cursor.map(|(node, _)| node);
-        missing.clone().find(|&node| Some(node) == in_progress).or(missing.next())
+        let missing = &self.attempt.as_ref()?.missing;
+        let in_progress = self.cursor.map(|(node, _)| node).filter(|node| missing.contains(node));
+        in_progress.or(missing.first().copied())
+    }
+
+    /// The next micro-batch of `node`.
+    fn next_index(&self, leaves: Leaves, node: Node) -> u32 {
+        self.cursor.filter(|at| at.0 == node).map_or(leaves.under(node).start, |at| at.1)
     }
 
     /// The micro-batches that have yet to start, and the reductions that have yet to end.
     pub(super) fn in_hand(&self) -> (u32, u32) {
-        let Some(attempt) = &self.attempt else { return (0, 0) };
-        let left = attempt.lease.iter().filter(|node| !self.held.contains_key(node)).map(|node| {
-            node.end - self.cursor.filter(|at| at.0 == *node).map_or(node.start, |at| at.1)
-        });
-        (left.sum(), attempt.reduced.is_none().into())
+        let Some(Attempt { leaves, missing, reduced, .. }) = &self.attempt else { return (0, 0) };
+        let left = |&node: &Node| leaves.under(node).end - self.next_index(*leaves, node);
+        (missing.iter().map(left).sum(), reduced.is_none().into())
     }
 
     pub(super) fn forget_subtrees(&mut self) {
         self.held.clear();
         self.cursor = None;
+    }
+
+    /// The attempt and the subtree in progress, if it still wants that.
+    fn wanted(&mut self) -> Option<(&mut Attempt, Node)> {
+        let (attempt, (node, _)) = (self.attempt.as_mut()?, self.cursor?);
+        attempt.missing.contains(&node).then_some((attempt, node))
     }
 }
 
@@ -72,28 +93,35 @@ impl Machine {
     pub(super) fn begin_attempt(
         &mut self,
         round: Round,
-        reduction: Reduction,
+        mut reduction: Reduction,
     ) -> Result<(), Ending> {
-        self.head_at(round)?;
-        let (tag, lease) =
-            (Channel::Gradient.tag(round), Arc::<[Node]>::from(&reduction.nodes[..]));
-        self.step.held.retain(|node, _| lease.contains(node));
+        let head = self.head_at(round)?;
+        let switched = self.patches.switch_for(round.step + 1).map(|switch| &switch.outline);
+        let outline = switched.or(self.built.as_ref().map(|built| &built.outline));
+        let outline = outline.ok_or_else(|| Ending::Failed("a step came before a model".into()))?;
+        let batching = Batching::new(&self.config, &outline.train);
+        let (tag, form) = (Channel::Gradient.tag(round), self.form_of(&reduction));
+        self.step.held.retain(|node, _| reduction.nodes.contains(node));
         self.step.attempt = Some(Attempt {
             round,
-            leaves: reduction.leaves,
-            lease,
+            form,
+            leaves: batching.leaves(batching.settle(head.position)),
+            lease: reduction.nodes[..].into(),
+            missing: reduction.nodes.clone(),
+            streaming: false,
             contributed: self.now,
             reduced: None,
         });
 
-        let mut task = Task::new(tag, Operation::TreeReduce(reduction), Priority::High);
-        task.compression = self.config.compression;
-        // Buffers are values, not gradients: a variance that is rounded to 0 never recovers.
-        let switched = self.patches.switch_for(round.step + 1).map(|switch| &switch.outline);
-        let outline = switched.or(self.built.as_ref().map(|built| &built.outline));
-        task.exact_tail = outline.map_or(0, |outline| outline.buffer_elements);
         self.actions.push(Action::Comm(CommMsg::Retire { below: tag }));
-        self.actions.push(Action::Submit(task));
+        if form != Form::Alone {
+            reduction.in_place = form == Form::HostInPlace;
+            let mut task = Task::new(tag, Operation::TreeReduce(reduction), Priority::High);
+            task.compression = self.config.compression;
+            // Buffers are values, not gradients: a variance that is rounded to 0 never recovers.
+            task.exact_tail = outline.buffer_elements;
+            self.actions.push(Action::Submit(task));
+        }
         for node in self.step.held.keys().copied().collect::<Vec<_>>() {
             metrics::counter!("flockstep_device_subtrees_reused_total").increment(1);
             self.contribute(node);
@@ -101,75 +129,122 @@ impl Machine {
         Ok(())
     }
 
+    fn form_of(&self, Reduction { nodes, roster, owners, .. }: &Reduction) -> Form {
+        let alone = nodes.len() == 1 && roster.as_ref().is_some_and(|it| it.members.len() == 1);
+        // Only then is the host's memory the scarce kind, and no time is lost by sending late.
+        let shares_memory = self.built.as_ref().is_some_and(|built| !built.on_device)
+            && self.config.transport != Transport::Tcp
+            && owners.iter().all(|owner| owner.address.ip() == self.identity.peer.address.ip());
+        if alone && self.config.exchange == Exchange::Auto {
+            Form::Alone
+        } else if self.config.accumulate > 1 && shares_memory {
+            Form::HostInPlace
+        } else {
+            Form::Host
+        }
+    }
+
     pub(super) fn next_micro_batch(&mut self) -> Option<Job> {
         let (head, node) = (self.head?, self.step.unfinished()?);
-        let index = self
-            .step
-            .cursor
-            .filter(|cursor| cursor.0 == node)
-            .map_or(node.start, |cursor| cursor.1);
-        let Attempt { leaves, lease, .. } = self.step.attempt.as_ref()?;
-        if index == node.end {
-            return Some(Job::Land { head, leaves: *leaves, node });
+        let Attempt { leaves, lease, form, .. } = self.step.attempt.as_ref()?;
+        let (leaves, lease, exports) = (*leaves, Arc::clone(lease), *form != Form::Alone);
+        // It was computed for an attempt in which this worker was alone.
+        if self.step.held.contains_key(&node) {
+            self.step.cursor = Some((node, leaves.under(node).end));
+            return Some(Job::Unload);
+        }
+        let index = self.step.next_index(leaves, node);
+        if index == leaves.under(node).start {
+            // A workload keeps only its latest subtree.
+            self.step.held.retain(|_, subtree| !matches!(subtree.sum, Sum::Kept));
+            self.work.pace.restart();
         }
         self.step.cursor = Some((node, index + 1));
-        Some(Job::Compute { head, leaves: *leaves, lease: Arc::clone(lease), node, index })
+        Some(Job::Compute { head, assignment: Assignment { leaves, lease, node, index, exports } })
     }
 
-    /// Takes a micro-batch's result, and says whether it is still part of the lease.
-    pub(super) fn computed(&mut self, subtree: Option<Subtree>) -> bool {
-        let Some((node, _)) = self.step.cursor else { return false };
-        let leased =
-            self.step.attempt.as_ref().is_some_and(|attempt| attempt.lease.contains(&node));
-        if let Some(subtree) = subtree {
-            self.step.cursor = None;
-            self.step.held.insert(subtree.node, subtree);
-            if leased {
-                self.contribute(node);
-            }
-        }
-        leased
-    }
-
-    /// The same for a bucket, which starts its way to the peers while the next one is copied.
-    pub(super) fn landed(&mut self, landed: Landed) -> bool {
-        let data = match landed {
-            Landed::Whole(subtree) => return self.computed(Some(subtree)),
-            Landed::Part(data) => data,
-        };
-        let leased = self.computed(None);
-        if let (true, Some(attempt), Some((node, _))) =
-            (leased, &self.step.attempt, self.step.cursor)
-        {
+    /// Sends the start of the subtree in progress on its way.
+    pub(super) fn exported(&mut self, data: Prefix) {
+        if let Some((attempt, node)) = self.step.wanted().filter(|it| it.0.form == Form::Host) {
+            attempt.streaming = true;
             let tag = Channel::Gradient.tag(attempt.round);
             self.actions.push(Action::Comm(CommMsg::ContributePart { tag, node, data }));
         }
-        leased
     }
 
-    fn contribute(&mut self, node: Node) {
-        let (Some(attempt), Some(subtree)) = (&mut self.step.attempt, self.step.held.get(&node))
+    /// Takes a micro-batch's result, and says whether it is still part of the lease.
+    pub(super) fn computed(&mut self, computed: Computed) -> bool {
+        let wanted = self.step.wanted().map(|(attempt, _)| (attempt.round, attempt.streaming));
+        match computed {
+            Computed::Partway => {}
+            Computed::Whole(subtree) => {
+                let node = subtree.node;
+                let exported = if let Sum::Host(sum) = &subtree.sum { sum.len() } else { 0 };
+                metrics::counter!("flockstep_device_exported_bytes_total").increment(exported as u64);
+                self.step.cursor = None;
+                self.step.held.insert(node, subtree);
+                self.contribute(node);
+            }
+            Computed::Again => {
+                metrics::counter!("flockstep_device_subtrees_repeated_total").increment(1);
+                self.step.cursor = None;
+                if let Some((round, true)) = wanted {
+                    self.drop_attempt();
+                    self.answer(round, Answer::Retracted);
+                }
+            }
+        }
+        wanted.is_some()
+    }
+
+    /// The same for a subtree that was kept on the device, and is now in host memory.
+    pub(super) fn unloaded(&mut self, sum: Arc<Buffer>) -> bool {
+        let Some(subtree) = self.step.cursor.and_then(|(node, _)| self.step.held.remove(&node))
         else {
+            // An attempt that does not lease it has come meanwhile.
+            self.step.cursor = None;
+            return false;
+        };
+        self.computed(Computed::Whole(Subtree { sum: Sum::Host(sum), ..subtree }))
+    }
+
+    /// Gives the attempt a subtree that is held, if it lacks that and can take it where it is.
+    fn contribute(&mut self, node: Node) {
+        let Step { attempt: Some(attempt), held, cursor } = &mut self.step else { return };
+        let unloading = cursor.is_some_and(|at| at.0 == node);
+        let Some(subtree) = held.get(&node).filter(|_| attempt.missing.contains(&node)) else {
             return;
         };
-        attempt.contributed = self.now;
-        let (round, tally, data) = (attempt.round, subtree.tally.clone(), Arc::clone(&subtree.sum));
-        self.answer(
-            round,
-            Answer::Computed { node, tally, pace: self.work.pace().unwrap_or_default() },
-        );
-        self.actions.push(Action::Comm(CommMsg::Contribute {
-            tag: Channel::Gradient.tag(round),
-            node,
-            data,
-        }));
+        let (round, form, tally) = (attempt.round, attempt.form, subtree.tally.clone());
+        let data = match (form, subtree.sum.clone()) {
+            // It is on its way to the host.
+            (_, Sum::Kept) if unloading => return,
+            (Form::Alone, sum) => {
+                attempt.reduced = Some(sum);
+                None
+            }
+            (_, Sum::Host(data)) => Some(data),
+            (_, Sum::Kept) => return,
+        };
+        if form == Form::HostInPlace {
+            held.remove(&node);
+        }
+        attempt.missing.retain(|&other| other != node);
+        (attempt.contributed, attempt.streaming) = (self.now, false);
+        let pace = self.work.pace.usual().unwrap_or_default();
+        self.answer(round, Answer::Computed { node, tally, pace });
+        let tag = Channel::Gradient.tag(round);
+        match data {
+            Some(data) => self.actions.push(Action::Comm(CommMsg::Contribute { tag, node, data })),
+            None => self.answer(round, Answer::Reduced),
+        }
     }
 
     pub(super) fn reduced(&mut self, result: Result<Arc<Buffer>, CommError>) -> Result<(), Ending> {
         let Some(attempt) = &mut self.step.attempt else { return Ok(()) };
         let round = attempt.round;
         match result {
-            Ok(sum) => attempt.reduced = Some(sum),
+            Ok(sum) => attempt.reduced = Some(Sum::Host(sum)),
             Err(error) => return self.attempt_failed(round, error),
         }
         metrics::histogram!("flockstep_device_phase_seconds", "phase" => "reduce")

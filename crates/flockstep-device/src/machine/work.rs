@@ -7,20 +7,22 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use flockstep_core::WorkloadError;
-use flockstep_core::message::control::{Ending, Progress};
+use flockstep_core::message::control::{Ending, Progress, Report};
 
+use super::pace::Pace;
 use super::{Action, Machine, StoreRequest};
-use crate::executor::{Activity, Done, Job};
-
-/// The pace is the median of this many micro-batches, so that a slow first one is soon forgotten.
-const PACE_WINDOW: usize = 5;
+use crate::executor::{Activity, Computed, Done, Job};
 
 #[derive(Debug)]
 pub(super) struct Work {
     queue: VecDeque<Job>,
     running: Option<Running>,
     applied: u64,
-    recent_times: VecDeque<Duration>,
+    pub(super) pace: Pace,
+    /// The peak of the device's memory that was last reported.
+    peak_memory: u64,
+    /// The micro-batch that did not fit the device, and the workload's words.
+    exhausted: Option<(u64, String)>,
     /// The micro-batch that ends this worker, if one does.
     pub(super) failed_micro_batch: Option<u64>,
 }
@@ -40,7 +42,9 @@ impl Work {
             queue: [job].into(),
             running: None,
             applied: 0,
-            recent_times: VecDeque::new(),
+            pace: Pace::default(),
+            peak_memory: 0,
+            exhausted: None,
             failed_micro_batch: None,
         }
     }
@@ -57,12 +61,6 @@ impl Work {
         self.running.iter_mut().for_each(|running| running.wanted = false);
     }
 
-    pub(super) fn pace(&self) -> Option<Duration> {
-        let mut times = Vec::from(self.recent_times.clone());
-        times.sort_unstable();
-        times.get(times.len().saturating_sub(1) / 2).copied()
-    }
-
     fn blame(&mut self, activity: Activity, fault: std::fmt::Arguments<'_>) -> Ending {
         match activity {
             Activity::Compute { index, .. } => self.failed_micro_batch = Some(index.into()),
@@ -70,11 +68,6 @@ impl Work {
             _ => {}
         }
         Ending::Failed(format!("{activity} {fault}"))
-    }
-
-    fn record_time(&mut self, time: Duration) {
-        self.recent_times.truncate(PACE_WINDOW - 1);
-        self.recent_times.push_front(time);
     }
 }
 
@@ -85,7 +78,7 @@ impl Machine {
         let (window_steps, exchanges) = self.windows.in_hand();
         let merging = self.merge.as_ref().map_or(0, |merge| merge.in_hand());
         let mut progress = Progress::default();
-        (progress.applied, progress.pace) = (self.work.applied, self.work.pace());
+        (progress.applied, progress.pace) = (self.work.applied, self.work.pace.usual());
         progress.idle = jobs == 0 && !self.windows.is_training();
         let queues = &mut progress.queues;
         queues.compute = (jobs + micro_batches).saturating_add(window_steps);
@@ -101,7 +94,9 @@ impl Machine {
             return;
         }
         // In order: a micro-batch runs only when no other job waits.
-        let job = self.work.queue.pop_front().or_else(|| self.next_micro_batch());
+        let computes = self.work.exhausted.is_none();
+        let job =
+            self.work.queue.pop_front().or_else(|| computes.then(|| self.next_micro_batch())?);
         let Some(job) = job.or_else(|| self.next_window_step()) else { return };
         self.work.running = Some(Running {
             activity: job.activity(),
@@ -114,6 +109,13 @@ impl Machine {
 
     pub(super) fn job_done(&mut self, result: Result<Done, WorkloadError>) -> Result<(), Ending> {
         let Some(job) = self.work.running.take() else { return Ok(()) };
+        if let (Err(WorkloadError::OutOfMemory(cause)), Activity::Compute { index, .. }) =
+            (&result, job.activity)
+        {
+            self.work.exhausted = Some((index.into(), format!("{} failed: {cause}", job.activity)));
+            self.report_exhaustion();
+            return Ok(());
+        }
         let done = result.map_err(|error| match error {
             WorkloadError::Usage(cause) if self.built.is_none() => Ending::Refused(cause),
             error => self.work.blame(job.activity, format_args!("failed: {error}")),
@@ -121,28 +123,32 @@ impl Machine {
         self.work.applied = job.reaches.unwrap_or(self.work.applied);
         match done {
             Done::Built(description) => {
-                self.work
-                    .recent_times
-                    .extend(description.probe.as_ref().and_then(|probe| probe.micro_batch_time));
+                let time = description.probe.as_ref().and_then(|probe| probe.micro_batch_time);
+                time.into_iter().for_each(|time| self.work.pace.record(time, true));
                 self.built = Some(*description);
                 self.join();
                 return Ok(());
             }
-            Done::Computed(subtree) => {
+            Done::Computed(computed) => {
                 metrics::counter!("flockstep_device_micro_batches_total").increment(1);
-                self.work.record_time(self.now - job.started);
-                if job.wanted && self.computed(subtree) {
+                let runs_behind = self.built.as_ref().is_some_and(|built| built.on_device);
+                let waited = !runs_behind || !matches!(computed, Computed::Partway);
+                self.work.pace.record(self.now - job.started, waited);
+                if let Computed::Whole(subtree) = &computed {
+                    self.note_memory(subtree.peak_memory.unwrap_or(0));
+                }
+                if job.wanted && self.computed(computed) {
                     return Ok(());
                 }
             }
-            Done::Landed(landed) => {
-                if job.wanted && self.landed(landed) {
+            Done::Unloaded(sum) => {
+                if job.wanted && self.unloaded(sum) {
                     return Ok(());
                 }
             }
             Done::Trained(lease, window) => {
                 metrics::counter!("flockstep_device_micro_batches_total").increment(1);
-                self.work.record_time(self.now - job.started);
+                self.work.pace.record(self.now - job.started, true);
                 match window {
                     Some((report, delta)) => self.trained(lease, report, delta),
                     None if self.windows.is_training() => return Ok(()),
@@ -161,6 +167,19 @@ impl Machine {
             self.report_progress();
         }
         Ok(())
+    }
+
+    fn note_memory(&mut self, peak: u64) {
+        if peak > self.work.peak_memory + self.work.peak_memory / 10 {
+            self.work.peak_memory = peak;
+            self.report(Report::MemoryPeaked(peak));
+        }
+    }
+
+    pub(super) fn report_exhaustion(&mut self) {
+        if let Some((micro_batch, cause)) = self.work.exhausted.clone() {
+            self.report(Report::OutOfMemory { micro_batch, cause });
+        }
     }
 
     /// Slow is not dead, up to a limit. Building has none, as no run is waiting for it yet.

@@ -61,7 +61,9 @@ impl Mark {
     pub(super) fn new(worker: &Reading, scheduler: &Reading) -> Self {
         const PHASES: &str = "flockstep_device_phase_seconds";
         let phase = |phase| worker.total(PHASES, Some(("phase", phase))).0;
-        let (compute, update) = (phase("compute") + phase("export"), phase("update"));
+        // A GPU ends an update while the next micro-batch's call waits for it.
+        let late = worker.total("flockstep_device_late_update_seconds", None).0;
+        let (compute, update) = (phase("compute") + phase("export") - late, phase("update") + late);
         let tasks = |priority| {
             let total = |name| worker.total(name, Some(("priority", priority)));
             let (waited, tasks) = total("flockstep_comm_wait_seconds");
@@ -195,11 +197,12 @@ mod tests {
         for (step, compute) in [(1.0, 6.0), (2.0, 6.0), (3.0, 8.0)] {
             metrics::with_local_recorder(&registry, || {
                 for (phase, seconds) in
-                    [("compute", compute), ("update", 2.0), ("check", 0.5), ("reduce", 7.0)]
+                    [("compute", compute + 0.5), ("update", 1.5), ("check", 0.5), ("reduce", 7.0)]
                 {
                     histogram!("flockstep_device_phase_seconds", "phase" => phase).record(seconds);
                 }
                 histogram!("flockstep_device_data_seconds").record(1.0);
+                histogram!("flockstep_device_late_update_seconds").record(0.5);
                 histogram!("flockstep_comm_wait_seconds", "priority" => "high").record(0.25);
                 histogram!("flockstep_scheduler_phase_seconds", "phase" => "reduce").record(3.0);
                 counter!("flockstep_device_micro_batches_total").increment(4);

@@ -35,6 +35,8 @@ pub(crate) struct View {
     /// Steps that were committed again count again, as do their samples.
     commits: u64,
     samples: u64,
+    /// What the losses have counted, which is more than the samples if those have tokens.
+    count: u64,
     /// The time that its schedulers have run.
     seconds: f64,
     workload: Option<String>,
@@ -132,9 +134,10 @@ impl View {
                 }
             }
             Event::Merged { total_steps, .. } => self.total_steps = Some(*total_steps),
-            &Event::StepCommitted { step, epoch, loss, samples, ref metrics, .. } => {
+            &Event::StepCommitted { step, epoch, loss, samples, count, ref metrics, .. } => {
                 (self.step, self.epoch, self.commits) = (step, epoch, self.commits + 1);
                 self.samples = self.samples.saturating_add(samples);
+                self.count = self.count.saturating_add(count);
                 loss.inspect(|&loss| self.loss.push(step, loss, 1.0));
                 took.inspect(|&took| self.throughput.push(step, samples as f64 / took, took));
                 plot(&mut self.metrics, step, metrics);

@@ -23,6 +23,8 @@ pub(crate) struct Workers {
 struct Worker {
     state: State,
     device: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peak_memory: Option<u64>,
     reason: String,
 }
 
@@ -61,6 +63,9 @@ impl Workers {
             }
             Event::WorkerProbed { worker, device, .. } => {
                 self.all.entry(worker.0).and_modify(|it| it.device = clip(device));
+            }
+            &Event::MemoryPeaked { worker, bytes } => {
+                self.all.entry(worker.0).and_modify(|it| it.peak_memory = Some(bytes));
             }
             Event::TransferStarted { worker, .. } | Event::ReplicaDiverged { worker, .. } => {
                 self.set(worker.0, State::Healing, "");

@@ -133,7 +133,7 @@ impl Machine {
         cause: String,
         micro_batch: Option<u64>,
     ) {
-        let was_leaving = self.members[worker].leaving;
+        let was_leaving = self.members[worker].leaving && self.members[worker].exhausted.is_none();
         self.remove(worker, cause.clone());
         if was_leaving || self.doom.is_some() {
             return;
@@ -152,6 +152,17 @@ impl Machine {
                 "{worker}: {cause}\nFailures with no new step between: {alike} (--max-restarts)"
             ));
             self.draining = true;
+        }
+    }
+
+    /// A worker whose device is too small for a micro-batch fails. But if the state would go with
+    /// it, it first leaves as one that was asked to, which saves the state.
+    pub(super) fn exhausted(&mut self, worker: WorkerId, cause: String, micro_batch: u64) {
+        let member = &mut self.members[worker];
+        (member.leaving, member.exhausted) = (true, Some((cause, micro_batch)));
+        self.stirred = true;
+        if !self.must_wind_down() {
+            self.release(worker);
         }
     }
 
@@ -176,7 +187,11 @@ impl Machine {
     }
 
     pub(super) fn release(&mut self, worker: WorkerId) {
-        self.dismiss(worker, Ending::Drained, "it was asked to stop".into());
+        let Some((cause, micro_batch)) = self.members[worker].exhausted.clone() else {
+            return self.dismiss(worker, Ending::Drained, "it was asked to stop".into());
+        };
+        self.order(worker, Order::Dismiss(Ending::Failed(cause.clone())));
+        self.worker_failed(worker, cause, Some(micro_batch));
     }
 
     /// Whether the run, or every worker that holds its state, has been asked to stop.

@@ -118,7 +118,7 @@ impl Machine {
 
     fn note_spares(&mut self) {
         let micro_batches = self.config.micro_batches;
-        let spares = self.current_count().saturating_sub(micro_batches);
+        let spares = self.current_count().saturating_sub(self.config.leaves());
         if std::mem::replace(&mut self.spares, spares) < spares {
             self.emit(Event::SpareWorkers { spares, micro_batches });
         }

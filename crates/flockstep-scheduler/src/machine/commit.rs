@@ -79,7 +79,7 @@ impl Machine {
     fn judge(&mut self, attempt: &mut Attempt) -> Result<Option<Tally>, String> {
         let step = self.head.step + 1;
         let cover = attempt.cover();
-        let mut sum = TreeSum::new(attempt.leaves);
+        let mut sum = TreeSum::new(attempt.leaves.count());
         for (node, worker) in &cover {
             let tally =
                 attempt.leases.get_mut(worker).and_then(|lease| lease.nodes.get_mut(node)?.take());
@@ -95,7 +95,7 @@ impl Machine {
 
         if let Some(culprit) = &tally.culprit {
             let index = culprit.micro_batch;
-            let holder = cover.iter().find(|(node, _)| index < node.end);
+            let holder = cover.iter().find(|(node, _)| index < attempt.leaves.under(*node).end);
             let worker = holder.map_or("a worker".into(), |(_, worker)| worker.to_string());
             let named = &culprit.samples[..culprit.samples.len().min(SAMPLES_NAMED)];
             let more = match culprit.samples.len() - named.len() {

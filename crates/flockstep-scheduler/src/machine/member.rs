@@ -59,6 +59,8 @@ pub(super) struct Member {
     /// How often the run has stopped waiting for it.
     pub(super) times_stuck: u32,
     pub(super) leaving: bool,
+    /// Why it is leaving, if that is for a micro-batch that did not fit its device.
+    pub(super) exhausted: Option<(String, u64)>,
     /// The steps to which it has contributed, and those since the latest.
     pub(super) updates: u64,
     pub(super) steps_unleased: u32,
@@ -171,6 +173,7 @@ impl Members {
             busy_since: None,
             times_stuck: 0,
             leaving: false,
+            exhausted: None,
             updates: 0,
             steps_unleased: 0,
             failed_heals: 0,

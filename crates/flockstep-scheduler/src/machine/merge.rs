@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use flockstep_core::config::Mode;
 use flockstep_core::message::control::{Commit, Order};
+use flockstep_core::tree::Leaves;
 use flockstep_core::window::{Contribution, MergePlan};
 use flockstep_core::workload::Measure;
 use flockstep_core::{Event, Round};
@@ -62,7 +63,8 @@ impl Machine {
 
     fn launch_merge(&mut self) {
         let gossip = self.config.mode == Mode::Gossip;
-        let mut attempt = Attempt::new(self.next_round(), 0, self.now);
+        let mut attempt =
+            Attempt::new(self.next_round(), Leaves { micro_batches: 0, chain: 1 }, self.now);
         attempt.merging = self.next_merge().into_iter().map(|lease| self.receipt(lease)).collect();
         // A window in `gossip` stays with its worker, so its commit only records it.
         let counts = |by: &&Contribution| by.weight > 0 && !(gossip && by.window.is_some());

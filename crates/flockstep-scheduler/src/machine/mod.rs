@@ -37,7 +37,7 @@ mod step;
 mod straggler;
 mod windows;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use flockstep_core::message::control::{Answer, Command, Order, Report};
@@ -130,6 +130,8 @@ pub struct Machine {
     suspect_links: BTreeMap<[WorkerId; 2], Duration>,
     /// How long the latest step took.
     usual_step: Option<Duration>,
+    /// What a subtree has cost in the latest steps.
+    subtree_costs: VecDeque<Duration>,
     draining: bool,
     /// Why the run fails once it has drained.
     doom: Option<String>,
@@ -173,6 +175,7 @@ impl Machine {
             kinds: Vec::new(),
             suspect_links: BTreeMap::new(),
             usual_step: None,
+            subtree_costs: VecDeque::new(),
             draining: false,
             furthest: 0,
             doom: None,
@@ -241,6 +244,10 @@ impl Machine {
             Report::ComputeFailed { micro_batch, cause } => {
                 self.worker_failed(worker, cause, Some(micro_batch))
             }
+            Report::OutOfMemory { micro_batch, cause } => {
+                self.exhausted(worker, cause, micro_batch)
+            }
+            Report::MemoryPeaked(bytes) => self.emit(Event::MemoryPeaked { worker, bytes }),
             _ => {}
         }
     }
@@ -253,6 +260,7 @@ impl Machine {
         }
         match answer {
             Answer::Computed { node, tally, pace } => self.computed(from, node, tally, pace),
+            Answer::Retracted => self.retracted(from),
             Answer::Trained(report) => self.trained(from, report),
             Answer::Mixed => self.mixed(from),
             Answer::Reduced => self.reduced(from),

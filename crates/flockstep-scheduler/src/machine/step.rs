@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use flockstep_core::message::comm::{Peer, Reduction, Roster};
 use flockstep_core::message::control::Order;
-use flockstep_core::tree::Node;
+use flockstep_core::tree::{Leaves, Node};
 use flockstep_core::window::Contribution;
 use flockstep_core::{Round, Tally, WorkerId};
 
@@ -17,8 +17,8 @@ use crate::plan::{self, Candidate, Work};
 
 /// A gradient gets one more owner for each this many bytes, so that small ones open few links.
 const BYTES_PER_OWNER: usize = 256 << 10;
-/// A guess at what exporting and sending a subtree costs. It only breaks near ties.
-const SUBTREE_BYTES_PER_SECOND: f64 = 2e9;
+/// The cost of a subtree is the median over this many steps.
+const COSTS_KEPT: usize = 5;
 /// A worker with no lease is thought this much faster with each step, so that one bad measurement
 /// does not leave it idle for ever.
 const BENEFIT_OF_THE_DOUBT: f64 = 0.97;
@@ -26,7 +26,7 @@ const BENEFIT_OF_THE_DOUBT: f64 = 0.97;
 #[derive(Debug)]
 pub(super) struct Attempt {
     pub(super) round: Round,
-    pub(super) leaves: u32,
+    pub(super) leaves: Leaves,
     /// When the step's first attempt began.
     pub(super) started: Duration,
     pub(super) leases: BTreeMap<WorkerId, Lease>,
@@ -51,14 +51,14 @@ pub(super) struct Lease {
 }
 
 impl Lease {
-    /// The micro-batches in the subtrees that are not computed.
+    /// The leaves in the subtrees that are not computed.
     pub(super) fn outstanding(&self) -> u32 {
         self.nodes.iter().filter(|(_, tally)| tally.is_none()).map(|(node, _)| node.size()).sum()
     }
 }
 
 impl Attempt {
-    pub(super) fn new(round: Round, leaves: u32, started: Duration) -> Self {
+    pub(super) fn new(round: Round, leaves: Leaves, started: Duration) -> Self {
         Self {
             round,
             leaves,
@@ -82,11 +82,11 @@ impl Attempt {
         cover
     }
 
-    /// The micro-batches that nobody has a lease on.
+    /// The leaves that nobody has a lease on.
     fn gaps(&self) -> Vec<Range<u32>> {
         let cover = self.cover();
         let starts = [0].into_iter().chain(cover.iter().map(|(node, _)| node.end));
-        let ends = cover.iter().map(|(node, _)| node.start).chain([self.leaves]);
+        let ends = cover.iter().map(|(node, _)| node.start).chain([self.leaves.count()]);
         starts.zip(ends).map(|(start, end)| start..end).filter(|gap| !gap.is_empty()).collect()
     }
 }
@@ -94,7 +94,7 @@ impl Attempt {
 impl Machine {
     pub(super) fn start_step(&mut self) {
         self.waiting_for = None;
-        let leaves = self.model().batching.micro_batches(self.position());
+        let leaves = self.model().batching.leaves(self.position());
         self.launch(Attempt::new(self.round, leaves, self.now));
     }
 
@@ -124,17 +124,27 @@ impl Machine {
 
         let elements = self.model().outline.elements;
         let owners = (elements * size_of::<f32>() / BYTES_PER_OWNER).clamp(1, able.len());
-        let owners: Arc<[Peer]> =
-            able[..owners].iter().map(|&worker| self.members[worker].peer).collect();
+        let mut owners = Vec::from_iter(able[..owners].iter().map(|&it| self.members[it].peer));
+        // Each host's members take turns to deal with the owners, and so share those of another.
+        owners.sort_by_key(|owner| owner.address.ip());
+        let owners = Arc::<[Peer]>::from(owners);
         let followers = self.members.iter().filter(|member| member.follows());
         let members = followers.map(|member| member.peer).collect();
-        let roster = Arc::new(Roster::new(members, attempt.cover()));
+        let mut roster = Roster::new(members, attempt.cover());
+        roster.has_neighbours = true;
+        let roster = Arc::new(roster);
 
         attempt.round = self.next_round();
         attempt.unreduced = roster.members.iter().map(|peer| peer.id).collect();
         let owning: BTreeSet<_> = owners.iter().map(|peer| peer.id).collect();
-        for Peer { id, .. } in &roster.members {
-            let mut reduction = Reduction::new(elements, attempt.leaves, Arc::clone(&owners));
+        let hosts = roster.by_host();
+        let shared = |host: &Roster| (2..roster.members.len()).contains(&host.members.len());
+        let hosts = hosts.into_iter().filter(|(_, host)| shared(host));
+        let hosts = BTreeMap::from_iter(hosts.map(|(address, host)| (address, Arc::new(host))));
+        for Peer { id, address } in &roster.members {
+            let mut reduction =
+                Reduction::new(elements, attempt.leaves.count(), Arc::clone(&owners));
+            reduction.neighbours = hosts.get(&address.ip()).cloned();
             let lease = attempt.leases.get(id).into_iter();
             reduction.nodes = lease.flat_map(|lease| lease.nodes.keys().copied()).collect();
             reduction.roster = owning.contains(id).then(|| Arc::clone(&roster));
@@ -152,15 +162,17 @@ impl Machine {
             let member = &self.members[*worker];
             let doubt = BENEFIT_OF_THE_DOUBT.powf(member.steps_unleased.into());
             let pace = member.progress.pace.and_then(|pace| Some(pace.mul_f64(doubt)).max(fastest));
-            Candidate { pace, backlog: attempt.leases.get(worker).map_or(0, Lease::outstanding) }
+            Candidate {
+                pace: pace.map(|pace| pace * attempt.leaves.chain),
+                backlog: attempt.leases.get(worker).map_or(0, Lease::outstanding),
+                host: member.peer.address.ip(),
+            }
         };
         let candidates: Vec<_> = able.iter().map(candidate).collect();
-        let bytes = self.model().outline.elements * size_of::<f32>();
-        let subtree_cost = Duration::from_secs_f64(bytes as f64 / SUBTREE_BYTES_PER_SECOND);
-        let shares = plan::share(
-            &Work { gaps: &attempt.gaps(), leaves: attempt.leaves, subtree_cost },
-            &candidates,
-        );
+        let subtree_cost = plan::median(self.subtree_costs.iter().copied().map(Some));
+        let (leaves, subtree_cost) = (attempt.leaves.count(), subtree_cost.unwrap_or_default());
+        let shares =
+            plan::share(&Work { gaps: &attempt.gaps(), leaves, subtree_cost }, &candidates);
 
         for (&worker, nodes) in able.iter().zip(shares).filter(|(_, nodes)| !nodes.is_empty()) {
             let lease = attempt.leases.entry(worker).or_default();
@@ -193,6 +205,25 @@ impl Machine {
         }
     }
 
+    pub(super) fn retracted(&mut self, from: Errand) {
+        if let Phase::Stepping(attempt) = &mut self.phase
+            && from.round == attempt.round
+        {
+            (attempt.replan_at, self.stirred) = (Some(self.now), true);
+        }
+    }
+
+    /// Measures what a subtree costs, from the time for which a step waited for its reduction. In
+    /// that time the average worker has sent each of its subtrees, and received one more.
+    fn note_subtree_cost(&mut self, attempt: &Attempt, waited: Duration) {
+        let workers = attempt.leases.len() as u32;
+        let subtrees = attempt.leases.values().map(|lease| lease.nodes.len() as u32).sum::<u32>();
+        if workers > 1 {
+            self.subtree_costs.truncate(COSTS_KEPT - 1);
+            self.subtree_costs.push_front(waited * workers / (subtrees + workers));
+        }
+    }
+
     pub(super) fn reduced(&mut self, from: Errand) {
         let Phase::Stepping(attempt) = &mut self.phase else { return };
         if from.round == attempt.round
@@ -203,7 +234,9 @@ impl Machine {
         {
             self.stirred = true;
             let computed = attempt.leases.values().map(|lease| lease.since).max();
-            self.record_phase("reduce", computed.unwrap_or(attempt.started));
+            let computed = computed.unwrap_or(attempt.started);
+            self.record_phase("reduce", computed);
+            self.note_subtree_cost(&attempt, self.now - computed);
             if self.has_windows() { self.commit_merge(attempt, true) } else { self.commit(attempt) }
         }
     }

@@ -26,8 +26,8 @@ impl Machine {
         computing
             .filter_map(|(&worker, lease)| {
                 let pace = self.members.get(worker)?.progress.pace.or(typical)?;
-                let expected =
-                    (lease.since + pace * lease.outstanding()).max(attempt.started + usual);
+                let expected = (lease.since + pace * attempt.leaves.chain * lease.outstanding())
+                    .max(attempt.started + usual);
                 // Work that was late once may be slow anywhere, and must not bounce between workers.
                 let overlaps = |node: &Node| {
                     attempt
@@ -66,9 +66,11 @@ impl Machine {
         for (worker, _) in late {
             let Phase::Stepping(attempt) = &mut self.phase else { return };
             let Some(lease) = attempt.leases.get_mut(&worker) else { continue };
-            let micro_batches = lease.outstanding();
-            let unfinished = lease.nodes.extract_if(.., |_, tally| tally.is_none());
-            attempt.taken_over.extend(unfinished.map(|(node, _)| node));
+            let mut micro_batches = 0;
+            for (node, _) in lease.nodes.extract_if(.., |_, tally| tally.is_none()) {
+                micro_batches += attempt.leaves.under(node).len() as u32;
+                attempt.taken_over.push(node);
+            }
             attempt.replan_at = Some(self.now);
             self.mark_late(worker);
             self.emit(Event::LeaseTakenOver { step: self.head.step + 1, worker, micro_batches });

@@ -311,11 +311,12 @@ impl<'a> Oracle<'a> {
         require(commits <= MOST_BACKLOG, || Violation::Backlog { worker, commits })
     }
 
-    /// Only a worker whose compute was `stalled`, or that met a curse, has cause to fail.
+    /// Only a worker whose compute was `stalled`, that met a curse or that ran out of memory has cause to fail.
     pub(crate) fn worker_ended(ending: &Ending, stalled: bool) -> Result<(), Violation> {
         match ending {
             Ending::Failed(cause) if stalled && cause.contains("--compute-timeout") => Ok(()),
             Ending::Failed(cause) if cause.contains(workload::CURSED) => Ok(()),
+            Ending::Failed(cause) if cause.contains(workload::EXHAUSTED) => Ok(()),
             Ending::Failed(cause) | Ending::Refused(cause) => Err(Violation::GaveUp(cause.clone())),
             _ => Ok(()),
         }

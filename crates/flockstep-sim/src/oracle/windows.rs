@@ -241,7 +241,7 @@ impl<'a> Histories<'a> {
             Job::Check { round },
             Job::Evaluate { round, split: 0, start: 0, end: workload::VALIDATION_SAMPLES },
         ];
-        match jobs.map(|job| executor.run(job, &Patches::default())) {
+        match jobs.map(|job| executor.run(job, &Patches::default(), &drop)) {
             [
                 Ok(_),
                 Ok(Done::Answered(_, Answer::Checked(digest))),

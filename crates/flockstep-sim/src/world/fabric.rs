@@ -13,7 +13,7 @@ use flockstep_core::message::comm::{
     Task,
 };
 use flockstep_core::tree::{Node, TreeSum};
-use flockstep_core::{Buffer, WorkerId};
+use flockstep_core::{Buffer, Prefix, WorkerId};
 use flockstep_device::internal::Input;
 
 use super::{Happening, ToWorker, World};
@@ -38,6 +38,8 @@ struct Exchange {
     cancelled_by: Option<WorkerId>,
     roster: Option<Arc<Roster>>,
     subtrees: BTreeMap<(Node, WorkerId), Arc<Buffer>>,
+    /// The start of each subtree that was contributed in parts.
+    starts: BTreeMap<(Node, WorkerId), Prefix>,
     /// The members' parts in a collective.
     parts: BTreeMap<WorkerId, Collective>,
     /// What the receivers get, once it is known.
@@ -121,8 +123,16 @@ impl World<'_> {
     pub(super) fn tell_fabric(&mut self, worker: WorkerId, message: CommMsg) {
         match message {
             CommMsg::Contribute { tag, node, data } => {
-                self.fabric.exchanges.entry(tag).or_default().subtrees.insert((node, worker), data);
+                let exchange = self.fabric.exchanges.entry(tag).or_default();
+                let start = exchange.starts.remove(&(node, worker));
+                assert!(start.is_none_or(|start| start.is_of(&data)), "{worker} changed {node:?}");
+                exchange.subtrees.insert((node, worker), data);
                 self.settle_soon(tag, self.scenario.latency);
+            }
+            CommMsg::ContributePart { tag, node, data } => {
+                let starts = &mut self.fabric.exchanges.entry(tag).or_default().starts;
+                let earlier = starts.insert((node, worker), data.clone());
+                assert!(earlier.is_none_or(|it| data.extends(&it)), "{worker} changed {node:?}");
             }
             CommMsg::Cancel { tag } => self.cancel(worker, tag),
             CommMsg::Retire { below } => {

@@ -78,6 +78,8 @@ impl World<'_> {
             Fault::Stall(time) => worker.stall = time,
             Fault::Corrupt if all_sound => worker.sabotage.corrupt.store(true, Ordering::Relaxed),
             Fault::Poison => worker.sabotage.poison.store(true, Ordering::Relaxed),
+            Fault::Spoil => worker.sabotage.spoil.store(true, Ordering::Relaxed),
+            Fault::Exhaust => worker.sabotage.exhaust.store(true, Ordering::Relaxed),
             Fault::Leave => self.at(
                 self.now,
                 Happening::Worker(id, ToWorker::Input(device::Input::Message(DeviceMsg::Drain))),

@@ -1,7 +1,8 @@
 //! Worker processes: the real machine and executor, a model of the store, and the launcher's part
 //! in replacing them.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::cell::RefCell;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -71,7 +72,8 @@ impl World<'_> {
         let id = WorkerId(self.next_worker);
         self.next_worker += 1;
         let (config, sabotage) = (&self.scenario.config, Arc::default());
-        let peer = Peer { id, address: SocketAddr::from((Ipv4Addr::LOCALHOST, id.0 as u16)) };
+        let host = [127, 0, 0, 1 + (u64::from(id.0) % (1 + self.scenario.seed / 2 % 3)) as u8];
+        let peer = Peer { id, address: SocketAddr::from((host, id.0 as u16)) };
         let identity = Identity {
             run: RUN,
             peer,
@@ -214,7 +216,8 @@ impl World<'_> {
             }
         }
         self.oracle.corrupt.extend(is_damaged.then_some(id));
-        let done = worker.executor.run(job, patches);
+        let announced = RefCell::new(Vec::new());
+        let done = worker.executor.run(job, patches, &|start| announced.borrow_mut().push(start));
         if let Ok(Done::Answered(_, Answer::Restored { head, .. })) = &done {
             worker.reached = worker.reached.max(head.step);
         }
@@ -226,6 +229,9 @@ impl World<'_> {
                 worker.checked = None
             }
             _ => {}
+        }
+        for start in announced.take() {
+            self.wake_worker(id, ToWorker::Input(Input::Exported(start)))?;
         }
         Ok(Input::Done(done))
     }

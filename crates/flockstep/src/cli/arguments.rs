@@ -13,7 +13,7 @@ use super::{
     report, site, status, token, watch,
 };
 use crate::Error;
-use crate::launcher::{EXPECTED_WORKERS, LAUNCHED_BY, SETTINGS_VARIABLE, WORKER_ID};
+use crate::launcher::{EXPECTED_WORKERS, LAUNCHED_BY, LOCAL_RANK, SETTINGS_VARIABLE, WORKER_ID};
 pub(super) use crate::settings::variable_of;
 use crate::settings::{self, GROUPS, Layer, Setting, SettingsError, Source};
 
@@ -42,7 +42,7 @@ pub(super) fn command(name: &str, defaults: &Config) -> Command {
         .args([launched.clone().hide(true), numbered(EXPECTED_WORKERS), job.clone()]);
     let worker = Command::new("worker")
         .about("Run one worker, which takes the run's settings from its scheduler")
-        .args([launched.hide(true), numbered(WORKER_ID), job]);
+        .args([launched.hide(true), numbered(WORKER_ID), numbered(LOCAL_RANK), job]);
     let placed = |command: Command| command.arg(site::advertise()).args(access::arguments());
     let listening = |command: Command| {
         placed(command.arg(listen("Where the scheduler listens; port 0 picks a free one")))

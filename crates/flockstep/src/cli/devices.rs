@@ -2,9 +2,8 @@
 
 use clap::{ArgMatches, Command};
 use flockstep_core::config::{Device, Placement};
-use flockstep_core::workload::{Accelerator, Slot};
-use flockstep_core::{Config, Factory, Head, WorkloadError};
-use flockstep_data::SampleOrder;
+use flockstep_core::workload::Accelerator;
+use flockstep_core::{Config, Factory, WorkloadError};
 use flockstep_device::internal::STACK_BYTES;
 use indicatif::HumanBytes;
 use serde_json::json;
@@ -32,7 +31,9 @@ pub(super) fn command(with_settings: impl FnOnce(Command) -> Command) -> Command
 }
 
 pub(super) fn run(factory: &Factory, config: &Config, arguments: &ArgMatches) -> Result<(), Error> {
-    let hardware = factory.hardware(config)?;
+    let mut everywhere = config.clone();
+    everywhere.device = Placement::Auto;
+    let hardware = factory.hardware(&everywhere)?;
     let mut cpu = Accelerator::new(Device::Cpu, processor(), "host");
     (cpu.memory, cpu.auto) =
         (flockstep_buffer::host_memory(), hardware.placement() == Placement::from(Device::Cpu));
@@ -54,15 +55,8 @@ fn measure(factory: &Factory, config: &Config, device: Device) -> Result<f64, Wo
     let mut config = config.clone();
     config.device = device.into();
     let probe = || {
-        let mut built = factory.build(&config)?;
-        let batch = SampleOrder::new(&config, &built.spec.train).micro_batch(&Head::START, 0);
-        let time = built.workload.probe(&batch)?.and_then(|probe| probe.micro_batch_time);
-        let Some(time) = time else {
-            // A probe keeps the cause of a failure to itself.
-            built.workload.compute(&batch, Slot(0))?;
-            return Err(WorkloadError::failed("the workload does not time itself"));
-        };
-        Ok(batch.samples.len() as f64 / time.as_secs_f64())
+        let time = flockstep_device::internal::time_a_micro_batch(config.clone(), factory.clone())?;
+        Ok(f64::from(config.micro_batch_size) / time.as_secs_f64())
     };
     // A framework may bind the thread that builds to its own pool.
     std::thread::scope(|scope| {

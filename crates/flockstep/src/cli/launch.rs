@@ -17,7 +17,7 @@ use super::{Access, Signals, Site, election, progress, scheduler, site, standby}
 use crate::error::Cause;
 use crate::launcher::{self, Join, Outpost};
 use crate::network::{self, Advertised, Host};
-use crate::node::block_on;
+use crate::node::{Notice, block_on};
 use crate::rank::{Meeting, Rank};
 use crate::rpc::RpcError;
 use crate::run_dir::Claim;
@@ -57,9 +57,11 @@ pub(super) fn run(
 
     let size = rank.size.unwrap_or(config.workers);
     config.device = devices(&config.device, rank.local, || factory.hardware(&config))?;
-    config.workers = 1;
+    (config.workers, config.grows) = (1, false);
     let (index, launcher, device) = (rank.index, rank.launcher, config.device.of_worker(0));
-    progress::print(&format!("rank {index} of {size} under {launcher}, on {device}"));
+    let on =
+        if config.device == Placement::Unset { String::new() } else { format!(", on {device}") };
+    progress::print(&format!("rank {index} of {size} under {launcher}{on}"));
     let open = |port| open(&rank, port, loopback, advertised, access.clone())?.watched(arguments);
     let outpost = |join| {
         let (config, access, advertise) =
@@ -70,6 +72,7 @@ pub(super) fn run(
             advertise,
             join,
             job: rank.job.clone(),
+            local_rank: rank.local,
             lingers: rank.ends_with_any_process(),
         }
     };
@@ -142,14 +145,15 @@ fn lead(
     size: u32,
 ) -> Result<(), Error> {
     let notices = progress::show(config.run_dir.clone());
-    let (claim, site) = (Claim::new(config)?, open()?);
+    let (mut claim, site) = (Claim::new(config)?, open()?);
+    claim.place(factory)?.into_iter().for_each(|placed| notices.send(Notice::Note(placed)));
     block_on(async {
         let signals = Signals::install()?;
         let (_lock, config) = claim.commit()?;
         let _observer = scheduler::observe(factory, &config)?;
         site.warn_if_open(&notices);
         super::warn_of_patches(&config, &notices)?;
-        launcher::launch(config, site, size - 1, signals, notices).await.map(drop)
+        launcher::launch(config, site, size - 1, None, signals, notices).await.map(drop)
     })
 }
 
@@ -178,6 +182,20 @@ async fn both(
             _ => scheduler.await,
         },
     }
+}
+
+/// The devices of a rank that was given none: those of the kind that its `run` has.
+pub(super) fn like_the_runs(
+    run: &Config,
+    local: u32,
+    factory: &Factory,
+) -> Result<Placement, Error> {
+    let any = match run.device.of_worker(0) {
+        Device::Cuda(_) => Device::Cuda(None),
+        Device::Wgpu(_) => Device::Wgpu(None),
+        other => other,
+    };
+    Ok(devices(&any.into(), local, || factory.hardware(run))?)
 }
 
 /// The devices of this host, starting with that of the process of rank `local` on it.

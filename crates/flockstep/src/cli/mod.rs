@@ -26,8 +26,10 @@ mod wording;
 mod worker;
 
 use std::process::ExitCode;
+use std::time::Instant;
 
 use clap::ArgMatches;
+use flockstep_core::config::Device;
 use flockstep_core::{Config, Factory, Port};
 
 pub(crate) use access::{Access, explain};
@@ -36,8 +38,9 @@ pub(crate) use signals::{Request, Signals};
 pub(crate) use site::{JOB, Site};
 
 use crate::error::{Cause, os};
-use crate::launcher::{self, LAUNCHED_BY};
+use crate::launcher::{self, Growth, LAUNCHED_BY};
 use crate::node::{Notice, block_on};
+use crate::placement::may_add_workers;
 use crate::run_dir::{Claim, Record};
 use crate::{Error, settings};
 
@@ -91,6 +94,10 @@ fn run(mut config: Config, factory: &Factory, arguments: &ArgMatches) -> Result<
     factory.place(&mut config)?;
     let named = config.run_dir.clone();
     let mut claim = Claim::new(config)?;
+    let placed = claim.place(factory)?;
+    let config = claim.config();
+    factory.place(config)?;
+    config.grows = may_add_workers(config) && config.device == Device::Cpu.into();
     let site = Site::given(arguments)?;
     block_on(async {
         let mut signals = Signals::install()?;
@@ -106,6 +113,7 @@ fn run(mut config: Config, factory: &Factory, arguments: &ArgMatches) -> Result<
         let (_lock, config) = claim.commit()?;
         observer.follow(&config.run_dir);
         let notices = progress::show(named);
+        placed.into_iter().for_each(|placed| notices.send(Notice::Note(placed)));
         site.warn_if_open(&notices);
         warn_of_patches(&config, &notices)?;
         if let Some(length) = config.schedule_length {
@@ -120,7 +128,9 @@ fn run(mut config: Config, factory: &Factory, arguments: &ArgMatches) -> Result<
                 config.min_workers, config.workers, site.address
             )));
         }
-        launcher::launch(config, site, 0, signals, notices).await.map(drop)
+        let growth =
+            config.grows.then(|| Growth::new(&config, observer.gradient_bytes, Instant::now()));
+        launcher::launch(config, site, 0, growth, signals, notices).await.map(drop)
     })
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use flockstep_core::{Event, Port};
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use parking_lot::Mutex;
 use tracing::Level;
 
@@ -27,6 +27,7 @@ pub(super) fn show(run_dir: PathBuf) -> Port<Notice> {
         total_steps: None,
         speed: Speed::default(),
         shown: None,
+        peak_memory: 0,
     });
     Port::new(move |notice| progress.lock().show(notice))
 }
@@ -44,6 +45,8 @@ struct Progress {
     total_steps: Option<u64>,
     speed: Speed,
     shown: Option<Instant>,
+    /// The most that any worker has used on its device.
+    peak_memory: u64,
 }
 
 impl Progress {
@@ -51,6 +54,7 @@ impl Progress {
         let event = match notice {
             Notice::Event(event) => event,
             Notice::Warning(warning) => return self.above_bar(|| logging::warn(&warning)),
+            Notice::Note(note) => return self.above_bar(|| print(&note)),
             Notice::Dashboard { url, has_secret } => {
                 let hint = if has_secret { " (`token` prints what opens it)" } else { "" };
                 return self.above_bar(|| print(&format!("the dashboard is at {url}{hint}")));
@@ -75,8 +79,9 @@ impl Progress {
                 self.total_steps = Some(total_steps);
                 self.bar.iter().for_each(|bar| bar.set_length(total_steps));
             }
-            Event::StepCommitted { step, loss, samples, workers, .. } => {
-                self.advance(step, loss, samples, workers);
+            Event::MemoryPeaked { bytes, .. } => self.peak_memory = self.peak_memory.max(bytes),
+            Event::StepCommitted { step, loss, samples, count, workers, .. } => {
+                self.advance(step, loss, [samples, count], workers);
             }
             Event::RunFinished { summary, note } => {
                 let took = self.began.elapsed();
@@ -96,7 +101,7 @@ impl Progress {
     fn start(&mut self, step: u64, total_steps: u64) {
         self.total_steps = Some(total_steps);
         self.speed = Speed::default();
-        self.speed.record(Instant::now(), step, 0);
+        self.speed.record(Instant::now(), step, [0; 2]);
         if self.bar.is_none() && io::stdout().is_terminal() && !logging::is_json() {
             let style = ProgressStyle::with_template("{wide_bar:.cyan/dim} {pos}/{len}  {msg}");
             let style =
@@ -111,9 +116,9 @@ impl Progress {
         }
     }
 
-    fn advance(&mut self, step: u64, loss: Option<f64>, samples: u64, workers: u32) {
+    fn advance(&mut self, step: u64, loss: Option<f64>, trained: [u64; 2], workers: u32) {
         let (now, total) = (Instant::now(), self.total_steps.unwrap_or(step));
-        self.speed.record(now, step, samples);
+        self.speed.record(now, step, trained);
         let every = if self.bar.is_some() { BAR_EVERY } else { LINE_EVERY };
         if step < total && self.shown.is_some_and(|shown| now - shown < every) {
             return;
@@ -122,8 +127,14 @@ impl Progress {
         let mut figures =
             Vec::from_iter(loss.map(|loss| format!("loss {}", wording::number(loss))));
         figures.push(wording::counted(workers.into(), "worker", "workers"));
-        if let Some((steps, samples)) = self.speed.per_second() {
+        if self.peak_memory > 0 {
+            figures.push(format!("peak {}", HumanBytes(self.peak_memory)));
+        }
+        if let Some([steps, samples, tokens]) = self.speed.per_second() {
             figures.push(format!("{} samples/s", wording::rate(samples)));
+            // A loss that counts more than the samples counts their tokens.
+            figures
+                .extend((tokens > samples).then(|| format!("{} tokens/s", wording::rate(tokens))));
             let left = Duration::try_from_secs_f64(total.saturating_sub(step) as f64 / steps).ok();
             let left = left.filter(|_| step < total);
             figures.extend(left.map(|left| format!("{} left", wording::time(left))));
@@ -141,28 +152,29 @@ impl Progress {
 /// The recent speed of a run, in bounded memory however quick its steps are.
 #[derive(Debug, Default)]
 struct Speed {
-    /// Times, each with the step and the samples so far. The last is the latest.
-    marks: VecDeque<(Instant, u64, u64)>,
+    /// Times, each with the step, the samples and the tokens so far. The last is the latest.
+    marks: VecDeque<(Instant, [u64; 3])>,
 }
 
 impl Speed {
-    fn record(&mut self, now: Instant, step: u64, samples: u64) {
-        let samples = samples + self.marks.back().map_or(0, |mark| mark.2);
+    fn record(&mut self, now: Instant, step: u64, [samples, tokens]: [u64; 2]) {
+        let before = self.marks.back().map_or([0; 3], |mark| mark.1);
+        let totals = [step, before[1] + samples, before[2].saturating_add(tokens)];
         let count = self.marks.len();
         if count >= 2 && self.marks[count - 1].0 - self.marks[count - 2].0 < WINDOW / 20 {
             self.marks.pop_back();
         }
-        self.marks.push_back((now, step, samples));
+        self.marks.push_back((now, totals));
         while self.marks.len() > 2 && now - self.marks[1].0 >= WINDOW {
             self.marks.pop_front();
         }
     }
 
-    /// Steps and samples.
-    fn per_second(&self) -> Option<(f64, f64)> {
+    /// Steps, samples and tokens.
+    fn per_second(&self) -> Option<[f64; 3]> {
         let (first, last) = (self.marks.front()?, self.marks.back()?);
         let seconds = Some((last.0 - first.0).as_secs_f64()).filter(|seconds| *seconds > 0.0)?;
-        Some((last.1.saturating_sub(first.1) as f64 / seconds, (last.2 - first.2) as f64 / seconds))
+        Some(std::array::from_fn(|at| last.1[at].saturating_sub(first.1[at]) as f64 / seconds))
     }
 }
 
@@ -173,13 +185,12 @@ mod tests {
     #[test]
     fn speed_forgets_a_slow_start_in_bounded_memory() {
         let (start, mut speed) = (Instant::now(), Speed::default());
-        speed.record(start, 0, 0);
+        speed.record(start, 0, [0; 2]);
         assert_eq!(speed.per_second(), None);
         for step in 1..=60_000 {
-            speed.record(start + Duration::from_millis(100_000 + step), step, 8);
+            speed.record(start + Duration::from_millis(100_000 + step), step, [8, 20]);
         }
-        let (steps, samples) = speed.per_second().unwrap();
-        assert_eq!((steps.round(), samples.round()), (1000.0, 8000.0));
+        assert_eq!(speed.per_second().unwrap().map(f64::round), [1000.0, 8000.0, 20_000.0]);
         assert!(speed.marks.len() < 25);
     }
 }

@@ -35,7 +35,8 @@ pub(super) async fn run(
         return standby::run(config, factory, site, (etcd, lease), 0).await;
     }
     let named = config.run_dir.clone();
-    let claim = Claim::new(config)?;
+    let mut claim = Claim::new(config)?;
+    claim.place(factory)?;
     let site = Site::given(arguments)?;
     let (drain, abort) = Signals::install()?.split();
     let (_lock, config) = claim.commit()?;

@@ -133,8 +133,9 @@ impl Standby<'_> {
         inherited: Option<Record>,
         began: &mut bool,
     ) -> Result<(), Error> {
-        let claim =
+        let mut claim =
             Claim::elected(self.config.clone(), inherited, !self.has_seen_run, tenure.clone())?;
+        claim.place(self.factory)?;
         let office = Office { tenure: tenure.clone(), has_journal: claim.has_journal() };
         tenure.check()?;
         let (lock, config) = claim.commit()?;

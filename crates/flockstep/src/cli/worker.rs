@@ -11,11 +11,11 @@ use flockstep_core::message::control::Ending;
 use flockstep_core::{Config, Factory, WorkerId};
 use toml::Value;
 
-use super::{Access, JOB, Signals, arguments, election, progress, site};
+use super::{Access, JOB, Signals, arguments, election, launch, progress, site};
 use crate::Error;
 use crate::error::{Cause, os};
 use crate::etcd::Finder;
-use crate::launcher::{LAUNCHED_BY, SETTINGS_VARIABLE, WORKER_ID};
+use crate::launcher::{LAUNCHED_BY, LOCAL_RANK, SETTINGS_VARIABLE, WORKER_ID};
 use crate::network::Network;
 use crate::node::Worker;
 use crate::restarts::FIRST_OUTSIDE_ID;
@@ -84,6 +84,9 @@ pub(super) async fn run(
         // It shares the scheduler's files, so the run's relative paths should mean the same here.
         // If that folder is out of reach, the workload will name the file that it misses.
         drop(std::env::set_current_dir(&description.working_directory));
+    }
+    if let Some(&local) = arguments.get_one(LOCAL_RANK) {
+        config.device = launch::like_the_runs(&config, local, &factory)?;
     }
 
     let id =

@@ -8,6 +8,7 @@
 //!   [`launch`] must run on a thread that lasts as long as the run.
 //! - However the run ends, the journal gets a last event, unless the launcher is killed.
 
+mod growth;
 mod outpost;
 mod process;
 mod scheduler;
@@ -16,11 +17,14 @@ mod uplink;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use flockstep_buffer::{free_memory, peak_memory};
 use flockstep_core::{Config, Event, Port, Summary, WorkerId};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
-pub(crate) use outpost::{Join, Outpost};
+pub(crate) use growth::Growth;
+use growth::Room;
+pub(crate) use outpost::{Join, LOCAL_RANK, Outpost};
 use process::Process;
 pub(crate) use process::{LAUNCHED_BY, die_with};
 use scheduler::SchedulerProcess;
@@ -40,11 +44,12 @@ pub(crate) const WORKER_ID: &str = "id";
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Runs a local cluster to its end, in a run directory that the caller has locked. It expects
-/// some workers from `elsewhere`.
+/// some workers from `elsewhere`, and starts more of its own if `growth` finds them of use.
 pub(crate) async fn launch(
     config: Config,
     site: Site,
     elsewhere: u32,
+    growth: Option<Growth>,
     signals: Signals,
     notices: Port<Notice>,
 ) -> Result<Summary, Error> {
@@ -59,6 +64,7 @@ pub(crate) async fn launch(
         scheduler,
         workers: BTreeMap::new(),
         members: BTreeSet::new(),
+        growth,
         exits,
         signals,
         notices,
@@ -92,6 +98,8 @@ struct Launcher {
     /// The workers that the scheduler will dismiss at the end.
     members: BTreeSet<WorkerId>,
     restarts: Restarts,
+    /// Until it has decided.
+    growth: Option<Growth>,
     exits: tokio::signal::unix::Signal,
     signals: Signals,
     notices: Port<Notice>,
@@ -149,10 +157,27 @@ impl Launcher {
                 _ => self.step = step_of(event).unwrap_or(self.step),
             }
             self.restarts.observe(event);
+            self.grow(event);
             result = outcome(event);
         }
         self.notices.send(notice);
         result
+    }
+
+    fn grow(&mut self, event: &Event) {
+        let room = || Room {
+            cores: std::thread::available_parallelism().map_or(1, usize::from) as u32,
+            free_bytes: free_memory().unwrap_or(0),
+            worker_bytes: self.workers.values().filter_map(|it| peak_memory(it.id())).sum(),
+        };
+        let decided = self.growth.as_mut().and_then(|it| it.observe(event, Instant::now(), room));
+        let Some(workers) = decided else { return };
+        self.growth = None;
+        if workers > 1 {
+            self.restarts.grow(&self.config, workers);
+            let note = format!("growing to {workers} workers; --workers sets their number");
+            self.notices.send(Notice::Note(note));
+        }
     }
 
     fn start_worker(&mut self, id: WorkerId) {

@@ -9,6 +9,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use flockstep_core::Config;
+use flockstep_core::config::Placement;
 use rustix::process::{Pid, Signal};
 
 use super::{SETTINGS_VARIABLE, process};
@@ -20,6 +21,8 @@ use crate::rpc::{Overview, Question, Remote, RpcError, Target};
 use crate::run_dir::Record;
 use crate::{Error, ErrorKind, settings};
 
+/// The hidden flag by which a rank's worker chooses its device.
+pub(crate) const LOCAL_RANK: &str = "local-rank";
 const POLL: Duration = Duration::from_millis(50);
 /// How often a rank whose worker has left asks whether the run goes on.
 const LINGER: Duration = Duration::from_millis(250);
@@ -41,6 +44,8 @@ pub(crate) struct Outpost {
     pub join: Join,
     /// The job whose scheduler alone its worker joins.
     pub job: String,
+    /// Its number among the job's processes on this host.
+    pub local_rank: u32,
     /// Whether the job's launcher would kill the other ranks if this one stopped first.
     pub lingers: bool,
 }
@@ -132,6 +137,8 @@ impl Outpost {
         let mut command = process::command("worker", &self.access);
         command.env(SETTINGS_VARIABLE, settings::to_toml(&self.config));
         command.args(self.advertise.map(|ip| format!("--advertise={ip}")));
+        let chooses = self.config.device == Placement::Unset;
+        command.args(chooses.then(|| format!("--{LOCAL_RANK}={}", self.local_rank)));
         let job = format!("--{JOB}={}", self.job);
         command.args(match &self.join {
             Join::Address(address) => vec![format!("--join={address}"), job],

@@ -45,6 +45,10 @@ impl Process {
         Ok(Self { child: prepare(&mut command).spawn()?, log, log_start })
     }
 
+    pub(super) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub(super) fn take_stdout(&mut self) -> Option<ChildStdout> {
         self.child.stdout.take()
     }

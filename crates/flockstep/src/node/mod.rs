@@ -28,6 +28,8 @@ pub(crate) enum Notice {
     Event(Event),
     /// Something for the user that is no event, such as a journal that cannot be written.
     Warning(String),
+    /// The same, for something that is as it should be.
+    Note(String),
     /// The dashboard is served.
     Dashboard {
         url: String,

@@ -83,10 +83,9 @@ pub(crate) struct Restarts {
 
 impl Restarts {
     pub(crate) fn new(config: &Config) -> Self {
-        let slot = Slot { occupant: Occupant::Due(None), row: Row::new(config) };
-        Self {
+        let mut restarts = Self {
             min_workers: config.min_workers as usize,
-            slots: vec![slot; config.workers as usize],
+            slots: Vec::new(),
             scheduler: Row::new(config),
             next_id: 0,
             highest_step: 0,
@@ -94,7 +93,15 @@ impl Restarts {
             failure: None,
             warnings: VecDeque::new(),
             ending: false,
-        }
+        };
+        restarts.grow(config, config.workers);
+        restarts
+    }
+
+    /// Starts more workers, up to so many in all.
+    pub(crate) fn grow(&mut self, config: &Config, workers: u32) {
+        let slot = Slot { occupant: Occupant::Due(None), row: Row::new(config) };
+        self.slots.resize(self.slots.len().max(workers as usize), slot);
     }
 
     /// The workers that are running, or will be.

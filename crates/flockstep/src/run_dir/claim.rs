@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use flockstep_checkpoint::Store;
-use flockstep_core::config::{Length, Mode};
+use flockstep_core::config::{Length, Mode, Placement};
 use flockstep_core::{Config, Difference, Factory, Revision};
 
 use super::replace::{Fence, replace, sweep};
@@ -13,6 +13,7 @@ use super::{CONFIG, Lock, OWN_NAMES, Record, RunDirError, failed_to};
 use crate::Error;
 use crate::etcd::{Etcd, Tenure};
 use crate::observer::Observer;
+use crate::placement::{self, Kind};
 use crate::settings::{self, Layer, SettingsError};
 
 const SCHEDULE: &str = "schedule-length";
@@ -40,6 +41,8 @@ pub(crate) struct Claim {
     tenure: Option<Tenure>,
     /// Whether the record is the directory's own, and not a newer one from etcd.
     has_journal: bool,
+    /// That of the devices in `config`.
+    kind: Option<Kind>,
 }
 
 impl Claim {
@@ -91,6 +94,7 @@ impl Claim {
     fn of(named: PathBuf, config: Config, record: Option<Record>) -> Self {
         let (lock, saved, has_journal) = (None, None, true);
         Self {
+            kind: Kind::of(&config.device),
             named,
             config,
             lock,
@@ -166,6 +170,23 @@ impl Claim {
         Ok(claim)
     }
 
+    /// Chooses the devices if the user has named none, and gives what to say of that.
+    pub(crate) fn place(&mut self, factory: &Factory) -> Result<Option<String>, Error> {
+        if self.config.device != Placement::Unset {
+            return Ok(None);
+        }
+        // A `run.json` may lack the kind, which its run's settings then have.
+        let stored = || Kind::of(&stored_config(&self.named).ok()?.device);
+        let had = self.begun().and_then(|record| record.kind.clone().or_else(stored));
+        let kind = placement::choose(&mut self.config, had.as_ref(), |it| factory.hardware(it))?;
+        Ok(placement::describe(self.kind.insert(kind), &self.config.device))
+    }
+
+    /// The settings, which may be changed in ways that do not affect the result.
+    pub(crate) fn config(&mut self) -> &mut Config {
+        &mut self.config
+    }
+
     /// Builds the workload once, so that its errors come before any change.
     pub(crate) fn check_workload(&mut self, factory: &Factory) -> Result<Observer, Error> {
         let mut observer = Observer::start(factory, &self.config)?;
@@ -189,7 +210,7 @@ impl Claim {
     /// settings returned name it by its absolute path.
     pub(crate) fn commit(self) -> Result<(Lock, Config), RunDirError> {
         self.check_settings()?;
-        let Self { named, config, lock, record, workload_checked, tenure, .. } = self;
+        let Self { named, config, lock, record, workload_checked, tenure, kind, .. } = self;
         let length = config.schedule_length.unwrap_or(config.length);
         let lock = lock.map_or_else(|| create(&named), Ok)?;
         if tenure.is_some() {
@@ -198,7 +219,7 @@ impl Claim {
         }
         let mut record = record.unwrap_or_else(|| Record::new(length));
         record.store.clone_from(&config.store);
-        record.schedule_length = length;
+        (record.schedule_length, record.kind) = (length, kind);
         record.address = None;
         record.write(&named, &tenure)?;
         // Settings that a worker may yet be refused for must not replace the run's.

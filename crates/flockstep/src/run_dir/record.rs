@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::replace::{Fence, replace_json};
 use super::{RECORD, RunDirError};
+use crate::placement::Kind;
 
 /// The version of the run directory's layout.
 pub(super) const FORMAT: u32 = 1;
@@ -33,6 +34,9 @@ pub(crate) struct Record {
     pub patches: Patches,
     /// Its `--store`.
     pub store: Option<String>,
+    /// What it was last launched on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kind: Option<Kind>,
 }
 
 impl Record {
@@ -48,6 +52,7 @@ impl Record {
             revisions,
             patches,
             store: None,
+            kind: None,
         }
     }
 

@@ -13,7 +13,7 @@ mod tests;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use flockstep_core::config::{Python, RangeError};
+use flockstep_core::config::{Placement, Python, RangeError};
 use flockstep_core::{Config, Factory};
 
 pub(crate) use layer::{Layer, Source};
@@ -40,9 +40,11 @@ pub(crate) enum SettingsError {
     Range(#[from] RangeError),
 }
 
-/// The settings of `factory` when the user gives none.
+/// The settings of `factory` when the user gives none. They leave the devices and the number of
+/// workers to the command.
 pub(crate) fn defaults(factory: &Factory) -> Result<Config, SettingsError> {
     let mut config = Config::default();
+    (config.device, config.grows) = (Placement::Unset, true);
     config.run_dir = Path::new("runs").join(factory.name().replace('/', "-"));
     resolve(config, [&Layer::from_toml("the workload's defaults", factory.defaults())?])
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use flockstep_core::Config;
 use flockstep_core::config::{
-    Bandwidth, Best, Compression, Deterministic, Interval, Length, MergePolicy, Mode, NonFinite,
-    Placement, Precision, Python, Reconcile, Transport, ValueError,
+    Bandwidth, Best, Compression, Deterministic, Exchange, Interval, Length, MergePolicy, Mode,
+    NonFinite, Placement, Precision, Python, Reconcile, Transport, ValueError,
 };
 use toml::Value;
 
@@ -109,6 +109,7 @@ pub(super) const PYTORCH: &[Setting] = &[
     python_setting!("python-exe" "PATH", exe, "The interpreter [default: the active virtual environment's, or python3]"),
     python_setting!("precision" "TYPE", precision, "f32, or bf16 for autocast [default: f32]"),
     python_setting!("deterministic" "MODE", deterministic, "What a nondeterministic kernel does: strict, warn or off [default: warn]"),
+    python_setting!("compile" "BOOL", compile, "Whether the loss and the model go through torch.compile [default: false]"),
     python_setting!("loader-workers" "N", loader_workers, "The processes that load batches for each worker [default: 0]"),
 ];
 
@@ -116,8 +117,20 @@ const RUN: &[Setting] = &[
     setting!("run-dir" "DIR", run_dir, "Where the run keeps its settings, events, checkpoints and result"),
     setting!("workload" "NAME", workload, "Which of this program's workloads to train, if not its first"),
     setting!("init" "FILE", init, "A safetensors file with the model's first weights"),
-    setting!("workers" "N", workers, "The workers that `run` starts; 1 means one for each device"),
-    setting!("device" "DEVICE", device, "What workers compute on: cpu, wgpu[:N], cuda[:N], a list such as cpu,cuda:0, or auto for every GPU"),
+    Setting {
+        key: "workers",
+        value_name: "N",
+        help: "The workers that `run` starts, or auto for as many as are of use; 1 means one for each device named",
+        field: "workers",
+        read: |config, text| {
+            let workers = read_optional(text, "auto")?;
+            (config.workers, config.grows) = (workers.unwrap_or(1), workers.is_none());
+            Ok(())
+        },
+        write: |config| write_optional(&(!config.grows).then_some(config.workers), "auto"),
+    },
+    setting!("device" "DEVICE", device, "What workers compute on: cpu, wgpu[:N], cuda[:N], a list such as cpu,cuda:0, or auto for every GPU [default: every GPU of one kind, or else cpu]",
+        Placement::read, |devices: &Placement| devices.write().filter(|_| *devices != Placement::Unset)),
     setting!("steps" "N", length, "Finish after this many steps",
         |text| u64::read(text).map(Length::Steps),
         |length: &Length| if let Length::Steps(steps) = length { steps.write() } else { None }),
@@ -132,6 +145,7 @@ const RUN: &[Setting] = &[
 const TRAINING: &[Setting] = &[
     setting!("micro-batches" "N", micro_batches, "The micro-batches in a step, however many workers there are"),
     setting!("micro-batch-size" "N", micro_batch_size, "The samples in a micro-batch"),
+    setting!("accumulate" "N", accumulate, "How many of a step's micro-batches one worker adds in place, which saves memory"),
     setting!("seed" "N", seed, "Seeds the model, the order of samples and every micro-batch"),
     setting!("threads" "N", threads, "The compute threads of each worker"),
     setting!("mode" "MODE", mode, "How replicas are kept together: sync, local, diloco, async or gossip"),
@@ -179,6 +193,7 @@ const FAILURES: &[Setting] = &[
 ];
 
 const COMMUNICATION: &[Setting] = &[
+    setting!("exchange" "FORM", exchange, "Where gradients are added: auto, or host to export them even from a lone worker"),
     setting!("transport" "KIND", transport, "How tensors travel: auto, shm or tcp"),
     setting!("compression" "CODEC", compression, "How gradients and deltas are encoded: none, bf16, f16 or int8"),
     setting!("bandwidth-limit" "RATE", bandwidth_limit, "The most that a worker sends to its peers, such as 20Mbit, or none",
@@ -231,6 +246,7 @@ spell_words!(
     Reconcile,
     Compression,
     Deterministic,
+    Exchange,
     Interval,
     Mode,
     NonFinite,

@@ -76,13 +76,14 @@ fn the_table_covers_every_field_of_the_config() {
     let fields = debug.lines().filter_map(|line| line.strip_prefix("    ")?.split_once(':'));
     let fields = fields.map(|(field, _)| field).filter(|field| !field.starts_with(' '));
     let covered = Setting::all().map(|setting| setting.field.split('.').next().unwrap());
-    let covered = covered.chain(["set"]);
+    let covered = covered.chain(["set", "grows"]);
     assert_eq!(fields.collect::<BTreeSet<_>>(), covered.collect());
 }
 
 #[test]
 fn written_settings_read_back() {
-    let unusual = [UNUSUAL, OTHER_MODES[0], OTHER_MODES[1]];
+    let in_sync = "accumulate = 2\nexchange = 'host'\nworkers = 'auto'\ncompile = true";
+    let unusual = [UNUSUAL, OTHER_MODES[0], OTHER_MODES[1], in_sync];
     let unusual = unusual.map(|text| from_toml("unusual", text).unwrap());
     for setting in Setting::all() {
         let default = (setting.write)(&Config::default());
@@ -98,6 +99,8 @@ fn written_settings_read_back() {
 fn a_modes_setting_is_refused_out_of_its_range_and_where_it_would_be_ignored() {
     for (mode, setting, message) in [
         ("sync", "window = 5", "window = 5: must be left out under --mode sync"),
+        ("local", "accumulate = 2", "must be left out under --mode local"),
+        ("sync", "accumulate = 9", "must be at most 8"),
         ("local", "window = 0", "must be at least 1"),
         ("local", "quorum = 0", "must be at least 1"),
         ("async", "quorum = 2", "must be left out under --mode async"),
@@ -189,7 +192,7 @@ fn a_pair_is_typed_as_toml_would_type_it_or_is_a_string() {
 fn the_manual_lists_the_table() {
     let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/settings.md");
     let page = std::fs::read_to_string(page).unwrap();
-    let mut defaults = Config::default();
+    let mut defaults = defaults(&crate::testing::factory().with_defaults("")).unwrap();
     defaults.run_dir = "runs/NAME".into();
     let mut expected = String::new();
     for (heading, settings) in GROUPS {

@@ -1,5 +1,6 @@
 """The device, and the settings of torch that a result depends on."""
 
+import os
 import platform
 import random
 import re
@@ -35,16 +36,17 @@ class Backend:
         self._deterministic: str = settings["deterministic"]
         self.reproducible = self._deterministic != "off"
         """False once anything has run whose result may differ from one time to the next."""
+        # Later versions do without it, and some of them parse it at every matrix product.
+        if self.reproducible and torch.__version__ < "2.10":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.set_num_threads(settings["threads"])
         warn_only = self._deterministic == "warn"
         torch.use_deterministic_algorithms(self.reproducible, warn_only=warn_only)
         # It would add a pass over every new tensor, to hide reads that are bugs anyway.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
-    def activate(self) -> None:
-        """Makes the device the current one, which on a GPU takes memory."""
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+    def settle(self) -> None:
+        """Overrides what the user's code has set."""
         if self._deterministic != "off":
             # Timing would choose other kernels on other workers.
             torch.backends.cudnn.benchmark = False
@@ -64,10 +66,6 @@ class Backend:
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16) if self._bf16 else nullcontext()
-
-    def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
 
     def describe(self) -> Message:
         hardware, memory = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}", None

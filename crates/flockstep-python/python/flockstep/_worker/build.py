@@ -6,6 +6,7 @@ from typing import Any
 
 from flockstep._config import Config, Run
 from flockstep._errors import UsageError
+from flockstep._worker import compiler
 from flockstep._worker.backend import Backend
 from flockstep._worker.channel import Message
 from flockstep._worker.codec import decode_plain
@@ -22,7 +23,8 @@ class Built:
     def __init__(self, settings: Message, total_steps: Callable[[int | None, bool], int]) -> None:
         """`total_steps` asks the runtime, for the length of a dataset and `drop_last`."""
         self._settings, self._total_steps = settings, total_steps
-        self.backend = Backend(settings)
+        self.backend, self.compiles = Backend(settings), bool(settings["compile"])
+        compiler.check(wanted=self.compiles)
         # What the file does at its top level must be the same in every worker, too.
         self.backend.seed_all(settings["seed"])
         self._target = Target(settings["target"])

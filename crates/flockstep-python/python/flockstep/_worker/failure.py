@@ -7,11 +7,7 @@ from flockstep._worker.channel import Message
 
 _MOST_CHARACTERS = 12_000
 # By name, as torch has moved and added these between its versions.
-_DEVICE_FAULTS = {
-    "OutOfMemoryError": "the device is out of memory: lower --micro-batch-size, and raise "
-    "--micro-batches to match. ",
-    "AcceleratorError": "the device has failed, and this process cannot use it again. ",
-}
+_DEVICE_FAILED, _OUT_OF_MEMORY = "AcceleratorError", ("OutOfMemoryError", "MemoryError")
 
 
 class RemoteError(Exception):
@@ -28,10 +24,16 @@ def describe(error: BaseException) -> Message:
     ours = type(error).__module__.startswith("flockstep.")
     usage = isinstance(error, UsageError) or (ours and getattr(error, "usage", False) is True)
     text = str(error) if usage else _traceback(error)
-    text = _DEVICE_FAULTS.get(type(error).__name__, "") + text
+    if type(error).__name__ == _DEVICE_FAILED:
+        text = f"the device has failed, and this process cannot use it again. {text}"
     if len(text) > _MOST_CHARACTERS:
         text = f"{text[: _MOST_CHARACTERS // 2]}\n[...]\n{text[-_MOST_CHARACTERS // 2 :]}"
     return {"error": text.encode(errors="backslashreplace").decode(), "usage": usage}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_host or type(error).__name__ in _OUT_OF_MEMORY
 
 
 def _traceback(error: BaseException) -> str:

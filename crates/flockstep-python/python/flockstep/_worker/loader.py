@@ -1,7 +1,7 @@
 """Loads training batches before they are needed.
 
 The runtime says which batches are likely to come next. Loader processes make them meanwhile; with
-none, this process makes the next one while it waits for the step's reduction.
+none, this process makes the next one while it waits for the device or for the runtime.
 
 Invariants:
 - A wrong guess, or one that fails, changes nothing: only a batch that is asked for is reported.
@@ -60,17 +60,26 @@ class Loader:
             raise batch
         return batch
 
-    def use_idle_time(self) -> None:
-        """No request is open that could fail, so the next `get` reports a loader's death."""
+    def load_ahead(self) -> tuple[Order, Any] | None:
+        """The first guess and its batch, if that is to be had without waiting for a loader.
+
+        No request is open that could fail, so the next `get` reports a loader's death.
+        """
+        if not self._guesses:
+            return None
+        guess = self._guesses[0]
         if self._processes:
             try:
                 self._collect(set(self._guesses))
                 self._assign_guesses()
             except Exception as error:
                 self._idle_failure = error
-        elif self._guesses and self._guesses[0] not in self._loaded:
+        elif guess not in self._loaded:
             with suppress(Exception):
-                self._loaded[self._guesses[0]] = self._source.load(self._guesses[0])
+                self._loaded[guess] = self._source.load(guess)
+        if guess not in self._loaded or isinstance(self._loaded[guess], failure.RemoteError):
+            return None
+        return guess, self._loaded[guess]
 
     def close(self) -> None:
         while self._processes:

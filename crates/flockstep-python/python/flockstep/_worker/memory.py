@@ -42,24 +42,6 @@ class Buffer:
 
     def __init__(self, file: int) -> None:
         self.bytes = map_file(file)
-        self._entries: list[Tensor] | None = None
-
-    def entries(self, shapes: Sequence[torch.Size]) -> list[Tensor]:
-        """The buffer as the layout's `f32` entries."""
-        if self._entries is None:
-            self._entries, offset = [], 0
-            for shape in shapes:
-                self._entries.append(view(self.bytes, offset, torch.float32, shape))
-                offset += 4 * shape.numel()
-        return self._entries
-
-    def entries_on(self, device: torch.device, shapes: Sequence[torch.Size]) -> list[Tensor]:
-        """The same on `device`, after one transfer."""
-        if device.type == "cpu":
-            return self.entries(shapes)
-        sizes = [shape.numel() for shape in shapes]
-        parts = view(self.bytes, 0, torch.float32, [sum(sizes)]).to(device).split(sizes)
-        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 class Buffers:

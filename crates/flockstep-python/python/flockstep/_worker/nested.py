@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 
@@ -39,13 +38,6 @@ def transform(batch: Any, change: Callable[[Any], Any]) -> Any:
             object.__setattr__(record, name, transform(value, change))
         return record
     return change(batch)
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Moves every leaf that has a `to`, as tensors and graph batches do."""
-    if device.type == "cpu":
-        return batch
-    return transform(batch, lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf)
 
 
 def rows(batch: Any) -> int | None:

@@ -1,96 +1,107 @@
 """One replica of a workload, on its device.
 
 Invariants:
-- Only `apply` and `load` change the state.
+- Only `step` and `load` change the state.
 - The user's code always starts from generators that were seeded for that very piece of work.
 """
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from flockstep import _context
-from flockstep._worker import nested
-from flockstep._worker.buffers import ModelBuffers
+from flockstep._worker import device, means
 from flockstep._worker.build import Built
 from flockstep._worker.channel import Message
-from flockstep._worker.measure import Measure, labels_of
+from flockstep._worker.feeder import Fed
 from flockstep._worker.memory import Buffer
-from flockstep._worker.slots import Slots
-from flockstep._worker.source import Order, Source
+from flockstep._worker.outbox import Outbox
+from flockstep._worker.packing import Packing
+from flockstep._worker.readings import Readings
+from flockstep._worker.slots import Place
+from flockstep._worker.source import Order
 from flockstep._worker.state import Snapshot
+from flockstep._worker.subtree import Subtree
 
-# Keeps the model's random numbers, such as dropout's, apart from those that made its batch.
-_MODEL_STREAM = 0x9E3779B97F4A7C15
-# A probe that takes less is run again, as is any on a GPU: the first run sets kernels up.
+# A first micro-batch that takes less is timed again, as is any on a GPU: it sets kernels up.
 _QUICK_SECONDS = 0.5
 
 
 class Replica:
     def __init__(self, built: Built) -> None:
         self._built, self._workload, self._backend = built, built.workload, built.backend
-        self._backend.activate()
-        self._move_to(self._backend.device)
+        self._device = device.activate(self._backend.device)
+        self._backend.settle()
+        self._move_to(self._device.name)
         self._parameters = list(built.inventory.parameters.values())
-        self._buffers = ModelBuffers(built.inventory)
-        self.slots, self.state = Slots(built.inventory, self._backend.device), built.state
-        # How long the latest micro-batch took to load.
-        self.data_seconds = 0.0
+        self.packing = Packing(built.inventory.shapes, len(self._parameters))
+        self.subtree, self.state = Subtree(built, self._device, self.packing), built.state
+        self._buffers = self.subtree.buffers
+        self._first_seconds = 0.0
 
-    def compute(self, order: Order, ahead: list[Order], slot: int, home: Buffer | None) -> Message:
-        self.slots.clear(slot)
-        asked = time.perf_counter()
-        batch = self._built.loader.get(order, ahead)
-        self.data_seconds = time.perf_counter() - asked
-        touched: set[int] = set()
-        try:
-            with _context.at(order.step, order.epoch):
-                model, loss = self._workload.model, self._workload.loss
-                measure = self._measure(model, loss, self._built.train, order, batch)
-                if measure.count:
-                    touched = self.slots.backward(measure.total, slot, home)
-        finally:
-            changed = self._buffers.rewind()
-        if measure.count:
-            averaged = self._buffers.averaged(changed)
-            self.slots.complete(slot, averaged)
-            touched |= {len(self._parameters) + i for i in changed if i < len(averaged)}
-        return {
-            "measure": measure.message(),
-            "touched": sorted(touched),
-            "exact": self._buffers.encode_exact(changed),
-            "reproducible": self._backend.reproducible,
-        }
+    def prepare(self, orders: list[Order], announce: Callable[[], None]) -> None:
+        """Computes the first of `orders`, and all if anything is compiled, which is `announce`d."""
+        subtree, train = self.subtree, self._built.train
+        subtree.loss = subtree.compiler.wrap(subtree.loss, lambda: list(map(train.load, orders)))
+        with subtree.compiler.compiling(announce):
+            try:
+                self._first_seconds = self._time(orders[0])
+            except Exception:
+                # Otherwise the step that needs this micro-batch will say why it fails.
+                if subtree.compiler.in_use:
+                    raise
+            for order in orders[1:] if subtree.compiler.in_use else []:
+                self._time(order)
 
-    def probe(self, order: Order, home: Buffer | None) -> float | None:
+    def probe(self, order: Order) -> float | None:
         """The seconds of one micro-batch. If it fails, the step that needs it will say why."""
-        try:
-            for _ in range(2):
-                started = time.perf_counter()
-                self.compute(order, [], 0, home)
-                self._backend.synchronize()
-                seconds = time.perf_counter() - started
-                if seconds > _QUICK_SECONDS and self._backend.device.type == "cpu":
-                    break
-        except Exception:
-            return None
-        finally:
-            self.slots.clear(0)
-        return seconds
+        warms_up = self.subtree.compiler.in_use or not self._device.is_host
+        if self._first_seconds > _QUICK_SECONDS and not warms_up:
+            return self._first_seconds
+        with suppress(Exception):
+            return self._time(order)
+        return None
 
-    def apply(self, update: Message, buffer: Buffer) -> None:
-        built, step, count = self._built, update["step"], len(self._parameters)
-        values = buffer.entries_on(self._backend.device, built.inventory.shapes)
-        touched = update["touched"]
-        self._buffers.assign({i - count: values[i] for i in touched if i >= count}, update["exact"])
+    def outbox(self, buffer: Buffer, announce: Callable[[int], None]) -> Outbox:
+        return Outbox(self._device, self.packing, buffer, announce)
+
+    def unload(self, outbox: Outbox) -> None:
+        """Exports the sum that was kept on the device."""
+        sums = self.subtree.slots.take()
+        for bucket in self.packing.buckets:
+            outbox.send(bucket, [sums[index] for index in bucket.entries])
+        outbox.flush()
+
+    def step(self, update: Message, divisors: Message, buffer: Buffer | None) -> bool:
+        """Steps with the sum in `buffer`, or else the one that was kept, if that is finite."""
+        if buffer is not None:
+            self._device.pin(buffer)
+        sums = self.subtree.slots.take() if buffer is None else self.packing.places(buffer)
+        self.subtree.clear()
+        gradients, buffers, count = {}, {}, len(self._parameters)
+        with self.subtree.stopwatch.updating():
+            for index in update["touched"]:
+                if (total := sums[index]) is None:
+                    raise RuntimeError(f"entry {index} was touched, but has no sum")
+                if index < count:
+                    parameter = self._parameters[index]
+                    gradients[parameter] = means.like(parameter, total, self._device)
+                else:
+                    buffers[index - count] = total.to(self._device.name, non_blocking=True)
+            parts = list(gradients.values()), list(buffers.values())
+            if finite := means.divide(*parts, self._device, **divisors):
+                self._buffers.assign(buffers, update["exact"])
+                self._update(gradients, update)
+        return finite
+
+    def _update(self, gradients: dict[torch.Tensor, torch.Tensor], update: Message) -> None:
+        built, step = self._built, update["step"]
         self._backend.seed(update["seed"])
         with _context.at(step, update["epoch"]):
-            gradients = {self._parameters[i]: values[i] for i in touched if i < count}
             built.stepper.step(step, gradients, update["rate"])
             self.state.step, self.state.epoch = step, update["epoch"]
             if self._workload.after_step is not None:
@@ -109,9 +120,10 @@ class Replica:
         source = list(self._built.validation.values())[split]
         order = Order(state.step, state.epoch, seed, tuple(samples))
         model = workload.model if workload.eval_model is None else workload.eval_model
-        with self._inspecting(model):
+        with self._inspecting(model), self.subtree.compiler.running():
+            fed = Fed.of(source, order, source.load(order), self._device)
             loss = workload.eval_loss or workload.loss
-            return self._measure(model, loss, source, order, source.load(order)).message()
+            return self.subtree.measure(model, loss, order, fed, Readings()).message()
 
     def export(self, folder: Path, seed: int) -> bool:
         """Runs the workload's `export`, if it has one."""
@@ -123,17 +135,13 @@ class Replica:
             self._workload.export(self._workload.model, folder)
         return True
 
-    def _measure(
-        self, model: nn.Module, loss: Callable[..., Any], source: Source, order: Order, batch: Any
-    ) -> Measure:
-        samples = source.count(order, batch)
-        # Read before the loss runs, as it may take the labels out of the batch.
-        labels = labels_of(batch)
-        batch = nested.to_device(batch, self._backend.device)
-        self._backend.seed(order.seed ^ _MODEL_STREAM)
-        with self._backend.autocast():
-            result = loss(model, batch)
-        return Measure.of(result, labels, samples)
+    def _time(self, order: Order) -> float:
+        started = time.perf_counter()
+        try:
+            self.subtree.compute(order, [], Place(), None)
+        finally:
+            self.subtree.clear()
+        return time.perf_counter() - started
 
     @contextmanager
     def _inspecting(self, model: nn.Module, *, rewind: bool = True) -> Iterator[None]:

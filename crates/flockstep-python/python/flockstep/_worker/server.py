@@ -14,12 +14,13 @@ from flockstep._worker.channel import Channel, Message
 from flockstep._worker.copier import Copier
 from flockstep._worker.memory import Buffer, Buffers
 from flockstep._worker.replica import Replica
+from flockstep._worker.slots import Place
 from flockstep._worker.source import Order
 from flockstep._worker.state import Snapshot
 
 _DTYPES = {name: dtype for dtype, name in codec.DTYPES.items()}
 # Evaluation is among them because some modules merge weights in `eval()`.
-_MAY_CHANGE_STATE = {"apply", "load", "load_frozen", "evaluate", "finish"}
+_MAY_CHANGE_STATE = {"step", "load", "load_frozen", "evaluate", "finish"}
 
 
 def serve(connection: socket.socket) -> None:
@@ -42,12 +43,13 @@ def serve(connection: socket.socket) -> None:
             server.before(operation)
             answer = {"done": getattr(server, operation)(**request)}
         except BaseException as error:
-            answer = {"failed": failure.describe(error)}
+            kind = "out_of_memory" if failure.is_out_of_memory(error) else "failed"
+            answer = {kind: failure.describe(error)}
         # A buffer that is lent for one request is unmapped here.
         request.clear()
         channel.send(answer)
         if "done" in answer:
-            server.after(operation)
+            server.after(operation, answer["done"])
 
 
 class Server:
@@ -72,27 +74,33 @@ class Server:
         process.return_freed_memory()
         return description
 
-    def probe(self, batch: Message, buffer: Buffer | None = None) -> Message:
-        seconds = self._replica.probe(Order.of(batch), buffer)
+    def prepare(self, batches: list[Message]) -> None:
+        orders = list(map(Order.of, batches))
+        self._replica.prepare(orders, lambda: self._channel.send({"compiling": None}))
+        process.return_freed_memory()
+
+    def probe(self, batch: Message) -> Message:
+        seconds = self._replica.probe(Order.of(batch))
+        process.return_freed_memory()
         return self._built.backend.describe() | {"seconds": seconds}
 
     def compute(
-        self, batch: Message, ahead: list[Message], slot: int, buffer: Buffer | None = None
-    ) -> Message:
-        computed = self._replica.compute(Order.of(batch), list(map(Order.of, ahead)), slot, buffer)
-        return computed | {"data_seconds": self._replica.data_seconds}
+        self, batch: Message, ahead: list[Message], buffer: Buffer | None = None, **place: Any
+    ) -> Message | str:
+        outbox = None if buffer is None else self._replica.outbox(buffer, self._exported)
+        orders = Order.of(batch), list(map(Order.of, ahead))
+        try:
+            return self._replica.subtree.compute(*orders, Place(**place), outbox)
+        except BaseException:
+            # What is left of the device's memory may have to do for a checkpoint.
+            self._replica.subtree.clear()
+            raise
 
-    def add(self, into: int, source: int) -> None:
-        self._replica.slots.add(into, source)
+    def unload(self, buffer: Buffer) -> None:
+        self._replica.unload(self._replica.outbox(buffer, self._exported))
 
-    def export(self, slot: int, buffer: Buffer) -> None:
-        self._replica.slots.export(slot, buffer)
-
-    def export_part(self, slot: int, first: int, end: int, buffer: Buffer) -> None:
-        self._replica.slots.export_part(slot, range(first, end), buffer)
-
-    def apply(self, buffer: Buffer, **update: Any) -> None:
-        self._replica.apply(update, buffer)
+    def step(self, means: Message, buffer: Buffer | None = None, **update: Any) -> bool:
+        return self._replica.step(update, means, buffer)
 
     def evaluate(self, split: int, seed: int, samples: list[int]) -> Message:
         return self._replica.evaluate(split, seed, samples)
@@ -149,12 +157,18 @@ class Server:
         if operation in _MAY_CHANGE_STATE:
             self._copier.wait()
 
-    def after(self, operation: str) -> None:
+    def after(self, operation: str, answer: object) -> None:
         """Does what should not delay the answer."""
-        if operation == "export" and not self._channel.ready():
-            self._built.loader.use_idle_time()
+        if operation == "compute" and answer == "partway":
+            with self._replica.subtree.stopwatch.loading():
+                self._replica.subtree.feeder.run_ahead()
+        elif operation == "compute" and not self._channel.ready():
+            self._replica.subtree.feeder.run_ahead()
         elif operation == "observe" and (on_event := self._built.workload.on_event):
             observer.follow(*self._journal, on_event, self._channel)
+
+    def _exported(self, end: int) -> None:
+        self._channel.send({"exported": end})
 
     def _total_steps(self, length: int | None, drop_last: bool) -> int:
         self._channel.send({"total_steps": {"len": length, "drop_last": drop_last}})

@@ -1,37 +1,52 @@
-"""Gradient slots. Each has an `f32` tensor for each entry of the layout, or `None` for zeros.
+"""The partial sums of a subtree: a stack of slots, each with a tensor or `None` for each entry.
 
-On a CPU, the slot that will be exported lives in one of the runtime's buffers, and each gradient
-is moved there as the backward pass produces it. Any other slot holds autograd's own tensors. So
-`m` micro-batches cost one copy and `m - 1` additions, and an export costs nothing. On a GPU every
-slot stays there, and leaves in a few buckets.
+A slot holds autograd's own tensors, so `m` micro-batches cost `m - 1` additions and no copy. In the
+last backward pass of a sum that is exported, each bucket is finished and sent as soon as all its
+gradients have come. On a CPU the bottom slot then lives in the buffer that it is exported to.
+
+Under reentrant checkpointing a parameter gets several gradients in one pass, and an unused one gets
+none. So a bucket waits for as many as any earlier pass gave. One more after that spoils the sum.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from flockstep._worker import memory
+from flockstep._worker.device import Device
 from flockstep._worker.inventory import Inventory
-from flockstep._worker.memory import Buffer
+from flockstep._worker.means import Finiteness
+from flockstep._worker.outbox import Outbox
+from flockstep._worker.packing import Packing
+
+Slot = list[Tensor | None]
 
 
-@dataclass
-class Slot:
-    entries: list[Tensor | None]
-    home: Buffer | None
-    touched: set[int] = field(default_factory=set)
-    storages: set[int] = field(default_factory=set)
+@dataclass(frozen=True)
+class Place:
+    """A micro-batch's place in its subtree: the fields of the runtime's `Pass`."""
+
+    slot: int = 0
+    chained: bool = False
+    merges: int = 0
+    last: bool = True
+
+    @property
+    def first(self) -> bool:
+        return self.slot == 0 and not self.chained
 
 
 class Slots:
-    def __init__(self, inventory: Inventory, device: torch.device) -> None:
-        self._shapes = inventory.shapes
-        self._zero = torch.zeros(1, dtype=torch.float32, device=device)
-        self._slots: dict[int, Slot] = {}
-        self._filling: Slot | None = None
+    def __init__(self, inventory: Inventory, packing: Packing, device: Device) -> None:
+        self._device, self._buckets = device, packing.buckets
+        self._entries, self._parameters = len(inventory.shapes), len(inventory.parameters)
+        self._bucket_of = {i: n for n, bucket in enumerate(self._buckets) for i in bucket.entries}
+        self._usual = [0] * self._parameters
+        """The most gradients that each parameter has got in one pass."""
+        self._collecting = False
+        self.clear()
         for index, parameter in enumerate(inventory.parameters.values()):
             parameter.grad = None
             parameter.register_post_accumulate_grad_hook(partial(self._collect, index))
@@ -39,83 +54,118 @@ class Slots:
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(_discard)
 
-    def clear(self, number: int) -> None:
-        self._slots.pop(number, None)
+    def clear(self) -> None:
+        self._stack: list[Slot] = []
+        self._outbox: Outbox | None = None
+        self.touched: set[int] = set()
+        self.spoiled = False
 
-    def backward(self, loss: Tensor, number: int, home: Buffer | None) -> set[int]:
-        """Fills a slot with the gradient of `loss`, and returns the parameters that have one."""
-        entries: list[Tensor | None] = [None] * len(self._shapes)
-        if home is not None:
-            entries = list(home.entries(self._shapes))
-        self._slots[number] = self._filling = slot = Slot(entries, home)
+    def start(self, place: Place, outbox: Outbox | None) -> None:
+        """Begins a pass, which goes on with `backward` if it counts, and then with `finish`."""
+        self._place, self._outbox = place, outbox
+        if not place.chained:
+            self._stack.append([None] * self._entries)
+        self._got = [0] * self._parameters
+        self._sent, self._awaited = 0, []
+        if place.last:
+            self.finiteness = Finiteness(self._device)
+        if place.last and outbox is not None:
+            # The last bucket always waits for the end of the pass.
+            early = self._buckets[:-1]
+            self._awaited = [sum(self._usual[i] for i in bucket.entries) for bucket in early]
+
+    def backward(self, loss: Tensor, *, borrowed: bool) -> None:
+        """If gradients are `borrowed`, their memory is reused by the next pass."""
+        self._collecting, self._borrowed = True, borrowed
+        self._storages: set[int] = set()
         try:
             # A loss that depends on no parameter touches none, which the runtime reports.
             if loss.requires_grad:
                 torch.autograd.backward(loss)
         finally:
-            self._filling = None
-        return set(slot.touched)
+            self._collecting = False
+        self.touched.update(index for index, got in enumerate(self._got) if got)
 
-    def complete(self, number: int, buffers: Sequence[Tensor]) -> None:
-        """Writes the values of the `buffers`, and the zeros of untouched parameters."""
-        slot, first = self._slots[number], len(self._shapes) - len(buffers)
-        for index, entry in enumerate(slot.entries):
-            if index >= first and entry is None:
-                slot.entries[index] = buffers[index - first].to(torch.float32, copy=True)
-            elif index >= first and entry is not None:
-                entry.copy_(buffers[index - first])
-            elif entry is not None and index not in slot.touched:
-                entry.zero_()
+    @torch.no_grad()
+    def finish(self, buffers: Sequence[Tensor]) -> None:
+        """Adds the values of the `buffers` if the pass counts, and makes its merges."""
+        if buffers:
+            values: Slot = [*[None] * self._parameters, *buffers]
+            _add(self._stack[-1], values, range(self._parameters, self._entries))
+        if self._place.last and self._outbox is not None:
+            while self._sent < len(self._buckets):
+                self._send_bucket(self._outbox)
+            self._stack.clear()
+            return
+        sums = self._merge(range(self._entries))
+        del self._stack[len(self._stack) - self._place.merges :]
+        if self._place.last:
+            self.finiteness.check([total for total in sums if total is not None])
 
-    def add(self, into: int, source: int) -> None:
-        total, other = self._slots[into], self._slots.pop(source)
-        sums, terms = [], []
-        for index, (entry, term) in enumerate(zip(total.entries, other.entries, strict=True)):
-            if term is not None and entry is not None:
-                sums.append(entry)
-                terms.append(term)
-            elif term is not None:
-                total.entries[index] = term if other.home is None else term.clone()
-        if sums:
-            torch._foreach_add_(sums, terms)
-
-    def export(self, number: int, buffer: Buffer) -> None:
-        slot = self._slots.pop(number)
-        if slot.home is not buffer:
-            for place, entry in zip(buffer.entries(self._shapes), slot.entries, strict=True):
-                if entry is None:
-                    place.zero_()
-                else:
-                    place.copy_(entry)
-
-    def export_part(self, number: int, part: range, buffer: Buffer) -> None:
-        """Joins the entries of `part` where they are, so that they make one transfer."""
-        entries, flat = self._slots[number].entries, []
-        for index in part:
-            entry, entries[index] = entries[index], None
-            size = self._shapes[index].numel()
-            flat.append(self._zero.expand(size) if entry is None else entry.reshape(size))
-        joined = flat[0] if len(flat) == 1 else torch.cat(flat)
-        start = 4 * sum(shape.numel() for shape in self._shapes[: part.start])
-        memory.view(buffer.bytes, start, torch.float32, joined.shape).copy_(joined)
+    def take(self) -> Slot:
+        """The sum of a subtree that was not exported."""
+        return self._stack.pop()
 
     def _collect(self, index: int, parameter: Tensor) -> None:
-        slot, gradient = self._filling, parameter.grad
-        parameter.grad = None
-        if slot is None or gradient is None:
+        gradient, parameter.grad = parameter.grad, None
+        if not self._collecting or gradient is None:
             return
-        gradient, entry = gradient.to_dense(), slot.entries[index]
-        if entry is None:
-            # Autograd may give two parameters views of the same memory, and `add` writes in place.
-            storage = gradient.untyped_storage().data_ptr()
-            slot.entries[index] = kept = gradient.to(torch.float32, copy=storage in slot.storages)
-            slot.storages.add(kept.untyped_storage().data_ptr())
-        elif index in slot.touched:
-            # Reentrant checkpointing runs a backward pass for each segment.
-            entry.add_(gradient)
+        self._got[index] += 1
+        bucket, unusual = self._bucket_of[index], self._got[index] > self._usual[index]
+        if unusual:
+            self._usual[index] = self._got[index]
+        if bucket < self._sent:
+            self.spoiled = True
+            return
+        self._keep(index, gradient.to_dense() if gradient.layout != torch.strided else gradient)
+        if self._outbox is not None and bucket < len(self._awaited):
+            # After an unusual gradient there may be any number more, so its bucket never gets to 0.
+            self._awaited[bucket] = -1 if unusual else self._awaited[bucket] - 1
+            while not unusual and self._sent < len(self._awaited) and not self._awaited[self._sent]:
+                self._send_bucket(self._outbox)
+
+    def _keep(self, index: int, gradient: Tensor) -> None:
+        slot = self._stack[-1]
+        if (total := slot[index]) is not None:
+            total.add_(gradient.to(torch.float32))
+        elif self._outbox is not None and self._device.is_host and len(self._stack) == 1:
+            slot[index] = self._outbox.places[index].copy_(gradient)
         else:
-            entry.copy_(gradient)
-        slot.touched.add(index)
+            # Autograd may give two parameters views of the same memory, and sums are made in place.
+            storage = gradient.untyped_storage().data_ptr()
+            shared = self._borrowed or storage in self._storages
+            slot[index] = gradient.to(torch.float32, copy=shared)
+            self._storages.add(storage)
+
+    def _merge(self, entries: Sequence[int]) -> Slot:
+        """Makes the pass's merges for `entries`, and returns their sums."""
+        top, bottom = len(self._stack) - 1, len(self._stack) - 1 - self._place.merges
+        for number in range(top, bottom, -1):
+            _add(self._stack[number - 1], self._stack[number], entries)
+        return [self._stack[bottom][index] for index in entries]
+
+    def _send_bucket(self, outbox: Outbox) -> None:
+        bucket = self._buckets[self._sent]
+        self._sent += 1
+        sums = self._merge(bucket.entries)
+        self.finiteness.check([total for total in sums if total is not None])
+        outbox.send(bucket, sums)
+        for index in bucket.entries:
+            self._stack[0][index] = None
+
+
+def _add(into: Slot, source: Slot, entries: Sequence[int]) -> None:
+    """Moves the `entries` of `source` to `into`, where they are added to what that has."""
+    sums, terms = [], []
+    for index in entries:
+        total, term, source[index] = into[index], source[index], None
+        if total is None:
+            into[index] = term
+        elif term is not None:
+            sums.append(total)
+            terms.append(term)
+    if sums:
+        torch._foreach_add_(sums, terms)
 
 
 def _discard(parameter: Tensor) -> None:

@@ -52,20 +52,16 @@ class Stepper:
             self._load_optimizer(self._optimizer.state_dict())
 
     def step(self, step: int, gradients: Mapping[Tensor, Tensor], rate: float | None) -> None:
-        """Applies `gradients`, which are views of one borrowed buffer."""
+        """Applies `gradients`, which have their parameters' strides and may be borrowed."""
         if self._origin is not self._built:
             self._rebase()
         self._stepped = True
         self._advance(step - 1)
         self._refresh()
+        sparse = isinstance(self._optimizer, torch.optim.SparseAdam)
         for parameter, gradient in gradients.items():
-            if isinstance(self._optimizer, torch.optim.SparseAdam):
-                parameter.grad = gradient.to(parameter).to_sparse(1)
-            elif parameter.is_contiguous() and (parameter.is_cpu or gradient.data_ptr() % 16 == 0):
-                parameter.grad = gradient.to(parameter)
-            else:
-                # Fused kernels take a gradient to have its parameter's strides, and to be aligned.
-                parameter.grad = torch.empty_like(parameter).copy_(gradient)
+            own = gradient.to(parameter.dtype)
+            parameter.grad = own.to_sparse(1) if sparse else own
         with self._at_rate(rate):
             self._optimizer.step()
         for parameter, gradient in gradients.items():

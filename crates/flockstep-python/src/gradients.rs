@@ -1,0 +1,161 @@
+//! Subtrees and steps, as requests to Python, where the gradients stay unless a peer needs them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use flockstep_core::workload::{
+    Gradients, Means, MicroBatch, Outbox, Pass, Passed, Sum, Summed, Update,
+};
+use flockstep_core::{Buffer, Filler, WorkloadError, derive_seed};
+use serde::de::DeserializeOwned;
+
+use crate::error::BridgeError;
+use crate::lending::{self, Term};
+use crate::protocol::{self, Answer, Batch, Divisors, Request};
+use crate::workload::PythonWorkload;
+
+/// How long the first micro-batches may take once torch has begun to compile for them.
+const COMPILE_TIMEOUT: Duration = Duration::from_hours(1);
+
+impl Gradients for PythonWorkload {
+    fn prepare(&mut self, batches: &[MicroBatch]) -> Result<(), WorkloadError> {
+        let batches = Vec::from_iter(batches.iter().map(Batch::from));
+        self.python.request(&Request::Prepare { batches }, None)?;
+        let mut timeout = self.python.timeout();
+        loop {
+            match self.python.answer_within(timeout)? {
+                Answer::Compiling => timeout = timeout.max(COMPILE_TIMEOUT),
+                answer => return answer.done().map_err(|error| self.explain(error)),
+            }
+        }
+    }
+
+    fn pass(&mut self, pass: &Pass, outbox: Option<Outbox<'_>>) -> Result<Passed, WorkloadError> {
+        self.hot.send(&mut self.python)?;
+        // On a CPU, Python adds the subtree up in this buffer from the first pass that has one.
+        let mut filler = self.filler.take().filter(|_| !pass.is_first());
+        if let (None, Some(outbox)) = (&filler, outbox) {
+            filler = Some(self.open(outbox)?);
+        }
+        let Pass { batch, slot, chained, merges, last, .. } = pass;
+        let (batch, ahead) = (batch.into(), std::mem::take(&mut self.ahead));
+        let (slot, chained, merges, last) = (slot.0, *chained, *merges, *last);
+        let request = Request::Compute { batch, ahead, slot, chained, merges, last };
+        let summed = match self.exporting(&request, filler.as_mut(), outbox)? {
+            protocol::Passed::Partway => {
+                self.filler = filler;
+                return Ok(Passed::Partway);
+            }
+            protocol::Passed::Again => return Ok(Passed::Again),
+            protocol::Passed::Summed(summed) => summed,
+        };
+        metrics::histogram!("flockstep_device_data_seconds").record(summed.data_seconds);
+        metrics::histogram!("flockstep_device_late_update_seconds")
+            .record(summed.late_update_seconds);
+        let exported = filler.map(|filler| self.close(filler)).transpose()?;
+        Ok(Passed::Summed(Summed {
+            measures: summed.measures.into_iter().map(Into::into).collect(),
+            touched: summed.touched.into_iter().collect(),
+            integer_buffers: summed.exact.into_bytes(),
+            reproducible: summed.reproducible,
+            finite: summed.finite,
+            sum: exported.map_or(Sum::Kept, Sum::Host),
+            peak_memory: Some(summed.peak_memory),
+        }))
+    }
+
+    fn unload(&mut self, outbox: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError> {
+        let mut filler = self.open(outbox)?;
+        self.exporting::<()>(&Request::Unload, Some(&mut filler), Some(outbox))?;
+        Ok(self.close(filler)?)
+    }
+
+    fn step(&mut self, sum: Sum, means: Means, update: &Update) -> Result<bool, WorkloadError> {
+        self.filler = None;
+        let buffer = match sum {
+            Sum::Kept => None,
+            Sum::Host(sum) => Some(self.writable(sum)?),
+        };
+        self.hot.send(&mut self.python)?;
+        let Means { count, micro_batches, clip_norm } = means;
+        let request = Request::Step {
+            means: Divisors { count, micro_batches, clip_norm: clip_norm.map(f64::from) },
+            step: update.step,
+            epoch: update.epoch,
+            seed: derive_seed(self.seed, "update", &[update.step]),
+            rate: update.rate,
+            touched: update.touched.iter().collect(),
+            exact: str::from_utf8(&update.integer_buffers).map_err(WorkloadError::failed)?,
+        };
+        let lent = buffer.as_ref().map(|buffer| (buffer, Term::Lasting));
+        self.python.call(&request, lent).map_err(|error| self.explain(error))
+    }
+}
+
+impl PythonWorkload {
+    /// A buffer for a sum. A small one fills only the start of the least that can be shared.
+    fn open(&mut self, outbox: Outbox<'_>) -> Result<Filler, BridgeError> {
+        self.pool = outbox.pool.clone();
+        Ok(Filler::new(lending::take(&self.pool, self.sum_bytes())?))
+    }
+
+    /// Makes a `request` that may write to `filler`, and passes on each bucket that it announces.
+    fn exporting<T: DeserializeOwned>(
+        &mut self,
+        request: &Request<'_>,
+        mut filler: Option<&mut Filler>,
+        outbox: Option<Outbox<'_>>,
+    ) -> Result<T, WorkloadError> {
+        let segment = filler.as_ref().map(|it| it.filled().segment().ok_or(BridgeError::NotShared));
+        self.python.request_on(request, segment.transpose()?)?;
+        let outbox = outbox.filter(|_| lending::is_exact(self.sum_bytes()));
+        loop {
+            match (self.python.answer()?, &mut filler) {
+                (Answer::Exported(end), Some(filler)) => {
+                    let more = end.checked_sub(filler.filled().len());
+                    if !more.is_some_and(|more| filler.advance(more)) {
+                        return Err(WorkloadError::failed("a bucket does not fit its buffer"));
+                    }
+                    outbox.inspect(|outbox| (outbox.announce)(filler.filled().clone()));
+                }
+                (answer, _) => return answer.done().map_err(|error| self.explain(error)),
+            }
+        }
+    }
+
+    fn close(&self, filler: Filler) -> Result<Arc<Buffer>, BridgeError> {
+        let (found, bytes) = (filler.filled().len(), self.sum_bytes());
+        if found != bytes {
+            return Err(BridgeError::Protocol(format!("it exported {found} bytes of {bytes}")));
+        }
+        Ok(match lending::is_exact(bytes) {
+            true => filler.finish(),
+            false => Arc::new(self.pool.copy_of(filler.filled())?),
+        })
+    }
+
+    /// `sum` in a buffer that Python can map, and turn into means where it lies.
+    fn writable(&self, sum: Arc<Buffer>) -> Result<Buffer, BridgeError> {
+        let (found, bytes) = (sum.len(), self.sum_bytes());
+        if found != bytes {
+            return Err(BridgeError::Protocol(format!("a sum has {found} bytes, not {bytes}")));
+        }
+        let own = if sum.segment().is_some() { Arc::try_unwrap(sum) } else { Err(sum) };
+        own.or_else(|shared| {
+            let mut copy = lending::take(&self.pool, bytes)?;
+            copy[..bytes].copy_from_slice(&shared);
+            Ok(copy)
+        })
+    }
+
+    /// Adds what the user can do about a lack of memory.
+    fn explain(&self, error: BridgeError) -> WorkloadError {
+        let BridgeError::OutOfMemory(text) = error else { return error.into() };
+        WorkloadError::OutOfMemory(format!(
+            "the device is out of memory with --micro-batch-size {}: lower it, and raise \
+             --micro-batches to match. Raising --accumulate saves memory too. A run resumes with \
+             them under --allow-change. {text}",
+            self.micro_batch_size
+        ))
+    }
+}
