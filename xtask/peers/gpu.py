@@ -1,25 +1,44 @@
-"""Times one worker or a plain loop on a device, and prints each warm step's seconds as a JSON list.
+"""Times one round of a lone worker beside plain loops on one device, and prints one JSON object.
 
-gpu.py FLOCKSTEP|plain MODEL DEVICE MICRO_BATCHES
+    gpu.py FLOCKSTEP MODEL DEVICE
+
+It has the median seconds of a step for each side. All start at once, and then take turns.
 """
 
+import contextlib
 import json
+import signal
+import statistics
 import sys
 
 import train
 
+MICRO_BATCHES, TURNS = 8, 3
 
-def main(side: str, model: str, device: str, micro_batches: int) -> None:
-    if side == "plain":
-        script = str(train.HERE / "gpu_plain.py")
-        command = [sys.executable, script, model, device, str(micro_batches)]
-    else:
-        # The plain loop takes the fastest kernels too.
-        flags = ["--device", device, "--deterministic", "off"]
-        command = [*train.command(side, model, 1, micro_batches), *flags]
-    with train.launch(command, peer=side == "plain") as job:
-        print(json.dumps(job.warm_steps()))
+
+def commands(binary: str, model: str, device: str) -> dict[str, list[str]]:
+    precision = "bf16" if model == "gpt2" else "f32"
+    script = str(train.HERE / "gpu_plain.py")
+    plain = [sys.executable, script, model, device, str(MICRO_BATCHES), precision]
+    flags = ["--device", device, "--precision", precision, "--heartbeat-timeout", "10m"]
+    ours = [*train.command(binary, model, 1, MICRO_BATCHES), *flags]
+    sides = {"ours": ours, "plain": [*plain, "alike"]}
+    sides |= {"compiled": [*ours, "--compile"], "fastest": [*plain, "fastest"]}
+    return sides | ({"host": [*ours, "--exchange", "host"]} if model == "gpt2" else {})
+
+
+def measure(binary: str, model: str, device: str) -> dict[str, float]:
+    with contextlib.ExitStack() as stack:
+        jobs = {
+            side: stack.enter_context(train.launch(command, peer=command[0] != binary))
+            for side, command in commands(binary, model, device).items()
+        }
+        for job in jobs.values():
+            job.steps(train.WARM_UP_STEPS, 0, 0)
+            job.signal(signal.SIGSTOP)
+        turns = [{side: job.take_turn() for side, job in jobs.items()} for _ in range(TURNS)]
+    return {side: statistics.median(t for turn in turns for t in turn[side]) for side in jobs}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], sys.argv[3], int(sys.argv[4]))
+    print(json.dumps(measure(*sys.argv[1:4])))

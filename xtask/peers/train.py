@@ -1,6 +1,6 @@
 """Times one round of the training benchmark, from outside the sides' processes.
 
-    train.py FLOCKSTEP MODEL WORKERS MICRO_BATCHES_PER_WORKER
+    train.py FLOCKSTEP MODEL WORKERS MICRO_BATCHES_PER_WORKER [noisy]
 
 A shared machine's speed drifts by more than the sides differ. So all of them live at once, and are
 stopped and continued in short turns. The output is one JSON object: the seconds of each side's
@@ -22,7 +22,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent.absolute()
 # As in train_models, which this process does not import: it would load torch.
-SIZES = {"gpt": 12, "mlp": 32, "simulated": 2}
+SIZES = {"gpt": 12, "mlp": 32, "simulated": 2, "layers-512": 8, "layers-1024": 8, "gpt2": 8}
 WARM_UP_STEPS, TIMED_SECONDS, TIMED_STEPS, SAMPLED_SECONDS = 6, 3.0, 8, 1.5
 TURNS, TURN_SECONDS, TURN_STEPS = 5, 1.0, 2
 DEADLINE_SECONDS = 300
@@ -36,7 +36,8 @@ def torchrun(workers: int, script: str, *arguments: object) -> list[str]:
 
 
 def flockstep(binary: str, workers: int, script: str, flags: str) -> list[str]:
-    flags = f"run --run-dir . --steps 1000000 --workers {workers} --min-workers {workers} {flags}"
+    run = f"run --run-dir . --steps 1000000 --workers {workers} --min-workers {workers}"
+    flags = f"{run} --device cpu {flags}"
     python = ["--python", f"{HERE / script}:workload", "--python-exe", sys.executable]
     return [binary, *flags.split(), *python]
 
@@ -66,7 +67,7 @@ def pss(pid: int) -> int:
 
 class Job:
     def __init__(self, process: "subprocess.Popen[bytes]", folder: Path) -> None:
-        self._process, self.folder = process, folder
+        self._process, self.pid, self.folder = process, process.pid, folder
         self._deadline = time.monotonic() + DEADLINE_SECONDS
 
     def events(self, kind: str) -> list[dict[str, float]]:
@@ -76,13 +77,16 @@ class Job:
         lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
         return [event for event in map(json.loads, lines) if event["event"] == kind]
 
-    def steps(self, skip: int, least: int, seconds: float) -> list[float]:
+    def steps(self, skip: int, least: int, seconds: float, poll: float = 0.25) -> list[float]:
         """The seconds of the steps after the first `skip`, once there are enough of them."""
         while True:
             times = [event["time"] for event in self.events("step_committed")][skip:]
             if len(times) > least and times[-1] - times[0] >= seconds:
                 return [after - before for before, after in itertools.pairwise(times)]
-            time.sleep(0.25)
+            time.sleep(poll)
+
+    def gradient_bytes(self) -> int:
+        return int((self.folder / "gradient-bytes").read_text())
 
     def warm_steps(self) -> list[float]:
         return self.steps(WARM_UP_STEPS, TIMED_STEPS, TIMED_SECONDS)
@@ -128,7 +132,25 @@ def launch(arguments: list[str], *, peer: bool) -> Iterator[Job]:
             process.wait()
 
 
-def main(binary: str, model: str, workers: int, each: int) -> None:
+@contextlib.contextmanager
+def neighbour() -> Iterator[None]:
+    """Another program, which takes a core for a quarter of the time, in bursts of about 50 ms."""
+    program = (
+        "import random, time\n"
+        "random.seed(0)\n"
+        "while True:\n"
+        "    end = time.monotonic() + random.expovariate(1 / 0.05)\n"
+        "    while time.monotonic() < end: pass\n"
+        "    time.sleep(random.expovariate(1 / 0.15))"
+    )
+    with subprocess.Popen([sys.executable, "-c", program]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def main(binary: str, model: str, workers: int, each: int, *, noisy: bool) -> None:
     def start(side: str, stack: contextlib.ExitStack) -> Job:
         arguments = command(side, model, workers, each)
         job = stack.enter_context(launch(arguments, peer=side != binary))
@@ -147,14 +169,18 @@ def main(binary: str, model: str, workers: int, each: int) -> None:
             jobs["ours"].signal(signal.SIGSTOP)
 
             steps: dict[str, list[float]] = {side: [] for side in jobs}
+            if noisy:
+                peers.enter_context(neighbour())
             for _ in range(TURNS):
                 for side, job in jobs.items():
                     steps[side] += job.take_turn()
-            gradient = int((jobs["ddp"].folder / "gradient-bytes").read_text())
+            gradient = jobs["ddp"].gradient_bytes()
         jobs["ours"].signal(signal.SIGCONT)
         peak["ours"] = jobs["ours"].peak_pss(workers)
     print(json.dumps({"steps": steps, "peak_pss": peak, "gradient_bytes": gradient}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))
+    main(
+        sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]), noisy="noisy" in sys.argv[5:]
+    )

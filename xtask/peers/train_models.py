@@ -1,8 +1,11 @@
 """The models that both sides of the training benchmark run, and Flockstep's workload for them."""
 
 import os
+import runpy
+import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,13 +76,34 @@ def mlp() -> nn.Module:
     return nn.Sequential(*hidden, nn.Linear(2048, 10))
 
 
-def text(size: int) -> Batch:
-    tokens = torch.randint(SYMBOLS, (size, CONTEXT + 1))
+def layers(width: int) -> nn.Module:
+    """32 equal layers."""
+    model = nn.Sequential(
+        *(part for _ in range(32) for part in (nn.Linear(width, width), nn.Tanh()))
+    )
+    for weight in (parameter for parameter in model.parameters() if parameter.dim() == 2):
+        # Smaller weights would let the gradients vanish, and tiny numbers are slow.
+        nn.init.xavier_normal_(weight, gain=nn.init.calculate_gain("tanh"))
+    return model
+
+
+def gpt2() -> nn.Module:
+    """The example's GPT-2, with 124 M parameters."""
+    path = Path(__file__).parents[2] / "examples/pytorch/gpt2.py"
+    # It imports Flockstep's package, which only a worker has by itself.
+    sys.path.append(str(path.parents[2] / "crates/flockstep-python/python"))
+    example = runpy.run_path(str(path))
+    model: nn.Module = example["Gpt2"](example["SIZES"]["124M"])
+    return model
+
+
+def text(size: int, symbols: int = SYMBOLS, context: int = CONTEXT) -> Batch:
+    tokens = torch.randint(symbols, (size, context + 1))
     return tokens[:, :-1], tokens[:, 1:]
 
 
-def features(size: int) -> Batch:
-    return torch.randn(size, 64), torch.randint(10, (size,))
+def features(size: int, width: int = 64) -> Batch:
+    return torch.randn(size, width), torch.randint(10, (size,))
 
 
 # Each model with its data and its micro-batch size.
@@ -87,7 +111,11 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[int], Batch], int]] =
     "gpt": (Gpt, text, 12),
     "mlp": (mlp, features, 32),
     "simulated": (Simulated, features, 2),
+    "layers-512": (partial(layers, 512), partial(features, width=512), 8),
+    "layers-1024": (partial(layers, 1024), partial(features, width=1024), 8),
+    "gpt2": (gpt2, partial(text, symbols=50_257, context=1024), 8),
 }
+CLIP_NORMS = {"gpt2": 1.0}
 
 
 def loss(model: nn.Module, batch: Batch) -> Tensor:
@@ -107,5 +135,12 @@ def workload(config: "flockstep.Config") -> "flockstep.Workload":
 
     make_model, make_batch, size = MODELS[config["model"]]
     model = make_model()
+    note_gradient_bytes(model)
     train = flockstep.data.Batches(lambda *_: make_batch(size), identity="random")
-    return flockstep.Workload(model=model, optimizer=optimizer(model), train=train, loss=loss)
+    return flockstep.Workload(
+        model=model,
+        optimizer=optimizer(model),
+        train=train,
+        loss=loss,
+        clip_norm=CLIP_NORMS.get(config["model"]),
+    )

@@ -45,6 +45,7 @@ class Cluster:
         *,
         command: str = "run",
         wrapper: Sequence[str] = (),
+        placement: str = "--device cpu --workers 1",
     ) -> None:
         self.folder, self.dir = folder, folder / "run"
         self._seen = len(self._journal())
@@ -55,7 +56,7 @@ class Cluster:
         arguments = ["--python", target, "--python-exe", PYTHON, "--run-dir", "run"]
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                [*wrapper, BINARY, command, *arguments, *shlex.split(flags)],
+                [*wrapper, BINARY, command, *arguments, *shlex.split(f"{placement} {flags}")],
                 cwd=folder,
                 # With no cached bytecode, importing torch takes several times as long.
                 env=os.environ | {"TEST_LAUNCH": self._mark, "PYTHONDONTWRITEBYTECODE": ""},

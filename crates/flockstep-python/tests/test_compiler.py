@@ -32,7 +32,9 @@ def test_only_the_first_batches_are_compiled_for_and_each_later_one_has_one_way(
         return lambda *given: calls.append(kind) or graph(*given)
 
     def workload(_):
-        train = flockstep.data.Batches(lambda _, rows: torch.ones(rows, 3), identity="rows", length=9)
+        train = flockstep.data.Batches(
+            lambda _, rows: torch.ones(rows, 3), identity="rows", length=9
+        )
         loss = torch.compile(lambda model, batch: model(batch).mean(), backend=backend)
         return regression(model=nn.Linear(3, 3), train=train, loss=loss)
 

@@ -62,6 +62,28 @@ def test_bf16_has_the_same_bits_on_any_number_of_workers(tmp_path_factory, alone
     assert one.summary["digest"] != alone.summary["digest"]
 
 
+def test_a_sum_that_goes_through_the_host_has_the_bits_of_one_that_stays(tmp_path, alone):
+    assert_same_result(train(tmp_path, "everything", f"{ON_CUDA} --exchange host"), alone)
+
+
+@pytest.mark.parametrize("flags", ["--compile", "--compile --set length=9", "--accumulate 3"])
+def test_compiled_code_and_chains_have_the_same_bits_on_1_and_3_workers(tmp_path_factory, flags):
+    flags += " --device cuda --epochs 3 --micro-batches 7 --micro-batch-size 2"
+    one, three = (
+        train(tmp_path_factory.mktemp("run"), "ragged", f"{flags} --workers {n} --min-workers {n}")
+        for n in (1, 3)
+    )
+    assert_same_result(three, one)
+    assert one.summary["reproducible"] is True
+
+
+def test_a_run_with_no_flags_takes_the_gpus_and_says_so(tmp_path):
+    with Cluster(tmp_path, "plain", PLAIN, placement="") as cluster:
+        cluster.finish()
+    assert "training on cuda:" in cluster.output
+    assert all(event["device"].startswith("cuda:") for event in cluster.events("worker_probed"))
+
+
 def test_a_cpu_and_a_gpu_end_with_one_state(tmp_path):
     flags = f"{EVERYTHING} --device cpu,cuda --min-workers 2 --check-every 20"
     cluster = train(tmp_path, "everything", flags)
@@ -81,4 +103,6 @@ def test_the_small_example_learns(tmp_path, flags):
 
 def test_running_out_of_memory_names_the_setting(tmp_path):
     flags = "--device cuda --steps 5 --max-restarts 0 --set fault=greedy"
-    assert "lower --micro-batch-size" in train(tmp_path, "faulty", flags, status=1).output
+    cluster = train(tmp_path, "faulty", flags, status=1)
+    assert "out of memory with --micro-batch-size 16" in cluster.output
+    assert cluster.events("checkpoint_saved", step=2)

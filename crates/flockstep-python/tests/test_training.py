@@ -1,6 +1,7 @@
 """What an undisturbed run computes."""
 
 import math
+import re
 from collections import defaultdict
 
 import pytest
@@ -144,3 +145,10 @@ def test_a_scheduler_and_a_worker_that_are_started_apart_train_in_bf16(tmp_path,
 def test_the_small_example_learns(tmp_path):
     cluster = train(tmp_path, f"{ROOT}/examples/pytorch/spirals.py:workload", "--steps 300")
     assert cluster.summary["evaluation"]["accuracy"] > 0.95
+
+
+def test_the_small_gpt2_learns_and_shows_its_tokens_and_its_memory(tmp_path):
+    flags = f"--set text={ROOT}/README.md --set size=tiny --steps 30 --micro-batches 1"
+    cluster = train(tmp_path, f"{ROOT}/examples/pytorch/gpt2.py:workload", flags)
+    assert cluster.summary["evaluation"]["loss"] < 4
+    assert re.search(r"peak \S+ [MG]iB .* tokens/s", cluster.output)

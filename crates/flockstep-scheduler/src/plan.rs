@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use flockstep_core::tree::{Node, cover};
 
-/// Paces within this factor of the median count as the median, so noise does not move leases.
+/// So much of a pace's distance from the median is taken for noise, which should not move leases.
 const NOISE: f64 = 1.15;
 /// How much longer than fair shares a step may compute, in the costs of a subtree, to save some.
 const SLACKS: [u32; 4] = [0, 1, 2, 4];
@@ -150,10 +150,8 @@ fn steady_paces(candidates: &[Candidate]) -> Vec<Duration> {
     let floor = Duration::from_micros(1);
     let median =
         median(candidates.iter().map(|c| c.pace)).unwrap_or(Duration::from_millis(100)).max(floor);
-    let usual = median.div_f64(NOISE)..=median.mul_f64(NOISE);
-    let steady = |pace: Option<Duration>| {
-        pace.filter(|pace| !usual.contains(pace)).unwrap_or(median).max(floor)
-    };
+    let nearest = |pace: Duration| median.clamp(pace.div_f64(NOISE), pace.mul_f64(NOISE));
+    let steady = |pace: Option<Duration>| pace.map_or(median, nearest).max(floor);
     candidates.iter().map(|candidate| steady(candidate.pace)).collect()
 }
 
@@ -210,6 +208,7 @@ mod tests {
     #[test]
     fn costly_subtrees_outweigh_a_small_imbalance() {
         assert_eq!(sizes(16, 0, &idle(&[10, 13])), [9, 7]);
+        assert_eq!(sizes(8, 0, &idle(&[10, 14])), [4, 4]);
         assert_eq!(sizes(16, 20, &idle(&[10, 13])), [8, 8]);
     }
 

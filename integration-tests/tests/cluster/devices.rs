@@ -51,6 +51,30 @@ fn auto_starts_a_worker_on_each_gpu_and_a_replacement_on_the_same_one() {
 }
 
 #[test]
+fn a_run_with_no_flags_takes_every_gpu_and_keeps_its_kind_of_device_when_it_resumes() {
+    let mut on_gpus = cluster("");
+    let output = on_gpus.run("--set gpus=2 --min-workers 2").exits(0);
+    assert_mentions(&output, &["training on cuda:0,cuda:1 (pretend)"]);
+    assert_eq!(probed(&mut on_gpus).len(), 2);
+    assert_mentions(&on_gpus.run("--steps 25").exits(2), &["has trained on pretend", "--device"]);
+    assert_mentions(&on_gpus.run("--steps 25 --set gpus=1").exits(0), &["training on cuda:0 ("]);
+
+    let mut on_cpu = cluster("");
+    on_cpu.finish("");
+    on_cpu.finish("--steps 25 --set gpus=2");
+    assert_eq!(probed(&mut on_cpu), []);
+}
+
+#[test]
+fn accumulated_leaves_give_one_result_on_any_workers_and_another_than_the_tree() {
+    let digest = |flags| cluster("--micro-batches 7").finish(flags).digest;
+    let alone = digest("--accumulate 3 --workers 1");
+    assert_eq!(digest("--accumulate 3 --workers 2 --min-workers 2"), alone);
+    assert_eq!(digest("--accumulate 3 --workers 4 --min-workers 4 --transport tcp"), alone);
+    assert_ne!(digest("--workers 1"), alone);
+}
+
+#[test]
 fn devices_of_two_kinds_have_one_state_at_each_check_and_at_the_end() {
     let mut cluster = cluster("--checkpoint-every 7 --eval-every 9 --check-every 1000");
     let summary = cluster.finish("--device cpu,cuda,cpu --min-workers 3");

@@ -1,5 +1,6 @@
 //! Benchmarks. Each figure stands beside a peer's, measured in the same run.
 
+mod alone;
 mod burn;
 mod checkpoint;
 mod comm;
@@ -7,6 +8,7 @@ mod gpu;
 mod jobs;
 mod observe;
 mod optimizer;
+mod overlap;
 mod page;
 mod recovery;
 mod row;
@@ -48,6 +50,10 @@ pub(crate) struct Options {
 enum Case {
     /// A PyTorch step, its memory and a straggler beside torchrun DDP
     Train,
+    /// The gradient bytes that a lone worker exports, and its waits for the device
+    Alone,
+    /// The share of a transfer that the backward pass hides, and the bytes sent, beside a ring
+    Overlap,
     /// Kills and stragglers beside torchrun and torchft
     Recovery,
     /// A checkpoint's stall and its time until durable, beside async_save
@@ -79,6 +85,8 @@ impl Case {
     fn run(self, options: &Options) -> Result<(Vec<Row>, &'static str)> {
         Ok(match self {
             Self::Train => (train::run(options)?, train::METHOD),
+            Self::Alone => (alone::run()?, alone::METHOD),
+            Self::Overlap => (overlap::run(options)?, overlap::METHOD),
             Self::Recovery => (recovery::run(options)?, recovery::METHOD),
             Self::Checkpoint => (checkpoint::run(options)?, checkpoint::METHOD),
             Self::Gpu => (gpu::run(options)?, gpu::METHOD),

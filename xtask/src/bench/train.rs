@@ -18,7 +18,9 @@ pub(super) const METHOD: &str = "PyTorch on two workers, beside `torchrun` DDP o
     step on. The round shown has the median ratio. PSS is for each worker, with our scheduler and \
     without either launcher; DDP's is read before its turns and ours after. Its bar is DDP's plus \
     log2(micro-batches) + 1 gradients plus 32 MiB. The straggler is one of three workers whose \
-    compute is simulated by waiting.";
+    compute is simulated by waiting. The neighbour is a process that takes a core for a quarter of \
+    the time, in random bursts. The bytes a parameter are the slope of the peak PSS between 32 \
+    layers of width 512 and of 1,024, with 4 micro-batches a worker and `--accumulate 4`.";
 
 /// How often the sides are started.
 const ROUNDS: usize = 3;
@@ -31,15 +33,29 @@ struct Case {
     /// Micro-batches for each worker.
     each: u32,
     bar: f64,
+    /// Whether another process competes for the cores.
+    noisy: bool,
 }
 
-const CASES: [Case; 5] = [
-    Case { name: "gpt, 1 micro-batch a worker", model: "gpt", workers: 2, each: 1, bar: 1.0 },
-    Case { name: "gpt, 4 micro-batches a worker", model: "gpt", workers: 2, each: 4, bar: 1.0 },
-    Case { name: "mlp, 1 micro-batch a worker", model: "mlp", workers: 2, each: 1, bar: 1.2 },
-    Case { name: "mlp, 4 micro-batches a worker", model: "mlp", workers: 2, each: 4, bar: 1.0 },
-    Case { name: "one of three 3x slower", model: "simulated", workers: 3, each: 7, bar: 2.0 },
+const GPT: Case = Case { name: "", model: "gpt", workers: 2, each: 1, bar: 1.0, noisy: false };
+const CASES: [Case; 7] = [
+    Case { name: "gpt, 1 micro-batch a worker", ..GPT },
+    Case { name: "gpt, 4 micro-batches a worker", each: 4, ..GPT },
+    Case { name: "gpt, 1 micro-batch a worker, a noisy neighbour", noisy: true, ..GPT },
+    Case { name: "gpt, 4 micro-batches a worker, a noisy neighbour", each: 4, noisy: true, ..GPT },
+    Case { name: "mlp, 1 micro-batch a worker", model: "mlp", bar: 1.3, ..GPT },
+    Case { name: "mlp, 4 micro-batches a worker", model: "mlp", each: 4, ..GPT },
+    Case {
+        name: "one of three 3x slower",
+        model: "simulated",
+        workers: 3,
+        each: 7,
+        bar: 2.0,
+        ..GPT
+    },
 ];
+/// What AdamW's state, the weights and one gradient take, and a byte to spare.
+const BYTES_A_PARAMETER: f64 = 17.0;
 
 /// Each side's figures, under `ours`, `ddp` and `floor`.
 #[derive(Deserialize)]
@@ -69,12 +85,22 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
         let flockstep = shell::build_release(&["flockstep"])?.join("flockstep");
         rows.extend(case.measure(&flockstep)?);
     }
+    let name = "`--accumulate`: peak bytes a parameter, beside DDP";
+    if options.wants(name) {
+        let flockstep = shell::build_release(&["flockstep"])?.join("flockstep");
+        let slopes: BTreeMap<String, f64> = peers::measure("memory.py", flockstep.as_ref(), "")?;
+        let bar = Bar::AtMost(BYTES_A_PARAMETER / slopes["ddp"]);
+        rows.push(
+            Row::new(name, slopes["ours"], slopes["ddp"], "B", bar).against_rival(Better::Lower),
+        );
+    }
     Ok(rows)
 }
 
 impl Case {
     fn measure(&self, flockstep: &Path) -> Result<Vec<Row>> {
-        let arguments = format!("{} {} {}", self.model, self.workers, self.each);
+        let noise = if self.noisy { "noisy" } else { "" };
+        let arguments = format!("{} {} {} {noise}", self.model, self.workers, self.each);
         let round = |_| peers::measure("train.py", flockstep.as_ref(), &arguments);
         let rounds: Vec<Round> = (0..ROUNDS).map(round).collect::<Result<_>>()?;
 
@@ -83,7 +109,7 @@ impl Case {
         let bar = Bar::AtLeast(self.bar);
         let row = Row::of_middle_round(name("beside DDP"), speeds("ddp"), "steps/s", bar);
         let mut rows = vec![row.against_rival(Better::Higher)];
-        if self.model != "simulated" {
+        if self.model != "simulated" && !self.noisy {
             let floor = name("beside the floor");
             rows.push(Row::of_middle_round(floor, speeds("floor"), "steps/s", Bar::None));
             let peaks = Vec::from_iter(rounds.iter().filter_map(Round::mebibytes));

@@ -63,11 +63,6 @@ impl Context {
         self.config.micro_batch_size
     }
 
-    /// The micro-batches that are added in place, one after another, to make a leaf of the tree.
-    pub fn accumulate(&self) -> u32 {
-        self.config.accumulate
-    }
-
     /// How long one call of the workload may take.
     pub fn compute_timeout(&self) -> Duration {
         self.config.compute_timeout

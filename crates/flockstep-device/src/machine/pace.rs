@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-/// The pace is the median of this many micro-batches, so that a slow first one is soon forgotten.
-const WINDOW: usize = 5;
+/// The pace is the median of this many micro-batches. With fewer, leases follow the bursts of other
+/// programs on the host, which have passed by the time that a lease is computed.
+const WINDOW: usize = 16;
 
 #[derive(Debug, Default)]
 pub(super) struct Pace {

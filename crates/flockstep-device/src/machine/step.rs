@@ -180,7 +180,8 @@ impl Machine {
             Computed::Whole(subtree) => {
                 let node = subtree.node;
                 let exported = if let Sum::Host(sum) = &subtree.sum { sum.len() } else { 0 };
-                metrics::counter!("flockstep_device_exported_bytes_total").increment(exported as u64);
+                metrics::counter!("flockstep_device_exported_bytes_total")
+                    .increment(exported as u64);
                 self.step.cursor = None;
                 self.step.held.insert(node, subtree);
                 self.contribute(node);

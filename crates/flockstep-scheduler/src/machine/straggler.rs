@@ -17,8 +17,9 @@ impl Machine {
         (self.usual_step.unwrap_or_default() / 2).max(LEAST_GRACE)
     }
 
-    /// When each worker that is still computing will count as late: half a step after both its own
-    /// pace and the length of the last step say that it should be done.
+    /// When each worker that is still computing will count as late. Both its own pace and the length
+    /// of the last step must say that it should be done, and it must have been given half a step more,
+    /// or as long as the others would take to do its work: until then, waiting is the better bet.
     pub(super) fn due_times(&self, attempt: &Attempt) -> Vec<(WorkerId, Duration)> {
         let Some(usual) = self.usual_step else { return Vec::new() };
         let typical = plan::median(self.members.iter().map(|member| member.progress.pace));
@@ -26,8 +27,11 @@ impl Machine {
         computing
             .filter_map(|(&worker, lease)| {
                 let pace = self.members.get(worker)?.progress.pace.or(typical)?;
-                let expected = (lease.since + pace * attempt.leaves.chain * lease.outstanding())
-                    .max(attempt.started + usual);
+                let work = pace * attempt.leaves.chain * lease.outstanding();
+                let expected = (lease.since + work).max(attempt.started + usual);
+                let helpers = (attempt.leases.len() as u32 - 1).clamp(1, lease.outstanding());
+                // Under `--accumulate` they may have to compute their own subtrees again.
+                let redone = work / helpers + work * u32::from(attempt.leaves.chain > 1);
                 // Work that was late once may be slow anywhere, and must not bounce between workers.
                 let overlaps = |node: &Node| {
                     attempt
@@ -38,7 +42,7 @@ impl Machine {
                 let again =
                     lease.nodes.iter().any(|(node, tally)| tally.is_none() && overlaps(node));
                 let extra = if again { self.config.heartbeat_timeout } else { Duration::ZERO };
-                Some((worker, expected + self.grace() + extra))
+                Some((worker, expected + self.grace().max(redone) + extra))
             })
             .collect()
     }
