@@ -7,6 +7,7 @@ use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use flockstep::Workload;
+use flockstep::workload::Storage;
 use flockstep_burn::{Fuse, burn};
 
 use crate::support::{assert_close, context, floats, net, step};

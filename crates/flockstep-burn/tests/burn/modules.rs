@@ -7,7 +7,7 @@ use burn::module::{Devices, Lora, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::nn::{BatchNormConfig, DropoutConfig, Linear, LinearConfig, LinearLayout};
 use burn::optim::SgdConfig;
 use burn::prelude::*;
-use flockstep::workload::{EvalBatch, Slot};
+use flockstep::workload::{EvalBatch, Slot, Storage};
 use flockstep::{Context, Event, Workload, WorkloadError};
 use flockstep_burn::{Builder, Dataset, Loss, Model, burn};
 

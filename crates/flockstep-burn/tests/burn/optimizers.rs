@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use burn::module::{Param, ParamGroup};
 use burn::optim::{AdamWConfig, SgdConfig};
 use burn::prelude::*;
+use flockstep::workload::Storage;
 use flockstep::workload::Update;
 use flockstep::{Context, Event, Factory, Pool, Workload, WorkloadError};
 use flockstep_burn::{Builder, Loss, Model, burn, warmup_cosine};

@@ -6,6 +6,7 @@ use burn::optim::SgdConfig;
 use burn::prelude::*;
 use burn::tensor::{DType, Distribution};
 use flockstep::jobs::JobBatch;
+use flockstep::workload::Storage;
 use flockstep::{Config, Context, Event, Workload, WorkloadError};
 use flockstep_burn::{Builder, Dataset, Model, burn};
 

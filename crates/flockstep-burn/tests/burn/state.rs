@@ -5,6 +5,7 @@ use burn::nn::{Linear, LinearConfig, LinearLayout};
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdaGradConfig, AdafactorConfig, AdamConfig, AdamWConfig, AdanConfig};
 use burn::optim::{LambConfig, LionConfig, ModuleOptimizer, MuonConfig, RmsPropConfig, SgdConfig};
+use flockstep::workload::Storage;
 use flockstep::workload::{Slot, Update};
 use flockstep::{Context, Pool, Snapshot, Tensor, Workload, WorkloadError};
 use flockstep_burn::{Builder, Loss, Model, burn};
@@ -88,7 +89,7 @@ struct Mixed {
     tied: Vec<Linear>,
 }
 
-fn mixed(context: &Context) -> Result<impl Workload + use<>, WorkloadError> {
+fn mixed(context: &Context) -> Result<impl Storage + use<>, WorkloadError> {
     let model = Model::init(context, |device| {
         let square = LinearConfig::new(3, 3);
         let tied = square.init(device);
