@@ -29,7 +29,7 @@ def main(name: str, device: str, micro_batches: int, precision: str, style: str)
         for parameter in model.parameters():
             parameter.grad = torch.zeros_like(parameter)
     else:
-        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.use_deterministic_algorithms(True, warn_only=False)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     with Path("events.jsonl").open("w", buffering=1) as log:
         for step in itertools.count(1):

@@ -20,6 +20,11 @@ const TOOLS: [&str; 8] = [
     "grpcio-reflection==1.76.*",
 ];
 
+/// Libraries whose models the tests train. Those that need torch find the peers' own.
+const MODELS: [&str; 4] = ["transformers==5.27.*", "pillow", "psutil", "typing-extensions"];
+const MODELS_ON_TORCH: [&str; 5] =
+    ["timm==1.0.*", "peft==0.22.*", "accelerate==1.16.*", "torchvision==0.29.*", "schedulefree"];
+
 /// Formatting, lints and types. Types are checked against the real torch.
 pub(crate) fn lint() -> Result<()> {
     let (tools, torch) = (peers::environment("python-tools", &TOOLS)?, peers::bin()?);
@@ -35,13 +40,15 @@ pub(crate) fn test() -> Result<()> {
     shell::run(shell::cargo().args(["build", "--locked", "-p", "flockstep"]))?;
     let flockstep = shell::target_dir().join("debug/flockstep");
     let (tools, torch) = (peers::environment("python-tools", &TOOLS)?, peers::bin()?);
-    let packages = packages(&tools)?;
+    let on_torch = [&["--no-deps"], &MODELS_ON_TORCH[..]].concat();
+    let models = [peers::environment("models", &MODELS)?, peers::environment("torch-models", &on_torch)?];
+    let packages = [packages(&tools)?, packages(&models[0])?, packages(&models[1])?];
     // The tools' packages come last, so that torch finds its own dependencies.
     // A launch spends most of its time importing torch on one core, so two files run at once.
-    let pytest = "import sys; sys.path.append(sys.argv[1]); import pytest; \
+    let pytest = "import sys; sys.path += sys.argv[1:]; import pytest; \
                   sys.exit(pytest.main(['-n2', '--dist=loadfile']))";
     let mut python = at_root(&torch.join("python"));
-    shell::run(python.args(["-c", pytest, &packages]).env("TEST_FLOCKSTEP", flockstep))
+    shell::run(python.args(["-c", pytest]).args(packages).env("TEST_FLOCKSTEP", flockstep))
 }
 
 /// The folder of packages of the environment that has `bin`.

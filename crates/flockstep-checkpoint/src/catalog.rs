@@ -26,7 +26,7 @@ impl Catalog {
             match key {
                 Key::Manifest(id) => drop(catalog.ids.insert(id)),
                 Key::Pin(id) => drop(catalog.pins.insert(id)),
-                Key::Chunk(_) | Key::Draft(_) => {}
+                Key::Chunk(_) | Key::Draft(_) | Key::Tenants => {}
             }
         }
         Ok(catalog)

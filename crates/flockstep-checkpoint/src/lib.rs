@@ -27,6 +27,7 @@ mod read;
 mod relay;
 mod share;
 mod store;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod tools;
@@ -35,4 +36,5 @@ mod weights;
 pub use actor::CheckpointActor;
 pub use artifact::{Artifact, ArtifactId, Collected, Kind};
 pub use store::Store;
+pub use tenants::Tenant;
 pub use weights::read_weights;

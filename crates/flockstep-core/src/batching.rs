@@ -30,6 +30,8 @@ pub struct Batching {
     step_size: u64,
     accumulate: u32,
     drop_last: bool,
+    /// Whether a sample that would be alone in the last micro-batch gets company, as BatchNorm needs.
+    pairs_up: bool,
 }
 
 impl Batching {
@@ -42,6 +44,7 @@ impl Batching {
             step_size: micro_batch_size * u64::from(config.micro_batches.max(1)),
             accumulate: config.accumulate.max(1),
             drop_last: train.drop_last,
+            pairs_up: config.edition > 1,
         }
     }
 
@@ -52,7 +55,7 @@ impl Batching {
 
     /// The micro-batches in the step that starts `at`.
     pub fn micro_batches(&self, at: Position) -> u32 {
-        self.samples(at).div_ceil(self.micro_batch_size) as u32
+        self.cut(self.samples(at)) as u32
     }
 
     /// The leaves of the tree of the step that starts `at`.
@@ -62,8 +65,22 @@ impl Batching {
 
     /// The offsets in its epoch of micro-batch `index` of the step that starts `at`.
     pub fn offsets(&self, at: Position, index: u32) -> Range<u64> {
-        let start = at.offset + u64::from(index) * self.micro_batch_size;
-        start..(start + self.micro_batch_size).min(self.samples)
+        let samples = self.samples(at);
+        let start = |index: u64| match index * self.micro_batch_size {
+            _ if index >= self.cut(samples) => samples,
+            start => start - u64::from(start + 1 == samples && self.has_lone_sample(samples)),
+        };
+        at.offset + start(index.into())..at.offset + start(u64::from(index) + 1)
+    }
+
+    fn has_lone_sample(&self, samples: u64) -> bool {
+        self.pairs_up && samples > 1 && samples % self.micro_batch_size == 1
+    }
+
+    /// The micro-batches in a step of `samples`. A pair has no sample to spare, and takes a third.
+    fn cut(&self, samples: u64) -> u64 {
+        let joins_a_pair = self.micro_batch_size == 2 && self.has_lone_sample(samples);
+        samples.div_ceil(self.micro_batch_size) - u64::from(joins_a_pair)
     }
 
     /// Where the step after the one that starts `at` starts.
@@ -115,7 +132,8 @@ impl Batching {
     fn epoch(&self) -> (u64, u64) {
         let steps = self.steps_in_epoch(0).max(1);
         let samples = self.samples.min(steps.saturating_mul(self.step_size));
-        (steps, samples.div_ceil(self.micro_batch_size).max(1))
+        let short = samples % self.step_size;
+        (steps, ((samples - short) / self.micro_batch_size + self.cut(short)).max(1))
     }
 
     pub(crate) fn steps_in_epoch(&self, offset: u64) -> u64 {
@@ -157,6 +175,23 @@ mod tests {
                 at = batching.after(at);
             }
         }
+    }
+
+    #[test]
+    fn no_sample_is_alone_in_a_step_that_has_more() {
+        let sizes = |edition, micro_batch_size, len| {
+            let config =
+                Config { edition, micro_batches: 4, micro_batch_size, ..Config::default() };
+            let batching = Batching::new(&config, &Dataset::new(len, ""));
+            let at = batching.after(Position::START);
+            let count = batching.micro_batches(at);
+            assert_eq!(batching.total_micro_batches(Length::Epochs(1)), 4 + u64::from(count));
+            Vec::from_iter((0..count).map(|index| batching.offsets(at, index)))
+        };
+        assert_eq!(sizes(2, 6, 31), [24..29, 29..31]);
+        assert_eq!(sizes(2, 2, 13), [8..10, 10..13]);
+        assert_eq!(sizes(2, 1, 6), [4..5, 5..6]);
+        assert_eq!(sizes(1, 6, 31), [24..30, 30..31]);
     }
 
     #[test]

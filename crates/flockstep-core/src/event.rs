@@ -96,6 +96,11 @@ pub enum Event {
     RunFailed { cause: String },
 }
 
+impl Event {
+    /// How the cause of a [`RunFailed`](Self::RunFailed) starts if trying again will not help.
+    pub const REFUSED: &str = "refused: ";
+}
+
 /// The result of a finished run, as in `summary.json`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -29,6 +29,10 @@ pub struct Difference {
 }
 
 impl Revision {
+    /// The key of the workload's source files: each one's name, a space and its hash, with commas
+    /// between. It may differ between launches, and not between the workers of one.
+    pub const CODE: &str = "code";
+
     /// The part of a revision that is known without building the workload.
     pub fn of_config(config: &Config) -> Self {
         let mut revision = Self::default();
@@ -38,6 +42,9 @@ impl Revision {
         revision.record("threads", config.threads);
         revision.record("mode", config.mode);
         revision.record("compression", config.compression);
+        if config.edition != 1 {
+            revision.record("edition", config.edition);
+        }
         if config.accumulate != 1 {
             revision.record("accumulate", config.accumulate);
         }
@@ -55,6 +62,20 @@ impl Revision {
 
     pub(crate) fn record(&mut self, key: impl Into<String>, value: impl ToString) {
         self.0.insert(key.into(), value.to_string());
+    }
+
+    /// The [edition](Config::edition) of its run.
+    pub fn edition(&self) -> u32 {
+        self.0.get("edition").and_then(|edition| edition.parse().ok()).unwrap_or(1)
+    }
+
+    /// The names of the source files that differ in `other`, if both list theirs and any does.
+    pub fn edited(&self, other: &Self) -> Option<String> {
+        let [old, new] = [self.0.get(Self::CODE)?, other.0.get(Self::CODE)?]
+            .map(|code| BTreeSet::from_iter(code.split(", ")));
+        let changed = old.symmetric_difference(&new).filter_map(|file| file.rsplit_once(' '));
+        let names = Vec::from_iter(BTreeSet::from_iter(changed.map(|(name, _)| name)));
+        (!names.is_empty()).then(|| names.join(", "))
     }
 
     /// Its keys, in order.

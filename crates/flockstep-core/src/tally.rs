@@ -27,6 +27,8 @@ impl Culprit {
 pub struct Tally {
     /// The sums, the union of what was touched, and the first integer buffers.
     pub outcome: Outcome,
+    /// The [notes](crate::workload::Summed::notes) of its subtrees, end to end.
+    pub notes: String,
     /// The micro-batches that count.
     pub micro_batches: u32,
     /// Set if a loss, a gradient or a buffer is not finite.
@@ -38,7 +40,7 @@ impl Tally {
     pub fn of(outcome: Outcome) -> Self {
         match outcome.measure.count {
             0 => Self::default(),
-            _ => Self { outcome, micro_batches: 1, culprit: None },
+            _ => Self { outcome, micro_batches: 1, ..Self::default() },
         }
     }
 
@@ -51,6 +53,7 @@ impl Tally {
         self.outcome.measure.add(&right.outcome.measure);
         self.outcome.touched.extend(right.outcome.touched.iter());
         self.outcome.reproducible &= right.outcome.reproducible;
+        self.notes += &right.notes;
         self.micro_batches += right.micro_batches;
         self.culprit = self.culprit.or(right.culprit);
         self

@@ -51,7 +51,7 @@ def refuse(channel: socket.socket, reason: str) -> None:
 
 
 def main() -> None:
-    for stop in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    for stop in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         # A handler, because programs that the user's code starts would inherit `SIG_IGN`.
         signal.signal(stop, lambda *_: None)
     # If the worker has died before this, its channel is closed, which ends this process too.

@@ -1,7 +1,7 @@
 //! Has Python build the user's workload, and turns its description into a [`Spec`].
 
 use flockstep_core::workload::{Dataset, Layout, Shards, Spec, Split};
-use flockstep_core::{Context, Digest, WorkloadError};
+use flockstep_core::{Context, Digest, Revision, WorkloadError};
 use serde::Deserialize;
 use serde_json::json;
 use toml::Value;
@@ -16,6 +16,7 @@ pub(crate) struct Description {
     pub name: String,
     /// Whether the workload has an `on_event`.
     pub observes: bool,
+    code: String,
     optimizer: String,
     parameters: Vec<(String, Vec<usize>)>,
     buffers: Vec<(String, Vec<usize>)>,
@@ -59,6 +60,8 @@ pub(crate) fn build(
         compile: settings.compile,
         loader_workers: settings.loader_workers,
         init: context.init(),
+        edition: context.edition(),
+        whole: context.steps_are_whole(),
         set: encode(&Value::Table(context.settings().clone())),
     };
     python.request(&request, None)?;
@@ -73,6 +76,7 @@ pub(crate) fn build(
     };
 
     context.depends_on("python", &description.name);
+    context.depends_on(Revision::CODE, &description.code);
     context.depends_on("precision", settings.precision);
     if settings.compile {
         context.depends_on("compile", true);

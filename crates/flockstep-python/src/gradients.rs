@@ -41,7 +41,10 @@ impl Gradients for PythonWorkload {
         let (batch, ahead) = (batch.into(), std::mem::take(&mut self.ahead));
         let (slot, chained, merges, last) = (slot.0, *chained, *merges, *last);
         let request = Request::Compute { batch, ahead, slot, chained, merges, last };
-        let summed = match self.exporting(&request, filler.as_mut(), outbox)? {
+        self.python.interrupt = Some(Arc::clone(&pass.interrupt));
+        let passed = self.exporting(&request, filler.as_mut(), outbox);
+        self.python.interrupt = None;
+        let summed = match passed? {
             protocol::Passed::Partway => {
                 self.filler = filler;
                 return Ok(Passed::Partway);
@@ -56,7 +59,8 @@ impl Gradients for PythonWorkload {
         Ok(Passed::Summed(Summed {
             measures: summed.measures.into_iter().map(Into::into).collect(),
             touched: summed.touched.into_iter().collect(),
-            integer_buffers: summed.exact.into_bytes(),
+            integer_buffers: Vec::new(),
+            notes: summed.notes,
             reproducible: summed.reproducible,
             finite: summed.finite,
             sum: exported.map_or(Sum::Kept, Sum::Host),
@@ -77,15 +81,15 @@ impl Gradients for PythonWorkload {
             Sum::Host(sum) => Some(self.writable(sum)?),
         };
         self.hot.send(&mut self.python)?;
-        let Means { count, micro_batches, clip_norm } = means;
+        let Means { weight, micro_batches, clip_norm } = means;
         let request = Request::Step {
-            means: Divisors { count, micro_batches, clip_norm: clip_norm.map(f64::from) },
+            means: Divisors { weight, micro_batches, clip_norm: clip_norm.map(f64::from) },
             step: update.step,
             epoch: update.epoch,
             seed: derive_seed(self.seed, "update", &[update.step]),
             rate: update.rate,
             touched: update.touched.iter().collect(),
-            exact: str::from_utf8(&update.integer_buffers).map_err(WorkloadError::failed)?,
+            notes: &update.notes,
         };
         let lent = buffer.as_ref().map(|buffer| (buffer, Term::Lasting));
         self.python.call(&request, lent).map_err(|error| self.explain(error))
@@ -149,7 +153,7 @@ impl PythonWorkload {
     }
 
     /// Adds what the user can do about a lack of memory.
-    fn explain(&self, error: BridgeError) -> WorkloadError {
+    pub(crate) fn explain(&self, error: BridgeError) -> WorkloadError {
         let BridgeError::OutOfMemory(text) = error else { return error.into() };
         WorkloadError::OutOfMemory(format!(
             "the device is out of memory with --micro-batch-size {}: lower it, and raise \

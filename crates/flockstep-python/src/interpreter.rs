@@ -13,6 +13,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use flockstep_buffer::Segment;
@@ -42,6 +43,8 @@ pub(crate) struct Interpreter {
     timeout: Duration,
     /// How long it may go on working once it is dropped.
     pub(crate) grace: Duration,
+    /// While this is set, it is asked to leave the micro-batch in hand.
+    pub(crate) interrupt: Option<Arc<AtomicBool>>,
 }
 
 impl Interpreter {
@@ -74,6 +77,7 @@ impl Interpreter {
             _data: data,
             timeout: context.compute_timeout(),
             grace: Duration::ZERO,
+            interrupt: None,
         };
         interpreter.send(&BTreeMap::from_iter(SOURCES.iter().copied()), None)?;
         Ok(interpreter)
@@ -140,7 +144,7 @@ impl Interpreter {
         timeout: Duration,
         transfer: impl FnOnce(&Channel, Waiting<'_>) -> Result<T, BridgeError>,
     ) -> Result<T, BridgeError> {
-        let Self { channel, process, .. } = self;
+        let Self { channel, process, interrupt, .. } = self;
         // Ticks are counted, so that the time for which the worker was frozen is not.
         let (mut waited, mut traced) = (Duration::ZERO, false);
         let result = transfer(channel, &mut || {
@@ -149,9 +153,13 @@ impl Interpreter {
                 // Something that it forked still holds the channel.
                 return Err(std::io::Error::from(std::io::ErrorKind::BrokenPipe).into());
             }
+            if interrupt.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed)) {
+                process.signal(Signal::URG);
+            }
             if !traced && waited + TICK >= timeout.mul_f64(0.8) {
                 traced = true;
-                process.ask_for_stack();
+                // It prints where each of its threads is, to the worker's log.
+                process.signal(Signal::USR2);
             }
             // The device's own timeout comes first, and names the step.
             if waited > timeout + TICK { Err(BridgeError::Silent(timeout)) } else { Ok(()) }
@@ -189,9 +197,8 @@ impl Process {
             || !matches!(process::waitid(WaitId::Pid(Pid::from_child(&self.child)), peek), Ok(None))
     }
 
-    /// Makes it print where each of its threads is, to the worker's log.
-    fn ask_for_stack(&self) {
-        process::kill_process(Pid::from_child(&self.child), Signal::USR2).ok();
+    fn signal(&self, signal: Signal) {
+        process::kill_process(Pid::from_child(&self.child), signal).ok();
     }
 
     /// Waits up to `grace` for it to exit, and then kills its group.

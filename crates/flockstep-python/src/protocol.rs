@@ -35,10 +35,13 @@ pub(crate) enum Request<'a> {
         compile: bool,
         loader_workers: u32,
         init: Option<&'a Path>,
+        edition: u32,
+        /// Whether a step is a single micro-batch.
+        whole: bool,
         /// The `--set` values, in the form that `codec.py` decodes.
         set: serde_json::Value,
     },
-    /// Tries the run's first micro-batches, and compiles for them if anything is compiled.
+    /// Tries the workload on the run's first micro-batches, and compiles for them if anything is compiled.
     Prepare { batches: Vec<Batch> },
     /// Times a micro-batch, and answers with [`Probed`].
     Probe { batch: Batch },
@@ -55,7 +58,7 @@ pub(crate) enum Request<'a> {
     /// Exports the sum that was kept to the buffer.
     Unload,
     /// Steps with the sum in the buffer, or else the one that was kept, and answers whether it was
-    /// finite. `exact` is [`Summed::exact`].
+    /// finite. `notes` are those of its [`Summed`]s.
     Step {
         means: Divisors,
         step: u64,
@@ -63,7 +66,7 @@ pub(crate) enum Request<'a> {
         seed: u64,
         rate: Option<f64>,
         touched: Vec<usize>,
-        exact: &'a str,
+        notes: &'a str,
     },
     /// Gives hot settings new values, each in the form that `codec.py` decodes.
     Set { values: BTreeMap<&'a str, serde_json::Value> },
@@ -176,8 +179,8 @@ pub(crate) enum Passed {
 pub(crate) struct Summed {
     pub measures: Vec<Sums>,
     pub touched: Vec<usize>,
-    /// The buffers that changed and have no mean, in Python's own encoding.
-    pub exact: String,
+    /// The buffers that are not added up, in Python's own encoding.
+    pub notes: String,
     pub reproducible: bool,
     pub finite: bool,
     pub peak_memory: u64,
@@ -189,7 +192,7 @@ pub(crate) struct Summed {
 
 #[derive(Serialize)]
 pub(crate) struct Divisors {
-    pub count: u64,
+    pub weight: f64,
     pub micro_batches: u32,
     pub clip_norm: Option<f64>,
 }
@@ -198,12 +201,14 @@ pub(crate) struct Divisors {
 pub(crate) struct Sums {
     loss: Float,
     count: u64,
+    weight: Float,
     metrics: BTreeMap<String, Float>,
 }
 
 impl From<Sums> for Measure {
-    fn from(Sums { loss, count, metrics }: Sums) -> Self {
-        let measure = Self::new(loss.0, count);
+    fn from(Sums { loss, count, weight, metrics }: Sums) -> Self {
+        let mut measure = Self::new(loss.0, count);
+        measure.weight = weight.0;
         metrics.into_iter().fold(measure, |measure, (name, sum)| measure.with_metric(name, sum.0))
     }
 }

@@ -91,7 +91,7 @@ impl Workload for PythonWorkload {
         self.hot.send(&mut self.python)?;
         let EvalBatch { split, seed, samples, .. } = batch;
         let request = Request::Evaluate { split: *split, seed: *seed, samples };
-        Ok(self.python.call::<Sums>(&request, None)?.into())
+        self.python.call::<Sums>(&request, None).map(Into::into).map_err(|it| self.explain(it))
     }
 
     fn probe(&mut self, batch: &MicroBatch) -> Result<Option<Probe>, WorkloadError> {

@@ -46,17 +46,28 @@ def build(function, **settings):
         "compile": False,
         "loader_workers": 0,
         "init": None,
+        "edition": 2,
+        "whole": False,
         "set": ["dict", []],
     }
     return Built(usual | settings, lambda n, drop: n // SIZE if drop else -(-n // SIZE))
 
 
 class Local:
-    def __init__(self, function, **settings):
+    def __init__(self, function, *, tried=True, **settings):
         self.built = build(function, **settings)
         self.description = self.built.describe()
         self.replica = Replica(self.built)
         self.model = self.built.workload.model
+        if tried:
+            self.prepare()
+
+    def order(self, samples):
+        return Order(1, 0, samples[0], tuple(samples))
+
+    def prepare(self):
+        starts = (0, min(SIZE, max((self.built.train.length or SIZE) - SIZE, 0)))
+        self.replica.prepare([self.order(range(at, at + SIZE)) for at in starts], lambda: None)
 
     def buffer(self):
         file = os.memfd_create("test")
@@ -70,10 +81,10 @@ class Local:
         passed = self.replica.subtree.compute(order, [], place, outbox)
         return passed if isinstance(passed, str) else passed["summed"]
 
-    def step(self, step, summed, buffer=None, *, rate=None, clip_norm=None):
-        update = summed | {"step": step, "epoch": 0, "seed": step, "rate": rate}
-        counts = [measure["count"] for measure in summed["measures"] if measure["count"]]
-        means = {"count": sum(counts), "micro_batches": len(counts), "clip_norm": clip_norm}
+    def step(self, step, summed, buffer=None, *, rate=None, clip_norm=None, epoch=0):
+        update = summed | {"step": step, "epoch": epoch, "seed": step, "rate": rate}
+        counts = [float(measure["weight"]) for measure in summed["measures"] if measure["count"]]
+        means = {"weight": sum(counts), "micro_batches": len(counts), "clip_norm": clip_norm}
         return self.replica.step(update, means, buffer)
 
     def train(self, steps, rate=None):
@@ -81,6 +92,18 @@ class Local:
         for step in steps:
             assert self.step(step, self.compute(step, buffer=buffer), buffer, rate=rate)
         return self
+
+    def whole_step(self, step, micro_batches, *, epoch=0):
+        """One step of several micro-batches, each a tuple of samples, as one worker makes it."""
+        subtree, passed = self.replica.subtree, "again"
+        while passed == "again":
+            for index, samples in enumerate(micro_batches):
+                place = Place(chained=index > 0, last=index + 1 == len(micro_batches))
+                passed = subtree.compute(
+                    Order(step, epoch, 8 * step + index, samples), [], place, None
+                )
+        assert self.step(step, passed["summed"], epoch=epoch)
+        return passed["summed"]
 
     def snapshot(self):
         """As the runtime holds it: row-major copies, in the order of their names."""

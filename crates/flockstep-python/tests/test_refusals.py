@@ -65,7 +65,10 @@ REFUSALS = {
     "after_step changed 1.weight": with_teacher,
     "after_step changed 1.weight, which": lambda: large_teacher(lambda w: w[-1, -2].add_(1)),
     "after_step changed 1.weight, which is": lambda: large_teacher(lambda w: w.data[900:].zero_()),
-    "after_step unfroze": lambda: with_teacher(after_step=lambda m, _: m.requires_grad_(True)),
+    "after_step unfroze": lambda: with_teacher(
+        after_step=lambda m, _: m.requires_grad_(True), unfreezes=[]
+    ),
+    "buffers= names peak": lambda: regression(buffers={"peak": "max"}),
     "must return a flockstep.Workload": lambda: None,
 }
 

@@ -61,6 +61,8 @@ pub enum HandshakeError {
     NeedsSecret,
     #[error("it has no secret, and so cannot prove the one that this program was given")]
     LacksSecret,
+    #[error("it belongs to another user; a run that several users reach needs a secret")]
+    OtherUser,
     #[error("it has another secret")]
     WrongSecret,
     #[error("it requires TLS, and this program was given no certificate")]

@@ -24,6 +24,16 @@ const VERSION_AT: usize = 24;
 const NONCE_AT: usize = 64;
 pub(crate) const GREETING_BYTES: usize = 96;
 const PROOF_BYTES: usize = 32;
+/// In place of a level, it says that the listener is another user's.
+const NOT_YOURS: u8 = 0xFF;
+
+/// All that a listener says to a dialler of another user.
+#[cfg(feature = "grpc")]
+pub(crate) fn rebuff() -> Vec<u8> {
+    let mut greeting = [MAGIC, &[NOT_YOURS]].concat();
+    greeting.resize(GREETING_BYTES, 0);
+    greeting
+}
 
 /// What a port speaks. Both ends of a connection must have the same.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -127,6 +137,9 @@ impl Exchange {
     }
 
     fn compare_greetings(&self) -> Result<(), HandshakeError> {
+        if self.heard[LEVEL_AT] == NOT_YOURS {
+            return Err(HandshakeError::OtherUser);
+        }
         let Protocol { name, version } = self.protocol;
         let differing = |field: std::ops::Range<usize>| {
             let theirs = &self.heard[field.clone()];

@@ -53,6 +53,11 @@ impl Handshake {
         }
     }
 
+    /// The policy that it follows.
+    pub fn security(&self) -> &Security {
+        &self.security
+    }
+
     /// Whether it waits for the socket to take more.
     pub fn wants_write(&self) -> bool {
         self.cipher.as_ref().is_some_and(|cipher| cipher.session.wants_write())

@@ -30,6 +30,7 @@ pub mod limits;
 mod policy;
 mod secret;
 mod tls;
+mod user;
 mod viewer;
 
 pub use credentials::Credentials;

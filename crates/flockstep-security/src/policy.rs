@@ -1,13 +1,14 @@
 //! What a process asks of its connections.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use crate::{Secret, SecurityError, Tls};
+use crate::{HandshakeError, Secret, SecurityError, Tls, user};
 
 /// What a process asks of the other end of each connection, and where it may listen. Both ends
 /// must ask the same. Clones are cheap.
 ///
-/// The default asks nothing, and therefore may listen on loopback only.
+/// The default asks that the other end be this user's or root's. Only the kernel can vouch for that,
+/// so it may listen on loopback only.
 #[derive(Debug, Clone, Default)]
 pub struct Security(Mode);
 
@@ -42,6 +43,16 @@ impl Security {
             Mode::Loopback if !address.to_canonical().is_loopback() => {
                 Err(SecurityError::Exposed(address))
             }
+            _ => Ok(()),
+        }
+    }
+
+    /// Under the default, fails if the `peer` end of a connection on loopback is another user's.
+    /// The end that dials asks once it has been answered, as the socket has no owner before.
+    pub fn check_user(&self, own: SocketAddr, peer: SocketAddr) -> Result<(), HandshakeError> {
+        let on_loopback = [own, peer].iter().any(|end| end.ip().to_canonical().is_loopback());
+        match self.0 {
+            Mode::Loopback if on_loopback => user::check(own, peer),
             _ => Ok(()),
         }
     }

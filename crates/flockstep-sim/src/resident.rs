@@ -35,6 +35,7 @@ impl Gradients for Model {
             measures: std::mem::take(&mut self.measures),
             touched: outcome.touched,
             integer_buffers: Vec::new(),
+            notes: String::new(),
             reproducible: true,
             finite: self.slots[0].iter().all(|value| value.is_finite()),
             sum: outbox.map(|it| self.unload(it)).transpose()?.map_or(Sum::Kept, Sum::Host),
@@ -59,7 +60,7 @@ impl Gradients for Model {
             Sum::Kept => panic!("no sum is on the device"),
         };
         let norm = values[..BUFFER].iter().map(|value| value * value).sum::<f32>().sqrt();
-        let scale = (means.clip_norm.unwrap_or(f32::MAX) / norm).min(1.0 / means.count as f32);
+        let scale = (means.clip_norm.unwrap_or(f32::MAX) / norm).min(1.0 / means.weight as f32);
         values[..BUFFER].iter_mut().for_each(|value| *value *= scale);
         values[BUFFER] /= means.micro_batches as f32;
         self.apply(&Pool::new().copy_of(&values)?, update).map(|()| true)

@@ -30,6 +30,7 @@ pub(crate) enum Key {
     Chunk(Digest),
     /// A chunk that is being written, or whose writer was killed.
     Draft(Nonce),
+    Tenants,
 }
 
 /// A folder of the store.
@@ -55,6 +56,7 @@ impl Area {
     /// The file that has exactly this `name` here.
     fn key(self, name: &str) -> Option<Key> {
         let key = match (self, name.rsplit_once('.')) {
+            (Self::Root, Some(("tenants", "json"))) => Key::Tenants,
             (Self::Root, Some((id, "json"))) => Key::Manifest(id.parse().ok()?),
             (Self::Root, Some((id, "pin"))) => Key::Pin(id.parse().ok()?),
             (Self::Root, _) => return None,
@@ -76,6 +78,7 @@ impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Manifest(id) => write!(f, "{id}.json"),
+            Self::Tenants => f.write_str("tenants.json"),
             Self::Pin(id) => write!(f, "{id}.pin"),
             Self::Chunk(hash) => write!(f, "{}{hash}", Area::Chunks.prefix()),
             Self::Draft(nonce) => write!(f, "{}{nonce}", Area::Drafts.prefix()),

@@ -202,6 +202,11 @@ impl Keeper {
         self.backend.publish(claim, Key::Manifest(id), manifest.encode()?.into())
     }
 
+    pub(crate) fn put(&self, key: Key, bytes: Bytes) -> Result<()> {
+        let mut books = self.books.lock();
+        self.backend.publish(&self.hold(&mut books)?, key, bytes)
+    }
+
     pub(crate) fn pin(&self, id: ArtifactId, pinned: bool) -> Result<()> {
         let (mut books, files) = (self.books.lock(), &*self.backend);
         Catalog::read(files)?.require(files, id)?;

@@ -149,6 +149,10 @@ impl Connection {
         if let Some(handshake) = &mut self.handshake
             && handshake.advance(&mut Bytes(&self.socket))?
         {
+            if let Some(own) = self.socket.local_addr()?.as_socket() {
+                let peer = self.socket.peer_addr()?.as_socket().ok_or(HandshakeError::Closed)?;
+                handshake.security().check_user(own, peer)?;
+            }
             self.cipher = self.handshake.take().and_then(|it| it.into_cipher()).map(Box::new);
         }
         Ok(self.handshake.is_none())

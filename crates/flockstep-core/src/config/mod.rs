@@ -22,6 +22,8 @@ pub use windows::{MergePolicy, Reconcile, Windows};
 pub const SECRET_VARIABLE: &str = "FLOCKSTEP_SECRET";
 /// The most micro-batches that a step may have.
 const MAX_MICRO_BATCHES: u32 = 1 << 20;
+/// The [edition](Config::edition) of a new run.
+const EDITION: u32 = 2;
 /// The most samples that a micro-batch may have.
 const MAX_MICRO_BATCH_SIZE: u32 = 1 << 20;
 /// What a setting that is a time may be.
@@ -108,6 +110,9 @@ pub struct Config {
     pub allow_change: Vec<String>,
     /// The run directory's patches of this step and later ones are forgotten.
     pub drop_patches_from: Option<u64>,
+    /// The rules by which data is cut and identified, and a PyTorch model is stored. A run keeps
+    /// those that it began with.
+    pub edition: u32,
     /// The workload's own settings, which it reads through its [`Context`](crate::Context).
     pub set: toml::Table,
 }
@@ -151,6 +156,7 @@ impl Default for Config {
             python: Python::default(),
             allow_change: Vec::new(),
             drop_patches_from: None,
+            edition: EDITION,
             set: toml::Table::new(),
         }
     }
@@ -170,6 +176,13 @@ pub struct RangeError {
 }
 
 impl Config {
+    /// The keys in which a launch may differ from its run. The workload's code is always one, and
+    /// so is the edition, for a program that keeps its own record of revisions.
+    pub fn changes_at_launch(&self) -> Vec<String> {
+        let always = [crate::Revision::CODE, "edition"].map(String::from);
+        self.allow_change.iter().cloned().chain(always).collect()
+    }
+
     /// Checks that every setting is in its range.
     pub fn validate(&self) -> Result<(), RangeError> {
         let count = |key, value: u64, most: u64| match value {
@@ -192,6 +205,7 @@ impl Config {
         let largest = i64::MAX as u64;
         count("workers", self.workers.into(), 4096)?;
         count("micro-batches", self.micro_batches.into(), MAX_MICRO_BATCHES.into())?;
+        count("edition", self.edition.into(), EDITION.into())?;
         count("micro-batch-size", self.micro_batch_size.into(), MAX_MICRO_BATCH_SIZE.into())?;
         count("accumulate", self.accumulate.into(), self.micro_batches.into())?;
         count("seed", self.seed.max(1), largest)?;

@@ -194,9 +194,11 @@ pub enum Report {
     Failed { cause: String },
     /// The same, because of one micro-batch of the step in flight, or of the run if it has windows.
     ComputeFailed { micro_batch: u64, cause: String },
-    /// That micro-batch does not fit the worker's device. The worker computes no more, but its state
-    /// is intact, and it waits to be dismissed.
-    OutOfMemory { micro_batch: u64, cause: String },
+    /// The worker computes no more, as when a micro-batch does not fit its device. But its state is
+    /// intact, and it waits to be dismissed with this `ending`.
+    Unable { micro_batch: Option<u64>, ending: Ending },
+    /// The workload refuses to go on, and would again.
+    Refused { cause: String },
     /// The most memory that the worker has used on its device has grown to this many bytes.
     MemoryPeaked(u64),
 }

@@ -32,7 +32,7 @@ pub struct EvalBatch {
     pub samples: Vec<u64>,
 }
 
-/// Sums over a batch. The runtime adds them over batches, and divides once by the total count.
+/// Sums over a batch. The runtime adds them over batches, and divides once by the total weight.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Measure {
@@ -40,6 +40,8 @@ pub struct Measure {
     pub loss: f64,
     /// The tokens or samples that were summed over. A batch with none contributes nothing.
     pub count: u64,
+    /// What the sums are divided by. It is the count, unless the terms have weights.
+    pub weight: f64,
     /// Further sums, such as the number of right answers under `accuracy`.
     pub metrics: BTreeMap<String, f64>,
 }
@@ -47,7 +49,7 @@ pub struct Measure {
 impl Measure {
     /// A `loss` summed over `count` tokens or samples.
     pub fn new(loss: f64, count: u64) -> Self {
-        Self { loss, count, metrics: BTreeMap::new() }
+        Self { loss, count, weight: count as f64, metrics: BTreeMap::new() }
     }
 
     /// Adds a metric, as a `sum` over the same count.
@@ -63,6 +65,7 @@ impl Measure {
             return;
         }
         self.loss += other.loss;
+        self.weight += other.weight;
         self.count = self.count.saturating_add(other.count);
         for (name, sum) in &other.metrics {
             *self.metrics.entry(name.clone()).or_default() += sum;
@@ -155,4 +158,6 @@ pub struct Update {
     pub touched: Touched,
     /// The new [`Outcome::integer_buffers`].
     pub integer_buffers: Vec<u8>,
+    /// The [notes](super::Summed::notes) of the step's subtrees, end to end and in order.
+    pub notes: String,
 }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use toml::Value;
 
 use super::{Dataset, Hot, Live, WorkloadError};
-use crate::config::{Device, Placement, Python};
+use crate::config::{Device, Mode, Placement, Python};
 use crate::{Batching, Config, Position, Revision};
 
 /// The run's settings, as a factory sees them.
@@ -61,6 +61,16 @@ impl Context {
     /// The samples in a micro-batch.
     pub fn micro_batch_size(&self) -> u32 {
         self.config.micro_batch_size
+    }
+
+    /// Whether each optimizer step is made of a single micro-batch.
+    pub fn steps_are_whole(&self) -> bool {
+        self.config.micro_batches == 1 || self.config.mode != Mode::Sync
+    }
+
+    /// The run's [edition](Config::edition).
+    pub fn edition(&self) -> u32 {
+        self.config.edition
     }
 
     /// How long one call of the workload may take.

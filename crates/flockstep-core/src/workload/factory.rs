@@ -198,6 +198,9 @@ fn check(spec: &Spec, config: &Config) -> Result<(), String> {
     if matches!(config.windows.merge, MergePolicy::QualityEma(_)) && spec.validation.is_empty() {
         return Err("--merge quality-ema needs validation data, and the workload has none".into());
     }
+    if config.keep_best.is_some() && spec.validation.is_empty() {
+        return Err("--keep-best needs validation data, and the workload has none".into());
+    }
     if let Some(shards) = &spec.train.shards {
         shards.check(spec.train.len)?;
     }

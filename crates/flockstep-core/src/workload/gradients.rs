@@ -5,6 +5,7 @@
 //! moves no gradient at all.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::{Measure, MicroBatch, Slot, Touched, Update, WorkloadError};
 use crate::{Buffer, Pool, Prefix};
@@ -54,12 +55,22 @@ pub struct Pass {
     pub merges: usize,
     /// Whether the subtree is then complete.
     pub last: bool,
+    /// Set, from another thread, once something waits that matters more, such as a last save. The
+    /// workload may then give the subtree up, and answer [`Passed::Again`].
+    pub interrupt: Arc<AtomicBool>,
 }
 
 impl Pass {
     /// The only pass of a subtree.
     pub fn only(batch: MicroBatch) -> Self {
-        Self { batch, slot: Slot(0), chained: false, merges: 0, last: true }
+        Self {
+            batch,
+            slot: Slot(0),
+            chained: false,
+            merges: 0,
+            last: true,
+            interrupt: Arc::default(),
+        }
     }
 
     /// Whether it starts a subtree.
@@ -98,6 +109,9 @@ pub struct Summed {
     pub touched: Touched,
     /// The [integer buffers](super::Outcome::integer_buffers) of the first micro-batch that counts.
     pub integer_buffers: Vec<u8>,
+    /// What else the step needs to know, such as a buffer's maximum. Where the step was cut into
+    /// subtrees must not change what the workload makes of all their notes.
+    pub notes: String,
     /// False if a kernel ran whose bits may differ from one run to the next.
     pub reproducible: bool,
     /// Whether every value of the sum is finite.
@@ -121,7 +135,7 @@ pub enum Sum {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Means {
     /// What the parameters' sums are divided by.
-    pub count: u64,
+    pub weight: f64,
     /// What the buffers' sums are divided by.
     pub micro_batches: u32,
     /// The limit on the L2 norm of the mean gradient.

@@ -37,6 +37,7 @@ impl Row {
 pub(super) struct Rows<'a> {
     lines: Lines<'a>,
     parser: Reader,
+    delimiter: u8,
     field: Vec<u8>,
 }
 
@@ -44,7 +45,15 @@ impl<'a> Rows<'a> {
     pub(super) fn new(lines: Lines<'a>, delimiter: u8) -> Self {
         let parser =
             ReaderBuilder::new().delimiter(delimiter).terminator(Terminator::Any(b'\n')).build();
-        Self { lines, parser, field: Vec::new() }
+        Self { lines, parser, delimiter, field: Vec::new() }
+    }
+
+    /// Whether the quote that closes a field of several lines in `line` stands at the field's end.
+    /// If not, the one that opened it was text, and it has swallowed rows.
+    fn closes_well(&self, line: &str) -> bool {
+        let plain = line.replace("\"\"", "");
+        let after = plain.split_once('"').map_or("", |(_, after)| after.trim_start_matches(' '));
+        after.trim().is_empty() || after.as_bytes()[0] == self.delimiter
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Row>, Flaw> {
@@ -56,6 +65,15 @@ impl<'a> Rows<'a> {
             let first = || Row { line: line.number, bytes: line.bytes.clone(), ..Row::default() };
             let row = open.get_or_insert_with(first);
             row.bytes.end = line.bytes.end;
+            if row.line < line.number && !self.closes_well(&line.text) {
+                let flaw = format!(
+                    "a quote is opened here, and the next, in line {}, does not end a field. \
+                     Double a quote that is text and put its field in quotes, or read the file as \
+                     lines and split them",
+                    line.number
+                );
+                return Err(Flaw::at(row.line, flaw));
+            }
             line.text.push('\n');
             self.field.resize(self.field.len().max(held + line.text.len() + 1), 0);
             let (mut rest, mut ended) = (line.text.as_bytes(), false);

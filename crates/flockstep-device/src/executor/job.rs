@@ -92,7 +92,7 @@ impl Job {
             Self::Absorb { step, .. } => Activity::Update { step: *step },
             Self::Offer { .. } | Self::Mix { .. } => Activity::Other("exchange"),
             Self::Check { .. } => Activity::Other("check"),
-            Self::Evaluate { .. } => Activity::Other("evaluation"),
+            Self::Evaluate { .. } => Activity::EVALUATION,
             Self::Save { .. } | Self::Donate { .. } | Self::Export { .. } => {
                 Activity::Other("snapshot")
             }
@@ -114,6 +114,8 @@ pub(crate) enum Activity {
 }
 
 impl Activity {
+    pub(crate) const EVALUATION: Self = Self::Other("evaluation");
+
     pub(crate) fn phase(self) -> &'static str {
         match self {
             Self::Compute { .. } | Self::Train { .. } => "compute",

@@ -264,7 +264,7 @@ impl Local {
             for batch in order.eval_batches(0, 0..samples) {
                 total.add(&built.workload.evaluate(&batch)?);
             }
-            report.validation_loss = Some(total.loss / total.count as f64);
+            report.validation_loss = Some(total.loss / total.weight);
         }
         let ranges = merger::slices(parameters, delta.len(), bench.config).into_iter();
         let slices = ranges

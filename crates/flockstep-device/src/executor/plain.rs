@@ -68,6 +68,7 @@ impl Gradients for Plain<'_> {
             measures,
             touched,
             integer_buffers,
+            notes: String::new(),
             reproducible,
             finite: all_finite(sum.as_slice()),
             sum: Sum::Host(sum),

@@ -138,12 +138,13 @@ impl Replica {
         epoch: u64,
         pool: &Pool,
     ) -> Result<bool, WorkloadError> {
-        let (count, micro_batches) = (tally.outcome.measure.count, tally.micro_batches);
-        let means = Means { count, micro_batches, clip_norm: self.clip_norm };
+        let (weight, micro_batches) = (tally.outcome.measure.weight, tally.micro_batches);
+        let means = Means { weight, micro_batches, clip_norm: self.clip_norm };
         let mut update = Update::default();
         (update.step, update.epoch, update.rate) = (step, epoch, self.rate);
         update.touched.clone_from(&tally.outcome.touched);
         update.integer_buffers.clone_from(&tally.outcome.integer_buffers);
+        update.notes.clone_from(&tally.notes);
         self.pristine = false;
         with_gradients(&mut self.built, &mut self.partial, pool, |it| it.step(sum, means, &update))
     }

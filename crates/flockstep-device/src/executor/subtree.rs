@@ -1,6 +1,7 @@
 //! Tells a workload which micro-batches of a subtree to add to which, and tallies the result.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use flockstep_core::tree::{Leaves, Node, TreeSum};
 use flockstep_core::workload::{
@@ -21,6 +22,7 @@ pub struct Assignment {
     pub(crate) index: u32,
     /// Whether the subtree is needed in host memory.
     pub(crate) exports: bool,
+    pub(crate) interrupt: Arc<AtomicBool>,
 }
 
 /// What computing any part of one step needs.
@@ -33,11 +35,12 @@ pub(super) struct Step<'a> {
 impl Step<'_> {
     pub(super) fn compute(&mut self, assignment: &Assignment) -> Result<Computed, WorkloadError> {
         let &Assignment { leaves, node, index, exports, .. } = assignment;
-        let pass = pass(leaves, node, index, (self.batch)(index));
+        let mut pass = pass(leaves, node, index, (self.batch)(index));
+        pass.interrupt = Arc::clone(&assignment.interrupt);
         Ok(match (self.gradients.pass(&pass, exports.then_some(self.outbox))?, pass.last) {
             (Passed::Partway, false) => Computed::Partway,
             (Passed::Summed(summed), true) => Computed::Whole(self.seal(leaves, node, summed)?),
-            (Passed::Again, true) => Computed::Again,
+            (Passed::Again, _) => Computed::Again,
             _ => return Err(out_of_turn()),
         })
     }
@@ -63,8 +66,16 @@ impl Step<'_> {
         node: Node,
         summed: Summed,
     ) -> Result<Subtree, WorkloadError> {
-        let Summed { measures, touched, integer_buffers, reproducible, finite, sum, peak_memory } =
-            summed;
+        let Summed {
+            measures,
+            touched,
+            integer_buffers,
+            notes,
+            reproducible,
+            finite,
+            sum,
+            peak_memory,
+        } = summed;
         let indices = leaves.under(node);
         if measures.len() != indices.len() {
             return Err(out_of_turn());
@@ -78,7 +89,7 @@ impl Step<'_> {
         if tally.micro_batches > 0 {
             let outcome = &mut tally.outcome;
             (outcome.touched, outcome.integer_buffers) = (touched, integer_buffers);
-            outcome.reproducible = reproducible;
+            (outcome.reproducible, tally.notes) = (reproducible, notes);
         }
         tally.culprit = culprit.map(|index| Culprit::new(index, (self.batch)(index).samples));
         Ok(Subtree { node, tally, sum, peak_memory })

@@ -13,7 +13,7 @@ const NOT_FINITE: u32 = 1 << 31;
 pub(super) fn to_means(values: &mut [f32], layout: &Layout, means: Means) -> bool {
     let parameters = layout.elements() - layout.buffer_elements();
     let (gradient, buffers) = values.split_at_mut(parameters);
-    let count = means.count as f64;
+    let count = means.weight;
     // PyTorch's `clip_grad_norm_` has the same small term.
     let clip = |limit| (f64::from(limit) / (norm(gradient) / count + 1e-6)).min(1.0);
     let clip = means.clip_norm.map_or(1.0, clip);
@@ -58,7 +58,7 @@ mod tests {
     /// Three parameters and a buffer, summed over two micro-batches of five samples.
     fn means(mut values: [f32; 4], clip_norm: Option<f32>) -> Option<[f32; 4]> {
         let layout = Layout::new([("w".into(), vec![3])], [("b".into(), vec![1])]);
-        let means = Means { count: 10, micro_batches: 2, clip_norm };
+        let means = Means { weight: 10.0, micro_batches: 2, clip_norm };
         to_means(&mut values, &layout, means).then_some(values)
     }
 

@@ -234,12 +234,13 @@ impl Machine {
     }
 
     fn end(&mut self, ending: Ending) {
-        if let Ending::Failed(cause) | Ending::Refused(cause) = &ending {
-            let cause = cause.clone();
-            self.report(match self.work.failed_micro_batch {
-                Some(micro_batch) => Report::ComputeFailed { micro_batch, cause },
-                None => Report::Failed { cause },
-            });
+        match (ending.clone(), self.work.failed_micro_batch) {
+            (Ending::Refused(cause), _) => self.report(Report::Refused { cause }),
+            (Ending::Failed(cause), Some(micro_batch)) => {
+                self.report(Report::ComputeFailed { micro_batch, cause })
+            }
+            (Ending::Failed(cause), None) => self.report(Report::Failed { cause }),
+            _ => {}
         }
         self.close_session();
         self.drop_orders();

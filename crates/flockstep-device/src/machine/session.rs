@@ -83,7 +83,7 @@ impl Machine {
         if self.link.leaving.is_some() {
             self.report(Report::Leaving);
         }
-        self.report_exhaustion();
+        self.report_inability();
     }
 
     /// Notes a command on `session`, and says whether that is the open one.

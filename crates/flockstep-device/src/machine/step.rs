@@ -160,7 +160,17 @@ impl Machine {
             self.work.pace.restart();
         }
         self.step.cursor = Some((node, index + 1));
-        Some(Job::Compute { head, assignment: Assignment { leaves, lease, node, index, exports } })
+        Some(Job::Compute {
+            head,
+            assignment: Assignment {
+                leaves,
+                lease,
+                node,
+                index,
+                exports,
+                interrupt: Arc::default(),
+            },
+        })
     }
 
     /// Sends the start of the subtree in progress on its way.

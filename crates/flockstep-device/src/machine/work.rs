@@ -4,6 +4,8 @@
 //! worker that is too many commits behind.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use flockstep_core::WorkloadError;
@@ -21,8 +23,8 @@ pub(super) struct Work {
     pub(super) pace: Pace,
     /// The peak of the device's memory that was last reported.
     peak_memory: u64,
-    /// The micro-batch that did not fit the device, and the workload's words.
-    exhausted: Option<(u64, String)>,
+    /// What it has found that it cannot do, though its state is intact.
+    unable: Option<Report>,
     /// The micro-batch that ends this worker, if one does.
     pub(super) failed_micro_batch: Option<u64>,
 }
@@ -34,6 +36,8 @@ struct Running {
     reaches: Option<u64>,
     /// False for a micro-batch of a state that has since been replaced.
     wanted: bool,
+    /// That of a micro-batch.
+    interrupt: Option<Arc<AtomicBool>>,
 }
 
 impl Work {
@@ -44,12 +48,16 @@ impl Work {
             applied: 0,
             pace: Pace::default(),
             peak_memory: 0,
-            exhausted: None,
+            unable: None,
             failed_micro_batch: None,
         }
     }
 
     pub(super) fn push(&mut self, job: Job) {
+        // They come between steps, so the micro-batch in hand is of one that was given up.
+        if let (Job::Check { .. } | Job::Save { .. }, Some(running)) = (&job, &self.running) {
+            running.interrupt.iter().for_each(|flag| flag.store(true, Ordering::Relaxed));
+        }
         self.queue.push_back(job);
     }
 
@@ -94,7 +102,7 @@ impl Machine {
             return;
         }
         // In order: a micro-batch runs only when no other job waits.
-        let computes = self.work.exhausted.is_none();
+        let computes = self.work.unable.is_none();
         let job =
             self.work.queue.pop_front().or_else(|| computes.then(|| self.next_micro_batch())?);
         let Some(job) = job.or_else(|| self.next_window_step()) else { return };
@@ -103,23 +111,20 @@ impl Machine {
             started: self.now,
             reaches: job.reaches(),
             wanted: true,
+            interrupt: match &job {
+                Job::Compute { assignment, .. } => Some(Arc::clone(&assignment.interrupt)),
+                _ => None,
+            },
         });
         self.actions.push(Action::Run(job, self.patches.clone()));
     }
 
     pub(super) fn job_done(&mut self, result: Result<Done, WorkloadError>) -> Result<(), Ending> {
         let Some(job) = self.work.running.take() else { return Ok(()) };
-        if let (Err(WorkloadError::OutOfMemory(cause)), Activity::Compute { index, .. }) =
-            (&result, job.activity)
-        {
-            self.work.exhausted = Some((index.into(), format!("{} failed: {cause}", job.activity)));
-            self.report_exhaustion();
-            return Ok(());
-        }
-        let done = result.map_err(|error| match error {
-            WorkloadError::Usage(cause) if self.built.is_none() => Ending::Refused(cause),
-            error => self.work.blame(job.activity, format_args!("failed: {error}")),
-        })?;
+        let done = match result {
+            Ok(done) => done,
+            Err(error) => return self.job_failed(job.activity, error),
+        };
         self.work.applied = job.reaches.unwrap_or(self.work.applied);
         match done {
             Done::Built(description) => {
@@ -176,10 +181,30 @@ impl Machine {
         }
     }
 
-    pub(super) fn report_exhaustion(&mut self) {
-        if let Some((micro_batch, cause)) = self.work.exhausted.clone() {
-            self.report(Report::OutOfMemory { micro_batch, cause });
+    /// A worker that cannot go on, but whose state is intact, stays until that is saved.
+    fn job_failed(&mut self, activity: Activity, error: WorkloadError) -> Result<(), Ending> {
+        let (micro_batch, is_intact) = match activity {
+            Activity::Compute { index, .. } => (Some(index.into()), true),
+            _ => (None, activity == Activity::EVALUATION),
+        };
+        let ending = match error {
+            WorkloadError::Usage(cause) if self.built.is_none() => Ending::Refused(cause),
+            WorkloadError::Usage(cause) => Ending::Refused(format!("in {activity}: {cause}")),
+            WorkloadError::OutOfMemory(cause) if is_intact => {
+                Ending::Failed(format!("{activity} failed: {cause}"))
+            }
+            error => return Err(self.work.blame(activity, format_args!("failed: {error}"))),
+        };
+        if !is_intact {
+            return Err(ending);
         }
+        self.work.unable = Some(Report::Unable { micro_batch, ending });
+        self.report_inability();
+        Ok(())
+    }
+
+    pub(super) fn report_inability(&mut self) {
+        self.work.unable.clone().into_iter().for_each(|report| self.report(report));
     }
 
     /// Slow is not dead, up to a limit. Building has none, as no run is waiting for it yet.

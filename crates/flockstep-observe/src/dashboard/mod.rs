@@ -17,7 +17,7 @@ use flockstep_security::{Security, SecurityError};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use site::Site;
+use site::{Ends, Site};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
@@ -83,7 +83,7 @@ async fn accept(site: Arc<Site>, listener: tokio::net::TcpListener, tls: Option<
     loop {
         // Requests move on between two connections, so that a burst does not expel itself.
         tokio::task::yield_now().await;
-        let Ok((socket, _)) = listener.accept().await else {
+        let Ok((socket, peer)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
@@ -93,17 +93,24 @@ async fn accept(site: Arc<Site>, listener: tokio::net::TcpListener, tls: Option<
         }
         let (site, tls) = (Arc::clone(&site), tls.clone());
         open.push_back(tokio::spawn(timeout(AUTHENTICATE_WITHIN, async move {
+            let ends = (socket.local_addr().ok()?, peer);
             match tls {
-                Some(tls) => converse(&site, tls.accept(socket).await.ok()?).await,
-                None => converse(&site, socket).await,
+                Some(tls) => converse(&site, tls.accept(socket).await.ok()?, ends).await,
+                None => converse(&site, socket, ends).await,
             }
         })));
     }
 }
 
-async fn converse(site: &Site, stream: impl AsyncRead + AsyncWrite + Unpin) -> Option<()> {
+async fn converse(
+    site: &Site,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    ends: Ends,
+) -> Option<()> {
     let service =
-        service_fn(|request| async move { Ok::<_, Infallible>(site.respond(&request).await) });
+        service_fn(
+            |request| async move { Ok::<_, Infallible>(site.respond(&request, ends).await) },
+        );
     let mut http = http1::Builder::new();
     http.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
     http.serve_connection(TokioIo::new(stream), service).await.ok()

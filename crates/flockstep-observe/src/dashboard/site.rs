@@ -3,10 +3,10 @@
 //! Invariants:
 //! - It only reads: no request changes anything.
 //! - With a secret, nothing about the run is served without its viewing token.
-//! - Without one, a port on loopback answers only to the names of loopback. So a page from
-//!   elsewhere cannot read it by having its own name resolve there.
+//! - Without one, a port on loopback answers only its user, and only to the names of loopback.
+//!   So a page from elsewhere cannot read it by having its own name resolve there.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,6 +30,9 @@ const TEXT: &str = "text/plain; charset=utf-8";
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; \
                       connect-src 'self'; form-action 'none'; frame-ancestors 'none'";
 
+/// A connection's own address, and its peer's.
+pub(super) type Ends = (SocketAddr, SocketAddr);
+
 pub(super) struct Site {
     pub known: Arc<Known>,
     pub scheduler: Port<admin::Request>,
@@ -38,8 +41,12 @@ pub(super) struct Site {
 }
 
 impl Site {
-    pub(super) async fn respond(&self, request: &Request<Incoming>) -> Response<String> {
-        let (status, kind, body) = self.answer(request).await;
+    pub(super) async fn respond(
+        &self,
+        request: &Request<Incoming>,
+        ends: Ends,
+    ) -> Response<String> {
+        let (status, kind, body) = self.answer(request, ends).await;
         let mut response = Response::new(body);
         *response.status_mut() = status;
         let mut set = |name, value| {
@@ -57,9 +64,16 @@ impl Site {
         response
     }
 
-    async fn answer(&self, request: &Request<Incoming>) -> (StatusCode, &'static str, String) {
+    async fn answer(
+        &self,
+        request: &Request<Incoming>,
+        (own, peer): Ends,
+    ) -> (StatusCode, &'static str, String) {
         let refuse = |status, why: &str| (status, TEXT, format!("{why}\n"));
         let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
+        if let Err(error) = self.security.check_user(own, peer) {
+            return refuse(StatusCode::FORBIDDEN, &format!("this run is private: {error}"));
+        }
         let secret = self.security.secret();
         if self.on_loopback && secret.is_none() && !header(header::HOST).is_some_and(is_loopback) {
             let why = "open it as localhost or by its address, or give the run a secret";

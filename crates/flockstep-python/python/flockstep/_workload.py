@@ -1,9 +1,9 @@
 """What a user hands to Flockstep."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -23,7 +23,7 @@ class Workload:
     """A model with its optimizer, data and loss."""
 
     model: nn.Module
-    """It trains in the modes that its submodules are in."""
+    """If it arrives in evaluation mode it is put in training mode, but for its frozen parts."""
     optimizer: Optimizer
     """Any that steps without a closure. The parameters that it does not hold are frozen."""
     train: Any
@@ -32,6 +32,8 @@ class Workload:
     """`(model, batch)` to a mean over the samples, or to a `Loss`. It must keep no state."""
     lr_scheduler: LRScheduler | Callable[[int], float] | None = None
     """A scheduler that needs no metric, or a function from completed steps to a multiplier."""
+    lr_interval: Literal["step", "epoch"] = "step"
+    """What the schedule counts."""
     validation: Any = None
     """A dataset, or a dict of named ones with the main one first."""
     collate: Callable[[list[Any]], Any] | None = None
@@ -50,6 +52,10 @@ class Workload:
     """Further objects to checkpoint, heal and digest, such as a model's moving average."""
     after_step: Callable[[Any, int], object] | None = None
     """`(model, step)`, run on every replica after each update."""
+    unfreezes: Collection[nn.Module | Tensor] | None = None
+    """What `after_step` may unfreeze. By default all, if it has a line that could."""
+    buffers: Mapping[str, str] = field(default_factory=dict)
+    """How a step combines a buffer's values, by name or pattern: mean, sum, max, min or first."""
     export: Callable[[Any, Path], object] | None = None
     """`(model, folder)`, run in one process at the end. The folder is the run's `export`."""
     on_event: Callable[[dict[str, Any]], object] | None = None
@@ -67,6 +73,10 @@ class Workload:
         expect("loss", callable(self.loss), "a function of (model, batch)")
         expect("clip_norm", isinstance(self.clip_norm, int | float | None), "a number")
         expect("state", isinstance(self.state, Mapping), "a dict of objects with state_dict")
+        expect("buffers", isinstance(self.buffers, Mapping), "a dict of rules by name")
+        expect("unfreezes", isinstance(self.unfreezes, list | tuple | None), "a list")
+        if self.lr_interval not in ("step", "epoch"):
+            raise UsageError(f'lr_interval= must be "step" or "epoch", not {self.lr_interval!r}')
         for name in ("collate", "eval_loss", "eval_collate", "after_step", "export", "on_event"):
             expect(name, getattr(self, name) is None or callable(getattr(self, name)), "a function")
         for name, held in self.state.items():

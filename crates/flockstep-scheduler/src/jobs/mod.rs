@@ -146,9 +146,9 @@ impl Machine {
                 _ => {}
             },
             Report::Leaving => self.leave(worker),
-            Report::Failed { cause } | Report::ComputeFailed { cause, .. } => {
-                self.remove(worker, cause)
-            }
+            Report::Failed { cause }
+            | Report::Refused { cause }
+            | Report::ComputeFailed { cause, .. } => self.remove(worker, cause),
             _ => {}
         }
     }

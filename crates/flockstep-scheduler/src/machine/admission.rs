@@ -59,8 +59,9 @@ impl Machine {
             return Some(reason);
         }
         // A change is allowed when a run starts. From then on, all workers must be alike.
-        let allowed = if self.model.is_none() { &self.config.allow_change[..] } else { &[] };
-        let mut differences = entry::differences(new, self.revision.as_ref(), allowed);
+        let allowed =
+            if self.model.is_none() { self.config.changes_at_launch() } else { Vec::new() };
+        let mut differences = entry::differences(new, self.revision.as_ref(), &allowed);
         if self
             .model
             .as_ref()
@@ -133,7 +134,7 @@ impl Machine {
         cause: String,
         micro_batch: Option<u64>,
     ) {
-        let was_leaving = self.members[worker].leaving && self.members[worker].exhausted.is_none();
+        let was_leaving = self.members[worker].leaving && self.members[worker].unable.is_none();
         self.remove(worker, cause.clone());
         if was_leaving || self.doom.is_some() {
             return;
@@ -155,11 +156,19 @@ impl Machine {
         }
     }
 
-    /// A worker whose device is too small for a micro-batch fails. But if the state would go with
-    /// it, it first leaves as one that was asked to, which saves the state.
-    pub(super) fn exhausted(&mut self, worker: WorkerId, cause: String, micro_batch: u64) {
+    /// A refusal is not tried again. It may be of one host's files, so others go on if they can.
+    pub(super) fn workload_refused(&mut self, worker: WorkerId, cause: String) {
+        self.remove(worker, cause.clone());
+        if self.current_count() < self.config.min_workers.max(1) {
+            self.refuse(&cause);
+        }
+    }
+
+    /// A worker that cannot go on, as when its device is too small, ends. But if the state would go
+    /// with it, it first leaves as one that was asked to, which saves the state.
+    pub(super) fn unable(&mut self, worker: WorkerId, ending: Ending, micro_batch: Option<u64>) {
         let member = &mut self.members[worker];
-        (member.leaving, member.exhausted) = (true, Some((cause, micro_batch)));
+        (member.leaving, member.unable) = (true, Some((ending, micro_batch)));
         self.stirred = true;
         if !self.must_wind_down() {
             self.release(worker);
@@ -187,11 +196,15 @@ impl Machine {
     }
 
     pub(super) fn release(&mut self, worker: WorkerId) {
-        let Some((cause, micro_batch)) = self.members[worker].exhausted.clone() else {
+        let Some((ending, micro_batch)) = self.members[worker].unable.clone() else {
             return self.dismiss(worker, Ending::Drained, "it was asked to stop".into());
         };
-        self.order(worker, Order::Dismiss(Ending::Failed(cause.clone())));
-        self.worker_failed(worker, cause, Some(micro_batch));
+        self.order(worker, Order::Dismiss(ending.clone()));
+        match ending {
+            Ending::Failed(cause) => self.worker_failed(worker, cause, micro_batch),
+            Ending::Refused(cause) => self.workload_refused(worker, cause),
+            _ => self.remove(worker, "it cannot go on".into()),
+        }
     }
 
     /// Whether the run, or every worker that holds its state, has been asked to stop.

@@ -15,6 +15,8 @@ pub(super) struct AtHead {
     pub(super) evaluation: Option<BTreeMap<String, f64>>,
     pub(super) check_due: bool,
     pub(super) evaluation_due: bool,
+    /// Whether the model was written ahead of a last checkpoint that keeps failing.
+    pub(super) exported: bool,
 }
 
 impl Machine {
@@ -63,6 +65,9 @@ impl Machine {
             if self.awaits_alignment() {
                 return;
             }
+        }
+        if finishing && self.last_save_is_failing() && !self.at_head.exported {
+            return if evaluate { self.start_evaluation() } else { self.start_finish() };
         }
         let must_save = self.must_save();
         self.saves.due |= evaluate && self.config.keep_best.is_some() && self.save_is_owed(true);

@@ -6,6 +6,7 @@ use flockstep_core::config::Interval;
 
 use super::Machine;
 use super::boundary::AtHead;
+use super::member::Member;
 
 /// By default replicas are checked this often,
 const CHECK_PERIOD: Duration = Duration::from_secs(10);
@@ -54,6 +55,10 @@ impl Machine {
                 .is_some_and(|every| due(every, self.cadence.evaluated)),
             ..AtHead::default()
         };
-        self.saves.due |= due(self.config.checkpoint_every, self.cadence.saved);
+        // Not every workload can leave a micro-batch, and a stop would not wait for one so long.
+        let is_slow = |member: &Member| member.progress.pace > Some(self.config.drain_timeout);
+        let is_timed = matches!(self.config.checkpoint_every, Interval::Time(_));
+        self.saves.due |= due(self.config.checkpoint_every, self.cadence.saved)
+            || (is_timed && self.members.iter().any(is_slow));
     }
 }

@@ -126,12 +126,11 @@ impl Machine {
 
 /// The mean loss, if it is finite.
 pub(super) fn mean_loss(measure: &Measure) -> Option<f64> {
-    Some(measure.loss / measure.count as f64).filter(|loss| loss.is_finite())
+    Some(measure.loss / measure.weight).filter(|loss| loss.is_finite())
 }
 
 /// The workload's metrics as means. JSON has no NaN, so those that are not finite are left out.
 pub(super) fn means(measure: &Measure) -> BTreeMap<String, f64> {
-    let means =
-        measure.metrics.iter().map(|(name, sum)| (name.clone(), sum / measure.count as f64));
+    let means = measure.metrics.iter().map(|(name, sum)| (name.clone(), sum / measure.weight));
     means.filter(|(_, mean)| mean.is_finite()).collect()
 }

@@ -35,6 +35,11 @@ impl Machine {
         if !matches!(self.phase, Phase::Finishing(errand) if errand == from) {
             return;
         }
+        if self.last_save_is_failing() {
+            // The model was written in case the checkpoint never is.
+            self.at_head.exported = true;
+            return self.enter(Phase::Boundary);
+        }
         match (result, self.at_head.digest) {
             (Ok(note), Some(digest)) => {
                 let evaluation = self.at_head.evaluation.take().unwrap_or_default();
@@ -54,6 +59,12 @@ impl Machine {
         let checkpoint = self.saves.latest;
         let step = self.head.step.max(checkpoint.unwrap_or(0));
         self.end(Event::RunStopped { step, checkpoint }, Ending::Drained);
+    }
+
+    /// Saves what can be saved, and then ends the run for what its user must change.
+    pub(super) fn refuse(&mut self, cause: &str) {
+        self.doom.get_or_insert_with(|| format!("{}{cause}", Event::REFUSED));
+        (self.draining, self.stirred) = (true, true);
     }
 
     /// Ends the run for `cause`, or for the earlier one that it was draining for.

@@ -3,7 +3,7 @@
 //! The validation data is cut into blocks that depend on the data and the batch size alone, and
 //! the blocks' sums are added in order. So the result has the same bits on any cluster.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -134,7 +134,7 @@ impl Machine {
         else {
             return;
         };
-        let mut metrics = BTreeMap::new();
+        let (mut metrics, mut names) = (BTreeMap::new(), BTreeSet::new());
         for (split, set) in (0..).zip(&self.model().outline.validation) {
             let mut total = Measure::default();
             evaluation
@@ -146,12 +146,20 @@ impl Machine {
             let mut values = means(&total.clone().with_metric("loss", loss));
             values.insert("count".into(), total.count as f64);
             let prefix = if split == 0 { String::new() } else { format!("{}/", set.name) };
+            // A metric that is not finite now has a name all the same.
+            let own = total.metrics.keys().map(String::as_str).chain(["loss", "count"]);
+            names.extend(own.map(|name| format!("{prefix}{name}")));
             metrics
                 .extend(values.into_iter().map(|(name, value)| (format!("{prefix}{name}"), value)));
         }
         if !metrics.is_empty() {
             self.emit(Event::Evaluated { step: self.head.step, metrics: metrics.clone() });
             self.record_phase("evaluate", evaluation.started);
+        }
+        if let Some(best) = self.config.keep_best.as_ref().filter(|it| !names.contains(it.metric()))
+        {
+            let (metric, names) = (best.metric(), Vec::from_iter(names).join(", "));
+            self.refuse(&format!("--keep-best: no metric is called {metric} (there are {names})"));
         }
         self.saves.note_evaluation(self.head.step, &metrics);
         self.at_head.evaluation = Some(metrics);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use flockstep_core::message::admin::MemberStatus;
 use flockstep_core::message::comm::Peer;
-use flockstep_core::message::control::{Commit, Progress, Registration};
+use flockstep_core::message::control::{Commit, Ending, Progress, Registration};
 use flockstep_core::{Head, Round, SessionId, WorkerId};
 
 /// A member's way from registering to getting leases.
@@ -59,8 +59,8 @@ pub(super) struct Member {
     /// How often the run has stopped waiting for it.
     pub(super) times_stuck: u32,
     pub(super) leaving: bool,
-    /// Why it is leaving, if that is for a micro-batch that did not fit its device.
-    pub(super) exhausted: Option<(String, u64)>,
+    /// Why it is leaving, if that is because it cannot go on, and the micro-batch at fault.
+    pub(super) unable: Option<(Ending, Option<u64>)>,
     /// The steps to which it has contributed, and those since the latest.
     pub(super) updates: u64,
     pub(super) steps_unleased: u32,
@@ -173,7 +173,7 @@ impl Members {
             busy_since: None,
             times_stuck: 0,
             leaving: false,
-            exhausted: None,
+            unable: None,
             updates: 0,
             steps_unleased: 0,
             failed_heals: 0,

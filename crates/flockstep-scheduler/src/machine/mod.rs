@@ -216,7 +216,8 @@ impl Machine {
             Phase::Stepping(attempt) => attempt.replan_at.or(attempt.review_at),
             Phase::Ended(farewell) => Some(farewell.deadline),
             Phase::Boundary => {
-                let deadlines = [self.windows.deadline, self.gossip.deadline()];
+                let deadlines =
+                    [self.windows.deadline, self.gossip.deadline(), self.saves.retry_at()];
                 deadlines.into_iter().flatten().filter(|&deadline| deadline > self.now).min()
             }
             _ => None,
@@ -244,9 +245,8 @@ impl Machine {
             Report::ComputeFailed { micro_batch, cause } => {
                 self.worker_failed(worker, cause, Some(micro_batch))
             }
-            Report::OutOfMemory { micro_batch, cause } => {
-                self.exhausted(worker, cause, micro_batch)
-            }
+            Report::Unable { micro_batch, ending } => self.unable(worker, ending, micro_batch),
+            Report::Refused { cause } => self.workload_refused(worker, cause),
             Report::MemoryPeaked(bytes) => self.emit(Event::MemoryPeaked { worker, bytes }),
             _ => {}
         }

@@ -19,6 +19,9 @@ use super::{Action, Errand, Machine, Phase, StoreRequest};
 /// The users that may wait for a checkpoint at once.
 const MOST_ASKERS: usize = 64;
 
+/// The least and the most time between two tries of a save that the run cannot do without.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(15));
+
 type Asker = Port<Result<u64, String>>;
 
 #[derive(Debug, Default)]
@@ -30,12 +33,22 @@ pub(super) struct Saves {
     under_way: Option<Save>,
     /// The last that has ended.
     ended: Option<SaveStatus>,
-    /// The step whose saves have failed, how often, and the latest cause.
-    failed: Option<(u64, u32, String)>,
+    failed: Option<Failures>,
     /// The workload whose constants the store has from this scheduler, by the step of its start.
     constants_of: Option<u64>,
     /// Each with the least step that will do.
     askers: Vec<(u64, Asker)>,
+}
+
+/// The failed saves of one step.
+#[derive(Debug)]
+struct Failures {
+    step: u64,
+    count: u32,
+    first: Duration,
+    /// The pauses double: the next try comes after as long again as they have taken so far.
+    retry_at: Duration,
+    cause: String,
 }
 
 #[derive(Debug)]
@@ -71,6 +84,10 @@ impl Save {
 impl Saves {
     pub(super) fn after(latest: Option<u64>) -> Self {
         Self { latest, ..Self::default() }
+    }
+
+    pub(super) fn retry_at(&self) -> Option<Duration> {
+        self.failed.as_ref().map(|failed| failed.retry_at)
     }
 
     pub(super) fn is_under_way(&self) -> bool {
@@ -114,6 +131,12 @@ impl Machine {
         self.saves.is_under_way() && timed && self.config.keep_best.is_none() && !self.must_save()
     }
 
+    /// Whether the head has no checkpoint, though one was tried, and none is being made.
+    pub(super) fn last_save_is_failing(&self) -> bool {
+        self.saves.failed.as_ref().is_some_and(|failed| failed.step == self.head.step)
+            && self.saves.covered() != Some(self.head.step)
+    }
+
     /// Orders the save that is owed, and says whether the run may go on.
     pub(super) fn try_save(&mut self) -> bool {
         let step = self.head.step;
@@ -125,13 +148,23 @@ impl Machine {
             self.wait_for(format!("the checkpoint of step {} to be written", save.head.step));
             return false;
         }
-        let hopeless =
-            |failed: &&(u64, u32, _)| failed.0 == step && failed.1 > self.config.max_restarts;
-        if let Some((_, _, cause)) = self.saves.failed.as_ref().filter(hopeless)
+        if let Some(failed) = self.saves.failed.as_ref().filter(|failed| failed.step == step)
             && self.must_save()
         {
-            self.fail(format!("the last checkpoint, of step {step}, cannot be saved: {cause}"));
-            return false;
+            // A stop must say why it has no checkpoint before it is cut short.
+            let patience = match self.must_wind_down() {
+                true => self.config.checkpoint_timeout.min(self.config.drain_timeout * 3 / 4),
+                false => self.config.checkpoint_timeout,
+            };
+            let cause = failed.cause.clone();
+            if failed.count > self.config.max_restarts && self.now >= failed.first + patience {
+                self.fail(format!("the last checkpoint, of step {step}, cannot be saved: {cause}"));
+                return false;
+            }
+            if failed.count > self.config.max_restarts && self.now < failed.retry_at {
+                self.wait_for(format!("the store, to try the checkpoint of step {step} again"));
+                return false;
+            }
         }
 
         let (id, mut writers) = (self.next_round(), self.members.prompt(Member::is_current));
@@ -269,9 +302,10 @@ impl Machine {
 
     fn save_failed(&mut self, cause: String) {
         let Some(step) = self.saves.under_way.as_ref().map(|save| save.head.step) else { return };
-        let earlier =
-            self.saves.failed.take().filter(|failed| failed.0 == step).map_or(0, |failed| failed.1);
-        self.saves.failed = Some((step, earlier + 1, cause.clone()));
+        let earlier = self.saves.failed.take().filter(|failed| failed.step == step);
+        let (count, first) = earlier.map_or((1, self.now), |it| (it.count + 1, it.first));
+        let retry_at = self.now + (self.now - first).clamp(PAUSES.0, PAUSES.1);
+        self.saves.failed = Some(Failures { step, count, first, retry_at, cause: cause.clone() });
         // The store may have lost them.
         self.saves.constants_of = None;
         self.abort_save(cause);

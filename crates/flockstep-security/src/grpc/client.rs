@@ -36,6 +36,7 @@ async fn dial(address: SocketAddr, security: &Security) -> Result<Box<dyn Io>, H
     let open = async {
         let socket = TcpStream::connect(address).await?;
         tune(&socket)?;
+        let (own, peer) = (socket.local_addr()?, socket.peer_addr()?);
         let (mut stream, binding): (Box<dyn Io>, _) = match security.tls() {
             Some(tls) => {
                 let connector = TlsConnector::from(tls.client.clone());
@@ -46,7 +47,8 @@ async fn dial(address: SocketAddr, security: &Security) -> Result<Box<dyn Io>, H
             None => (Box::new(socket), None),
         };
         exchange(&mut stream, Role::Dialler, security, binding).await?;
-        Ok(stream)
+        // Another user may have taken the port of a scheduler that died, and would name the workload.
+        security.check_user(own, peer).map(|()| stream)
     };
     tokio::time::timeout(AUTHENTICATE_WITHIN, open).await.unwrap_or(Err(HandshakeError::TimedOut))
 }

@@ -5,7 +5,7 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -17,7 +17,7 @@ use tonic::transport::Error;
 use super::door::Door;
 use super::guard::{Caller, Demand, guard};
 use super::stream::{Io, Stream, exchange, tune};
-use crate::exchange::Role;
+use crate::exchange::{GREETING_BYTES, MAGIC, Role, rebuff};
 use crate::limits::{AUTHENTICATE_WITHIN, MAX_CALLS, MAX_CONNECTIONS};
 use crate::secret::{hex, random};
 use crate::{HandshakeError, Security, SecurityError, tls};
@@ -151,6 +151,13 @@ async fn open(
     tune(&socket)?;
     let mut first = [0];
     socket.peek(&mut first).await?;
+    if let Err(error) = security.check_user(socket.local_addr()?, socket.peer_addr()?) {
+        if matches!(error, HandshakeError::OtherUser) && first == MAGIC[..1] {
+            socket.read_exact(&mut [0; GREETING_BYTES]).await?;
+            socket.write_all(&rebuff()).await?;
+        }
+        return Err(error);
+    }
     let (mut stream, binding): (Box<dyn Io>, _) = match (first, security.tls()) {
         ([tls::FIRST_BYTE], Some(tls)) => {
             let stream = TlsAcceptor::from(tls.server.clone()).accept(socket).await?;

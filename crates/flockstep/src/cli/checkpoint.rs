@@ -16,7 +16,7 @@ use super::wording::counted;
 use crate::Error;
 use crate::error::Cause;
 use crate::rpc::Question;
-use crate::run_dir::RunDirError;
+use crate::run_dir::{Record, RunDirError, Tenancy, check_output, stored_config};
 
 pub(super) fn command() -> Command {
     let changing = |name, about| Command::new(name).about(about).args(tool::run_arguments("10m"));
@@ -132,19 +132,27 @@ fn no_checkpoint(store: &Store) -> Error {
 }
 
 /// Damaged or not, so that a command never settles for an older model in silence.
-fn newest_step(store: &Store) -> Result<u64, Error> {
-    store.latest_step().map_err(failed)?.ok_or_else(|| no_checkpoint(store))
+/// Of a run directory it is that run's own, though another may have gone on in its store.
+fn newest_step(store: &Store, arguments: &ArgMatches) -> Result<u64, Error> {
+    let dir = Path::new(arguments.get_one::<String>("RUN").map_or("", String::as_str));
+    let mut newest = store.latest_step().map_err(failed)?;
+    if let Ok(Some(record)) = Record::read(dir) {
+        let tenancy = Tenancy::read(&stored_config(dir)?, store, Some(&record), false)?;
+        newest = tenancy.overtaken().map_or(newest, |(own, _)| Some(own).filter(|&own| own > 0));
+    }
+    newest.ok_or_else(|| no_checkpoint(store))
 }
 
 fn chosen(store: &Store, arguments: &ArgMatches) -> Result<ArtifactId, Error> {
     let given = arguments.get_one("step").copied();
-    given.map_or_else(|| newest_step(store).map(ArtifactId::full), Ok)
+    given.map_or_else(|| newest_step(store, arguments).map(ArtifactId::full), Ok)
 }
 
 fn export(store: &Store, arguments: &ArgMatches) -> Result<(), Error> {
     let mut id = chosen(store, arguments)?;
     let named = arguments.get_one::<PathBuf>("output").cloned();
     let path = named.unwrap_or_else(|| format!("model-{}.safetensors", id.step).into());
+    check_output(&path)?;
     let mut exported = store.export(id, &path);
     // Once a step's checkpoint is gone, any artifact of that step has the same weights.
     if let (Kind::Full, Err(CheckpointError::NotFound { .. })) = (id.kind, &exported)
@@ -166,7 +174,8 @@ fn derive(store: &Store, arguments: &ArgMatches) -> Result<(), Error> {
         Some(&base) => Kind::Delta { base },
         None => Kind::Serve,
     };
-    let step = arguments.get_one("step").copied().map_or_else(|| newest_step(store), Ok)?;
+    let step =
+        arguments.get_one("step").copied().map_or_else(|| newest_step(store, arguments), Ok)?;
     let id = ArtifactId { step, kind };
     store.derive(id).map_err(failed)?;
     tool::print(format_args!("made {id}, which is kept until it is unpinned"))

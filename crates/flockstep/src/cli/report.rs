@@ -10,7 +10,7 @@ use flockstep_core::Port;
 use super::{arguments, logging, tool, watch};
 use crate::Error;
 use crate::error::os;
-use crate::run_dir::{EVENTS, Record, RunDirError};
+use crate::run_dir::{EVENTS, Record, RunDirError, check_output};
 
 pub(super) fn command() -> Command {
     let help = "The file to write [default: RUN/report.html]";
@@ -37,6 +37,7 @@ pub(super) fn run(arguments: &ArgMatches) -> Result<(), Error> {
     let html = flockstep_observe::report(&watch::source(&run_dir), &warnings)
         .map_err(|error| failed("read the run", &journal, error))?;
     let output = output.unwrap_or_else(|| run_dir.join("report.html"));
+    check_output(&output)?;
     fs::write(&output, html).map_err(|error| failed("write the report", &output, error))?;
     tool::print(format_args!("wrote {}", output.display()))
 }

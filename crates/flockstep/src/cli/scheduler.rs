@@ -36,12 +36,13 @@ pub(super) async fn run(
     }
     let named = config.run_dir.clone();
     let mut claim = Claim::new(config)?;
-    claim.place(factory)?;
+    let placed = claim.place(factory)?;
     let site = Site::given(arguments)?;
     let (drain, abort) = Signals::install()?.split();
     let (_lock, config) = claim.commit()?;
     let _observer = observe(factory, &config)?;
     let notices = progress::show(named);
+    placed.into_iter().for_each(|placed| notices.send(Notice::Note(placed)));
     site.warn_if_open(&notices);
     warn_of_patches(&config, &notices)?;
     let mut scheduler = Scheduler::start(&config, Some(site.address), 0, notices).await?;

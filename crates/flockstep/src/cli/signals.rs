@@ -1,5 +1,5 @@
-//! SIGTERM, SIGINT and SIGUSR1, as requests to stop. The last is what Slurm is usually told to send
-//! ahead of a job's time limit.
+//! SIGTERM, SIGINT, SIGHUP and SIGUSR1, as requests to stop. The last is what Slurm is usually told
+//! to send ahead of a job's time limit.
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -19,6 +19,8 @@ pub(crate) struct Signals {
     terminate: Signal,
     warning: Signal,
     interrupt: Signal,
+    /// Under `nohup` it stays ignored.
+    hangup: Option<Signal>,
     interrupted: bool,
 }
 
@@ -30,6 +32,7 @@ impl Signals {
         Ok(Self {
             terminate,
             warning,
+            hangup: (!ignores_hangups()).then(|| install(SignalKind::hangup())).transpose()?,
             interrupt: install(SignalKind::interrupt())?,
             interrupted: false,
         })
@@ -39,6 +42,7 @@ impl Signals {
     pub(crate) async fn next(&mut self) -> Request {
         tokio::select! {
             _ = self.terminate.recv() => Request::Drain,
+            Some(()) = async { self.hangup.as_mut()?.recv().await } => Request::Drain,
             _ = self.warning.recv() => Request::Drain,
             _ = self.interrupt.recv() => match std::mem::replace(&mut self.interrupted, true) {
                 false => Request::Drain,
@@ -65,4 +69,11 @@ impl Signals {
         };
         (async { asked.await.unwrap_or_default() }, abort)
     }
+}
+
+fn ignores_hangups() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (SignalKind::hangup().as_raw_value() - 1) & 1 == 1)
 }

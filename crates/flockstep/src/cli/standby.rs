@@ -135,7 +135,8 @@ impl Standby<'_> {
     ) -> Result<(), Error> {
         let mut claim =
             Claim::elected(self.config.clone(), inherited, !self.has_seen_run, tenure.clone())?;
-        claim.place(self.factory)?;
+        let placed = claim.place(self.factory)?;
+        placed.into_iter().for_each(|placed| self.notices.send(Notice::Note(placed)));
         let office = Office { tenure: tenure.clone(), has_journal: claim.has_journal() };
         tenure.check()?;
         let (lock, config) = claim.commit()?;

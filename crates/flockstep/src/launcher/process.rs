@@ -127,7 +127,8 @@ pub(super) fn was_refused(status: ExitStatus) -> bool {
 
 /// Whether a child ended because it was asked to. Before it has a handler, it dies of the signal.
 pub(super) fn was_stopped(status: ExitStatus) -> bool {
-    let asked = [Signal::TERM, Signal::INT, Signal::USR1].map(|signal| Some(signal.as_raw()));
+    let asked =
+        [Signal::TERM, Signal::INT, Signal::HUP, Signal::USR1].map(|signal| Some(signal.as_raw()));
     status.code() == Some(ErrorKind::Stopped.exit_status().into())
         || asked.contains(&status.signal())
 }

@@ -48,6 +48,9 @@ pub(crate) fn outcome(event: &Event) -> Option<Result<Summary, Error>> {
         &Event::RunStopped { step, checkpoint } => {
             Some(Err(Cause::Stopped { step, checkpoint }.into()))
         }
+        Event::RunFailed { cause } if cause.starts_with(Event::REFUSED) => {
+            Some(Err(Cause::Refused(cause.clone()).into()))
+        }
         Event::RunFailed { cause } => Some(Err(Cause::Failed(cause.clone()).into())),
         _ => None,
     }

@@ -20,7 +20,7 @@ use crate::Error;
 use crate::error::Cause;
 use crate::etcd::Tenure;
 use crate::rpc::Served;
-use crate::run_dir::{Fence, Journal, Recorder, RunDirError};
+use crate::run_dir::{Fence, Journal, Record, Recorder, RunDirError, Tenancy};
 
 /// A running scheduler.
 #[derive(Debug)]
@@ -82,15 +82,25 @@ impl Scheduler {
         complete: impl FnOnce(SchedulerArgs) -> A::Arguments,
     ) -> Result<Self, Error> {
         let store = Store::open(config).map_err(RunDirError::from)?;
+        let own = Record::read(&config.run_dir)?;
+        let tenancy = || Tenancy::read(config, &store, own.as_ref(), tenure.is_some());
+        tenancy()?.check(&store)?;
         let claimed = match tenure.clone() {
             Some(tenure) => store.claim_while(move || tenure.check().is_ok()),
             None => store.claim(),
         };
         tenure.check()?;
         let checkpoint = claimed.and_then(|()| store.latest_step()).map_err(RunDirError::from)?;
+        tenancy()?.enter(&store)?;
         let recorder = Recorder::begin_term(config, address, tenure.clone())?;
         let record = recorder.record().clone();
-        let state = State { recorder, step: checkpoint.unwrap_or(0), checkpoint, last: None };
+        let state = State {
+            recorder,
+            step: checkpoint.unwrap_or(0),
+            checkpoint,
+            last: None,
+            is_code_untried: false,
+        };
         let (state, failed, has_failed) = (state.into(), Notify::new(), AtomicBool::new(false));
         let herald = Arc::new(Herald { state, notices, failed, has_failed, tenure });
         herald.announce(Event::SchedulerStarted {
@@ -211,6 +221,30 @@ struct State {
     checkpoint: Option<u64>,
     /// The run's last event. None is recorded after it.
     last: Option<Event>,
+    /// Whether the workload's code has changed since the last step.
+    is_code_untried: bool,
+}
+
+impl State {
+    /// What to tell a user who has edited the workload since the run's last launch.
+    fn note_code(&mut self, event: &Event) -> Option<String> {
+        match event {
+            Event::RevisionRecorded { revision } => {
+                let changed = self.recorder.record().revisions.last()?.edited(revision)?;
+                self.is_code_untried = true;
+                return Some(format!("the code has changed since the last launch: {changed}"));
+            }
+            Event::StepCommitted { .. } => self.is_code_untried = false,
+            Event::RunFinished { .. } if self.is_code_untried => {
+                let advice = "give another --run-dir, or more --steps or --epochs";
+                return Some(format!(
+                    "the run was finished already, so nothing was trained with the changed code: {advice}"
+                ));
+            }
+            _ => {}
+        }
+        None
+    }
 }
 
 impl Herald {
@@ -250,8 +284,12 @@ impl Herald {
             // JSON has no NaN, and every line must read back.
             metrics.retain(|_, value| value.is_finite());
         }
-        match state.recorder.persist(&event) {
-            Ok(()) => {}
+        state.note_code(&event).into_iter().for_each(|it| self.notices.send(Notice::Warning(it)));
+        let mended = state.recorder.mend();
+        match mended.and_then(|warning| state.recorder.persist(&event).map(|()| warning)) {
+            Ok(warning) => {
+                warning.into_iter().for_each(|it| self.notices.send(Notice::Warning(it)))
+            }
             Err(RunDirError::Deposed(_)) => return,
             Err(error) => {
                 event = Event::RunFailed { cause: error.to_string() };

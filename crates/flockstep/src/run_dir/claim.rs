@@ -9,7 +9,7 @@ use flockstep_core::config::{Length, Mode, Placement};
 use flockstep_core::{Config, Difference, Factory, Revision};
 
 use super::replace::{Fence, replace, sweep};
-use super::{CONFIG, Lock, OWN_NAMES, Record, RunDirError, failed_to};
+use super::{CONFIG, Lock, OWN_NAMES, Record, RunDirError, Tenancy, failed_to};
 use crate::Error;
 use crate::etcd::{Etcd, Tenure};
 use crate::observer::Observer;
@@ -91,7 +91,10 @@ impl Claim {
         own.map(|_| Lock::share(&claim.named)).transpose()
     }
 
-    fn of(named: PathBuf, config: Config, record: Option<Record>) -> Self {
+    fn of(named: PathBuf, mut config: Config, record: Option<Record>) -> Self {
+        if let Some(revision) = record.as_ref().and_then(|record| record.revisions.last()) {
+            config.edition = revision.edition();
+        }
         let (lock, saved, has_journal) = (None, None, true);
         Self {
             kind: Kind::of(&config.device),
@@ -126,7 +129,7 @@ impl Claim {
             Some(seen) => (Some(lock(&named)?), Record::read(&named)?.or(Some(seen))),
             None => refuse_foreign_files(&named).map(|()| (None, None))?,
         };
-        let mut has_journal = true;
+        let (mut has_journal, is_elected) = (true, inherited.is_some());
         // The directory's is newer only if the run has gone on without etcd.
         if let Some(inherited) = inherited {
             let own = record.take().filter(|own| own.run == inherited.run);
@@ -136,6 +139,7 @@ impl Claim {
         // A store that a newer release wrote is refused here, too.
         let store = Store::open(&config).map_err(RunDirError::from)?;
         let saved = store.latest_step().map_err(RunDirError::from)?;
+        Tenancy::read(&config, &store, record.as_ref(), is_elected)?.check(&store)?;
         match record.as_ref().filter(|record| !record.revisions.is_empty()) {
             Some(record) if record.store != config.store => {
                 check_move(record, &config, &store, &named)?
@@ -259,7 +263,7 @@ impl Claim {
                 });
             }
         }
-        let mut found = recorded.differences(given, &self.config.allow_change);
+        let mut found = recorded.differences(given, &self.config.changes_at_launch());
         found.retain(counts);
         if found.is_empty() {
             return Ok(());

@@ -1,8 +1,8 @@
 //! `events.jsonl`: one event a line, each in one write.
 
 use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::io::{self, ErrorKind, Seek, Write};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -42,6 +42,25 @@ impl Journal {
         let written = self.write(&Line { event, time });
         self.torn = written.is_err() && self.cut_torn_line().is_err();
         written.map_err(failed_to("write", &self.path))
+    }
+
+    /// Whether its name is gone, or is another file's.
+    pub(super) fn is_gone(&self) -> bool {
+        match self.path.metadata() {
+            Ok(named) => self.file.metadata().is_ok_and(|own| own.ino() != named.ino()),
+            Err(error) => error.kind() == ErrorKind::NotFound,
+        }
+    }
+
+    /// Goes on under its name. If that has no events, it gets those so far, which an open file keeps.
+    pub(super) fn restore(&mut self) -> Result<(), RunDirError> {
+        let mut old =
+            std::mem::replace(self, Self::open(self.path.parent().unwrap_or(&self.path))?);
+        if self.file.metadata().is_ok_and(|new| new.len() == 0) {
+            // Training outlasts a journal that cannot be written.
+            drop(old.file.rewind().and_then(|()| io::copy(&mut old.file, &mut self.file)));
+        }
+        Ok(())
     }
 
     /// The step that the run had reached if its last scheduler died, and otherwise 0.

@@ -14,6 +14,7 @@ mod lock;
 mod record;
 mod recorder;
 mod replace;
+mod tenancy;
 #[cfg(test)]
 mod tests;
 
@@ -29,6 +30,7 @@ pub(crate) use lock::Lock;
 pub(crate) use record::Record;
 pub(crate) use recorder::Recorder;
 pub(crate) use replace::Fence;
+pub(crate) use tenancy::Tenancy;
 
 const LOCK: &str = ".lock";
 const RECORD: &str = "run.json";
@@ -70,6 +72,20 @@ pub(crate) enum RunDirError {
          copy them over, or start again in an empty store with --allow-change store"
     )]
     OtherStore { recorded: String, given: String },
+    #[error(
+        "the store {store} is in use by the live run in {}; give another --store", other.display()
+    )]
+    StoreInUse { store: String, other: PathBuf },
+    #[error(
+        "the checkpoints in {store} after step {step} are not this run's: the run in {} went on \
+         from there. Copy the store without their manifests and tenants.json, and give that as \
+         --store", other.display()
+    )]
+    Overtaken { store: String, other: PathBuf, step: u64 },
+    #[error("{} belongs to the {what} in {}; give another -o", path.display(), owner.display())]
+    NotAnOutput { path: PathBuf, what: &'static str, owner: PathBuf },
+    #[error("the run directory {} was deleted during the run, and is now another run's", path.display())]
+    Replaced { path: PathBuf },
     #[error("the run in {} {why}", path.display())]
     OutOfReach { path: PathBuf, why: &'static str },
     #[error(
@@ -124,6 +140,25 @@ impl RunDirError {
             Self::Io { .. } | Self::Deposed(_) | Self::Store(CheckpointError::Io { .. })
         )
     }
+}
+
+/// Fails if writing `output` would change a file of any run or store.
+pub(crate) fn check_output(output: &Path) -> Result<(), RunDirError> {
+    let path = tenancy::real(output);
+    for (inside, folder) in path.ancestors().zip(path.ancestors().skip(1)) {
+        let name = inside.file_name().unwrap_or_default().to_string_lossy();
+        let is_of_run = OWN_NAMES.contains(&&*name) || [LOCK, ".store-id"].contains(&&*name);
+        let is_of_store = ["chunks", "drafts", "owner"].contains(&&*name)
+            || [".json", ".pin"].iter().any(|ending| name.ends_with(ending));
+        let has = |name| folder.join(name).exists();
+        let what = match () {
+            () if is_of_run && has(RECORD) => "run",
+            () if is_of_store && has("chunks") && (has("owner") || has("drafts")) => "store",
+            () => continue,
+        };
+        return Err(RunDirError::NotAnOutput { path: output.into(), what, owner: folder.into() });
+    }
+    Ok(())
 }
 
 fn failed_to(action: &'static str, path: &Path) -> impl Fn(io::Error) -> RunDirError {

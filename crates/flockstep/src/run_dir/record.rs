@@ -37,6 +37,9 @@ pub(crate) struct Record {
     /// What it was last launched on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kind: Option<Kind>,
+    /// Whether it was made from a store's checkpoint, and has yet to become that store's tenant.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_continuing: bool,
 }
 
 impl Record {
@@ -53,6 +56,7 @@ impl Record {
             patches,
             store: None,
             kind: None,
+            is_continuing: false,
         }
     }
 
@@ -63,6 +67,7 @@ impl Record {
             term: saved.head.term,
             revisions: vec![saved.revision],
             patches: saved.patches,
+            is_continuing: true,
             ..new
         }
     }

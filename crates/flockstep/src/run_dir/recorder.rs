@@ -6,7 +6,7 @@ use flockstep_core::{Config, Event};
 
 use super::claim::write_config;
 use super::replace::replace_json;
-use super::{Journal, Record, RunDirError, SUMMARY};
+use super::{Journal, LOGS, Lock, Record, RunDirError, SUMMARY, failed_to};
 use crate::etcd::Tenure;
 use crate::node::outcome;
 
@@ -20,6 +20,8 @@ pub(crate) struct Recorder {
     /// Whether the last write to the journal failed. A spell of failures is reported once.
     journal_failing: bool,
     config_written: bool,
+    /// That of a directory which it has made anew.
+    lock: Option<Lock>,
 }
 
 impl Recorder {
@@ -33,10 +35,17 @@ impl Recorder {
         let mut record =
             Record::read(dir)?.ok_or_else(|| RunDirError::NotARun { path: dir.clone() })?;
         record.term += 1;
-        record.address = address;
+        (record.address, record.is_continuing) = (address, false);
         let (config, journal) = (config.clone(), Journal::open(dir)?);
-        let recorder =
-            Self { config, record, journal, tenure, journal_failing: false, config_written: false };
+        let recorder = Self {
+            config,
+            record,
+            journal,
+            tenure,
+            journal_failing: false,
+            config_written: false,
+            lock: None,
+        };
         recorder.write_record().map(|()| recorder)
     }
 
@@ -59,6 +68,31 @@ impl Recorder {
 
     fn tell_etcd(&self, ended: Option<&Event>) -> Result<(), RunDirError> {
         self.tenure.as_ref().map_or(Ok(()), |tenure| tenure.write(&self.record, ended))
+    }
+
+    /// Makes the directory anew if it was deleted, and gives what to say of that.
+    pub(crate) fn mend(&mut self) -> Result<Option<String>, RunDirError> {
+        if !self.journal.is_gone() {
+            return Ok(None);
+        }
+        let dir = &self.config.run_dir;
+        match Record::read(dir)? {
+            Some(found) if found.run == self.record.run => {}
+            Some(_) => return Err(RunDirError::Replaced { path: dir.clone() }),
+            None => {
+                std::fs::create_dir_all(dir.join(LOGS)).map_err(failed_to("create", dir))?;
+                // It is refused if the lock's file is still the one that this run holds.
+                self.lock = Lock::share(dir).ok();
+                self.record.write(dir, &self.tenure)?;
+                write_config(&self.config, &self.tenure)?;
+            }
+        }
+        self.journal.restore()?;
+        Ok(Some(format!(
+            "files of {} were deleted during the run. Its record, settings and events are \
+             written again, and its next checkpoint will be whole",
+            dir.display()
+        )))
     }
 
     /// Writes what `event` promises. The run must not act on an event for which this fails.

@@ -150,6 +150,7 @@ const TRAINING: &[Setting] = &[
     setting!("threads" "N", threads, "The compute threads of each worker"),
     setting!("mode" "MODE", mode, "How replicas are kept together: sync, local, diloco, async or gossip"),
     setting!("on-non-finite" "ACTION", on_non_finite, "What a NaN or an infinity in a step does: stop or skip"),
+    setting!("edition" "N", edition, "The rules by which data is cut and identified; a run keeps those that it began with"),
     setting!("schedule-length" "LENGTH", schedule_length, "What schedules are stretched over, such as 2000steps or 3epochs, if not the length first launched"),
 ];
 

@@ -1,16 +1,19 @@
 """The device, and the settings of torch that a result depends on."""
 
+import hashlib
 import os
 import platform
 import random
 import re
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from flockstep._errors import UsageError
+from flockstep._worker import codec
 from flockstep._worker.channel import Message
 
 try:
@@ -71,8 +74,28 @@ class Backend:
         hardware, memory = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}", None
         if self.device.type == "cuda":
             hardware, memory = _gpu(self.device.index)
-        kind = f"{hardware}, torch {torch.__version__}"
-        return {"device": f"{self.device} ({kind})", "kind": kind, "memory": memory}
+        name = f"{hardware}, torch {torch.__version__}"
+        kind = f"{name}, arithmetic {_arithmetic(self.device)}"
+        return {"device": f"{self.device} ({name})", "kind": kind, "memory": memory}
+
+    @contextmanager
+    def insisting(self) -> Iterator[None]:
+        """Some kernels, such as attention's, take their deterministic form only if they must."""
+        insists = self._deterministic == "warn" and self.reproducible
+        if insists:
+            torch._C._set_deterministic_algorithms(True, warn_only=False)
+        try:
+            yield
+        finally:
+            if insists:
+                torch._C._set_deterministic_algorithms(True, warn_only=True)
+
+    def gives_way_to(self, error: RuntimeError) -> bool:
+        """Stops `insisting` if `error` is that of a kernel with no deterministic form."""
+        insisted = self._deterministic == "warn" and self.reproducible
+        if gives_way := insisted and bool(re.match(_NOT_DETERMINISTIC, str(error))):
+            self.not_reproducible(str(error).partition(", but you set")[0])
+        return gives_way
 
     def not_reproducible(self, why: str) -> None:
         if self._deterministic == "strict":
@@ -98,6 +121,21 @@ def survey() -> Message:
     gpus = [_gpu(index) for index in range(torch.cuda.device_count())]
     note = None if gpus else f"cuda: {_shortage(0)}"
     return {"backend": f"torch {torch.__version__}", "gpus": gpus, "note": note}
+
+
+def _arithmetic(device: torch.device) -> str:
+    """A hash of some results. Libraries choose their kernels by more than the hardware's name."""
+    values = (torch.arange(1 << 15, device=device) * 7919 % 1009 / 1009 - 0.5).float()
+    matrix, image = values.view(128, 256), values.view(2, 16, 32, 32)
+    results = [
+        matrix @ matrix.T,
+        matrix[:5, :67] @ matrix[:67, :3],
+        torch.nn.functional.conv2d(image, image.flatten()[:2304].view(16, 16, 3, 3)),
+        matrix.softmax(1),
+        values.tanh() + values.exp() + values.erf(),
+        matrix.sum(1),
+    ]
+    return hashlib.sha256(b"".join(map(codec.raw, results))).hexdigest()[:8]
 
 
 def _gpu(index: int) -> tuple[str, int]:

@@ -1,18 +1,25 @@
 """Builds a workload and describes it, before anything is on the device."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from flockstep import _context
 from flockstep._config import Config, Run
 from flockstep._errors import UsageError
-from flockstep._worker import compiler
+from flockstep._worker import compiler, identity, modes, rules
+from flockstep._worker.attributes import Attributes
 from flockstep._worker.backend import Backend
+from flockstep._worker.buffers import is_expanded
 from flockstep._worker.channel import Message
 from flockstep._worker.codec import decode_plain
 from flockstep._worker.inventory import Inventory
 from flockstep._worker.loader import Loader
-from flockstep._worker.source import Source, validation_sets
+from flockstep._worker.masters import Masters
+from flockstep._worker.source import Order, Source, validation_sets
 from flockstep._worker.state import State
 from flockstep._worker.stepper import Stepper
 from flockstep._worker.target import Target
@@ -24,6 +31,9 @@ class Built:
         """`total_steps` asks the runtime, for the length of a dataset and `drop_last`."""
         self._settings, self._total_steps = settings, total_steps
         self.backend, self.compiles = Backend(settings), bool(settings["compile"])
+        self.has_init, edition = settings["init"] is not None, settings["edition"]
+        self.is_whole = bool(settings["whole"])
+        """Whether a step is a single micro-batch."""
         compiler.check(wanted=self.compiles)
         # What the file does at its top level must be the same in every worker, too.
         self.backend.seed_all(settings["seed"])
@@ -40,7 +50,7 @@ class Built:
         size = settings["micro_batch_size"]
         self.train = Source("train=", workload.train, workload.collate, size)
         # A schedule or a loss may ask in the middle of a step, when the runtime cannot answer.
-        self._steps(workload.train)
+        steps = self._steps(workload.train)
         self._may_ask = False
         self.config._built = True
         collate = workload.eval_collate or workload.collate
@@ -48,21 +58,26 @@ class Built:
             str(name): Source(f"validation set {name!r}", data, collate, size)
             for name, data in validation_sets(workload.validation).items()
         }
-        self.inventory = Inventory(workload)
-        self.stepper = Stepper(workload, self.config._value_read("lr"))
-        self.state = State(workload, self.inventory, self.stepper)
-        # State that cannot be stored is refused now, and not at the first checkpoint.
-        self.state.snapshot()
         # Forked before any sample is read, as a dataset may open its files at its first read.
         self.loader = Loader(self.train, settings["loader_workers"])
+        self._identity = self.train.identity(edition)
+        modes.wake(workload.model)
+        self._size_buffers()
+        self.inventory = inventory = Inventory(workload, edition)
+        self.rules = rules.known(inventory, workload.buffers)
+        own = [p for name, p in inventory.parameters.items() if name not in inventory.outside]
+        self.masters, self.attributes = Masters(own if edition > 1 else []), Attributes(workload)
+        self.stepper = Stepper(workload, inventory, self.masters, self.config._value_read("lr"))
+        if edition > 1:
+            self.stepper.check_schedule(steps)
+        self.state = State(workload, inventory, self.stepper, self.masters, self.attributes)
+        # State that cannot be stored is refused now, and not at the first checkpoint.
+        self.state.snapshot()
 
     def describe(self) -> Message:
         workload, inventory = self.workload, self.inventory
-        if (identity := self.train.identity()) is None:
-            self.backend.not_reproducible(
-                "a training sample differs when it is read again with the same seed; draw from "
-                "the global generators of random, numpy.random or torch"
-            )
+        if self._identity is None:
+            self.backend.not_reproducible(identity.VARIES)
         for name, source in self.validation.items():
             if source.length is None:
                 raise UsageError(f"validation set {name!r} has no end: give it a length")
@@ -71,11 +86,12 @@ class Built:
         )
         return {
             "name": self._target.name,
+            "code": self._target.code(),
             "optimizer": type(workload.optimizer).__name__,
             "parameters": shapes[: len(inventory.parameters)],
             "buffers": shapes[len(inventory.parameters) :],
             "frozen": inventory.frozen_digest(),
-            "train": self.train.describe() | {"identity": identity or "samples that vary"},
+            "train": self.train.describe() | {"identity": self._identity or "samples that vary"},
             "drop_last": bool(workload.drop_last),
             "validation": [(name, source.length) for name, source in self.validation.items()],
             "clip_norm": None if workload.clip_norm is None else repr(float(workload.clip_norm)),
@@ -83,6 +99,25 @@ class Built:
             "takes_rate": self.stepper.base_rate is not None,
             "observes": workload.on_event is not None,
         }
+
+    def _size_buffers(self) -> None:
+        """Lets buffers that start empty, as per-channel observers' do, take their first size."""
+        model, size = self.workload.model, self._settings["micro_batch_size"]
+        if all(buffer.numel() for buffer in model.buffers()):
+            return
+        before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        order = Order(1, 0, 0, tuple(range(min(size, self.train.length or size))))
+        # If it fails, so will the first step, which says why.
+        with suppress(Exception), _context.at(1, 0):
+            self.workload.loss(model, self.train.load(order))
+        with torch.no_grad():
+            for name, buffer in model.named_buffers():
+                if (
+                    name in before
+                    and buffer.shape == before[name].shape
+                    and not is_expanded(buffer)
+                ):
+                    buffer.copy_(before[name])
 
     def _steps(self, train: Any) -> int:
         size = self._settings["micro_batch_size"]

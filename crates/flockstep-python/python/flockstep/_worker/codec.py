@@ -141,3 +141,11 @@ def decode_plain(form: Any) -> Any:
     """A value that has no tensor in it, such as a setting."""
     none: dict[str, Tensor] = {}
     return Decoder(none.__getitem__).decode(form)
+
+
+def can_store(value: Any) -> bool:
+    try:
+        Encoder().encode(value, "")
+    except UsageError:
+        return False
+    return True

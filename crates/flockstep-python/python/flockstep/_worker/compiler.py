@@ -9,12 +9,13 @@ user has compiled, too.
 import hashlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo.callback import on_compile_start
+from torch._dynamo.utils import counters
 
 from flockstep._errors import UsageError
 from flockstep._worker import nested
@@ -34,6 +35,7 @@ class Compiler:
     def __init__(self, backend: Backend, *, wanted: bool) -> None:
         self._backend, self._wanted = backend, wanted
         self._announce: Callable[[], None] | None = None
+        self._is_frozen = self._is_suspended = False
         self.in_use = wanted
         """Whether anything in a micro-batch is compiled."""
         on_compile_start(self._started)
@@ -52,11 +54,13 @@ class Compiler:
     @contextmanager
     def compiling(self, announce: Callable[[], None]) -> Iterator[None]:
         """Within it, torch may compile. `announce` is called when it does."""
-        self._announce = announce
+        self._announce, before = announce, _graphs()
         try:
             yield
         finally:
             self._announce = None
+            # `torch.cond` and its kin trace each new shape, and make no kernels.
+            self._is_frozen = self._wanted or _graphs() != before
 
     def fed(self, batch: Any) -> None:
         """Keeps torch's cache on disk from answering with code that was tuned for other shapes."""
@@ -64,14 +68,32 @@ class Compiler:
             seen = f"{torch.compiler.config.cache_key_tag} {_shapes(batch)}"
             torch.compiler.config.cache_key_tag = hashlib.sha256(seen.encode()).hexdigest()
 
-    def running(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def running(self, *, trains: bool = True) -> Iterator[None]:
         """The context of one call of the loss."""
         if self.lends_gradients():
             torch.compiler.cudagraph_mark_step_begin()
-        if self._announce is not None or not _CAN_FREEZE:
-            return nullcontext()
-        frozen: AbstractContextManager[object] = torch.compiler.set_stance("eager_on_recompile")
-        return frozen
+        if self._announce is not None or not _CAN_FREEZE or self._is_suspended:
+            yield
+        elif self._is_frozen:
+            with torch.compiler.set_stance("eager_on_recompile"):
+                yield
+        else:
+            before = _graphs()
+            yield
+            if trains and _graphs() != before:
+                self._backend.not_reproducible("code was compiled after the first micro-batches")
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Within it, all runs uncompiled."""
+        self._is_suspended = True
+        try:
+            is_possible = _CAN_FREEZE and self._is_frozen
+            with torch.compiler.set_stance("force_eager") if is_possible else nullcontext():
+                yield
+        finally:
+            self._is_suspended = False
 
     def lends_gradients(self) -> bool:
         """Whether gradients may be a CUDA graph's outputs, which its next run overwrites."""
@@ -87,6 +109,11 @@ class Compiler:
             self._backend.not_reproducible(
                 f"before torch {_LEAST_TORCH}, compiled code depends on what a worker has computed"
             )
+
+
+def _graphs() -> int:
+    """A number that grows whenever kernels are compiled, or are taken from torch's cache."""
+    return sum(counters["aot_autograd"].values())
 
 
 def _shapes(batch: Any) -> tuple[torch.Size, ...]:

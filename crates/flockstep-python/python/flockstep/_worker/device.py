@@ -115,7 +115,9 @@ class Cuda(Device):
         if not tensor.is_cpu or tensor.layout != torch.strided:
             return tensor.to(self.name)
         with torch.cuda.stream(self._up):
-            uploaded = tensor.pin_memory().to(self.name, non_blocking=True)
+            # Not `pin_memory()`, which keeps a slice's gaps and fails on an expanded tensor.
+            pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+            uploaded = pinned.to(self.name, non_blocking=True)
         uploaded.record_stream(torch.cuda.current_stream())
         return uploaded
 

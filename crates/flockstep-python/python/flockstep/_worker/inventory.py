@@ -3,17 +3,18 @@
 import hashlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from flockstep._errors import UsageError
-from flockstep._worker import codec
+from flockstep._worker import codec, thawing
 from flockstep._workload import Workload
 
 _SAMPLED = 256
 
-Sample = tuple[int, Tensor]
+Sample = dict[str, tuple[int, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,13 @@ class Site:
         return tensor
 
 
-def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """What `load_state_dict` wants: frozen parameters too, and tied ones under each name."""
-    entries = model.state_dict().items()
-    return {name: t for name, t in entries if isinstance(t, Tensor) and t.layout == torch.strided}
+def saved_tensors(model: nn.Module, *, plain: bool = True) -> dict[str, Tensor]:
+    """What `load_state_dict` wants, if `plain` of the model as it was before `torch.compile`."""
+    return {
+        name.replace("_orig_mod.", "") if plain else name: tensor
+        for name, tensor in model.state_dict().items()
+        if isinstance(tensor, Tensor) and tensor.layout == torch.strided
+    }
 
 
 def place(tensor: Tensor) -> Hashable:
@@ -42,8 +46,9 @@ def place(tensor: Tensor) -> Hashable:
 class Inventory:
     """The same in every worker. A tensor with several names is listed under the first."""
 
-    def __init__(self, workload: Workload) -> None:
-        model = workload.model
+    def __init__(self, workload: Workload, edition: int) -> None:
+        model, self._optimizer = workload.model, workload.optimizer
+        self.saved = partial(saved_tensors, model, plain=edition > 1)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise UsageError("the model has lazy modules: run it on one batch before returning it")
         for name, module in model.named_modules():
@@ -55,7 +60,7 @@ class Inventory:
         held = [p for group in workload.optimizer.param_groups for p in group["params"]]
         stepped = {id(parameter) for parameter in held if parameter.requires_grad}
         # A wrapper, such as activation checkpointing's, may have other names in its `state_dict`.
-        saved = saved_tensors(model)
+        saved = self.saved()
         names = {place(tensor): name for name, tensor in reversed(saved.items())}
 
         def saved_name(name: str, tensor: Tensor) -> str:
@@ -69,9 +74,24 @@ class Inventory:
         self.outside = {f"optimized.{i}": p for i, p in enumerate(held) if id(p) not in own}
         """What the optimizer holds beside the model's parameters, such as a loss's temperature."""
         named |= self.outside
+        thawed = thawing.named(workload)
+        if edition > 1 and thawing.is_likely(workload):
+            thawed = list(named.values())
+        later = {id(p) for p in thawed if p.is_floating_point()} - stepped
+        self.may_thaw = bool(later)
+        stepped |= later
         self.parameters = {name: p for name, p in named.items() if id(p) in stepped}
         self.frozen = {name: p for name, p in named.items() if id(p) not in stepped}
-        self._held_frozen = [p for p in held if id(p) not in stepped]
+        self._all = named
+        self.rivals = [
+            (name, parameter)
+            for name, other in workload.state.items()
+            if isinstance(other, torch.optim.Optimizer)
+            for group in other.param_groups
+            for parameter in group["params"]
+            if parameter.requires_grad and id(parameter) not in stepped
+        ]
+        """The parameters of other optimizers, each with that one's name in `state`."""
 
         self.averaged: dict[str, Site] = {}
         """The float buffers, which follow the parameters in the layout."""
@@ -110,29 +130,39 @@ class Inventory:
             hasher.update(codec.raw(tensor))
         return hasher.hexdigest() if self.frozen else None
 
-    def frozen_sample(self) -> list[Sample]:
-        """Each frozen parameter's count of writes, and values from all over it.
+    def writes(self) -> list[int]:
+        """Each parameter's count of writes. It misses those through `.data`."""
+        return [parameter._version for parameter in self._all.values()]
 
-        A write through `.data` is not counted, so only the values can show one.
-        """
-        return [
-            (p._version, p.detach().flatten()[:: p.numel() // _SAMPLED | 1].clone())
-            for p in self.frozen.values()
-        ]
+    def sample(self, *, only_frozen: bool = False) -> Sample:
+        """Parameters' counts of writes, and values from all over each."""
+        return {
+            name: (p._version, p.detach().flatten()[:: p.numel() // _SAMPLED | 1].clone())
+            for name, p in (self.frozen if only_frozen else self._all).items()
+        }
 
-    def check_frozen(self, sample: list[Sample], saved: Callable[[], set[int]]) -> None:
+    def check_writes(self, before: list[int]) -> None:
+        if (now := self.writes()) != before:
+            pairs = zip(self._all, before, now, strict=True)
+            raise _written(next(name for name, old, new in pairs if old != new))
+
+    def check_unwritten(self, sample: Sample) -> None:
+        if changed := _changed(sample, self.sample()):
+            raise _written(changed[0])
+
+    def check_frozen(self, sample: Sample, saved: Callable[[], set[int]]) -> None:
         """Refuses a change to a frozen parameter, unless its storage is among the `saved`."""
-        if any(parameter.requires_grad for parameter in self._held_frozen):
-            raise UsageError(
-                "after_step unfroze a parameter, but what is trained is fixed at the start: "
-                "leave it trainable, and keep its group's rate at 0 until it should move"
-            )
-        samples = zip(self.frozen, sample, self.frozen_sample(), strict=True)
-        changed = [
-            name
-            for name, before, now in samples
-            if before[0] != now[0] or not torch.equal(before[1], now[1])
-        ]
+        known = set(map(id, self.parameters.values()))
+        for parameter in (p for group in self._optimizer.param_groups for p in group["params"]):
+            if parameter.requires_grad and id(parameter) not in known:
+                name = next(
+                    (n for n, p in self.frozen.items() if p is parameter), "a new parameter"
+                )
+                raise UsageError(
+                    f"after_step unfroze {name}, which a step has no room for: make it part of "
+                    "the model from the start, and list it or its module in unfreezes="
+                )
+        changed = _changed(sample, self.sample(only_frozen=True))
         addresses = saved() if changed else set()
         for name in changed:
             if self.frozen[name].data_ptr() not in addresses:
@@ -140,3 +170,19 @@ class Inventory:
                     f"after_step changed {name}, which is frozen and so is not saved: "
                     "list its module in state="
                 )
+
+
+def _changed(before: Sample, now: Sample) -> list[str]:
+    return [
+        name
+        for name, (writes, values) in before.items()
+        if writes != now[name][0]
+        or codec.raw(values).tobytes() != codec.raw(now[name][1]).tobytes()
+    ]
+
+
+def _written(name: str) -> UsageError:
+    return UsageError(
+        f"the forward pass writes to the parameter {name}, which it would do on some workers and "
+        "not on others: move that line to after_step, or to the workload's function"
+    )

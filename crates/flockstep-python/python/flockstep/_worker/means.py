@@ -50,21 +50,17 @@ def divide(
     gradients: Sequence[Tensor],
     buffers: Sequence[Tensor],
     device: Device,
-    *,
-    count: int,
-    micro_batches: int,
+    weight: float,
     clip_norm: float | None,
 ) -> bool:
-    """Makes clipped means of the `gradients` and means of the `buffers`, if all are finite."""
-    if clip_norm is None:
-        scale = torch.full([1], 1 / count, dtype=torch.float32, device=device.name)
+    """Makes clipped means of the `gradients`, and says whether they and `buffers` are finite."""
+    if clip_norm is None or not gradients:
+        scale = torch.full([1], 1 / weight, dtype=torch.float32, device=device.name)
     else:
         # `clip_grad_norm_` has the same small term.
-        clip = (clip_norm / (norm(gradients, device) / count + 1e-6)).clamp(max=1)
-        scale = (clip / count).to(torch.float32).reshape(1)
+        clip = (clip_norm / (norm(gradients, device) / weight + 1e-6)).clamp(max=1)
+        scale = (clip / weight).to(torch.float32).reshape(1)
     finiteness = Finiteness(device)
     finiteness.check(gradients, scale)
     finiteness.check(buffers)
-    if buffers:
-        torch._foreach_div_(list(buffers), micro_batches)
     return not finiteness.spoiled.item()

@@ -1,7 +1,7 @@
 """From what a loss function returns to sums that the runtime can add, with no wait for them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,50 +10,74 @@ from torch import Tensor
 from flockstep._errors import UsageError
 from flockstep._loss import Loss
 from flockstep._worker.channel import Message
+from flockstep._worker.divisors import Term, Weight
 from flockstep._worker.readings import Number, Readings
 
 _IGNORED = -100
+SAY_THE_COUNT = (
+    "return flockstep.Loss(mean=loss, count=N), where N is what the mean was divided by, such as "
+    f"(labels != {_IGNORED}).sum(), or that of labels[:, 1:] if the model shifts them"
+)
 
 
 @dataclass(frozen=True)
 class Measure:
     total: Tensor
-    is_counted: bool
-    """Whether the count is known without asking the device."""
+    mean: Tensor | None
+    weight: Weight
+    terms: list[Term]
     _loss: Number
     _count: Number
+    _weight: Number
     _metrics: Mapping[str, Number]
-    _metrics_are_means: bool
-    _is_misweighted: Number
+    _doubts: Mapping[str, Number] = field(default_factory=dict)
+    """Why it would be weighted wrongly, each with whether that is so."""
 
     @classmethod
-    def of(
-        cls, result: object, samples: int, has_ignored: Tensor | None, readings: Readings
-    ) -> "Measure":
-        misweighted: float | Tensor = 0
-        if not isinstance(result, Loss):
-            misweighted = 0 if has_ignored is None else has_ignored
-            result = Loss(mean=_scalar(result), count=samples)
-        total, count = _scalar(result.sum if result.mean is None else result.mean), result.count
-        if isinstance(count, Tensor) and count.device == total.device:
+    def of(cls, loss: Loss, readings: Readings) -> "Measure":
+        value = scalar(loss.sum if loss.mean is None else loss.mean)
+        count: Weight = loss.count
+        if isinstance(count, Tensor) and count.device == value.device:
             count = _one("the loss's count", count.detach())
-            factor: float | Tensor = count.to(total.dtype)
+            weight: Weight = count.to(value.dtype)
         else:
-            factor = float(count)
-        if result.mean is not None:
-            total = total * factor
+            count = weight = float(count)
+        mean, total = (None, value) if loss.mean is None else (value, value * weight)
+        metrics = {name: readings.number(_metric(name, v)) for name, v in loss.metrics.items()}
+        counted = readings.number(count)
+        return cls(total, mean, weight, [], readings.number(total), counted, counted, metrics)
+
+    @classmethod
+    def of_mean(
+        cls,
+        mean: Tensor,
+        samples: int,
+        terms: list[Term],
+        weight: Weight,
+        doubts: Mapping[str, float | Tensor],
+        readings: Readings,
+    ) -> "Measure":
+        total, weighed = mean * weight, readings.number(weight)
         return cls(
             total,
-            not isinstance(factor, Tensor),
+            mean,
+            weight,
+            terms,
             readings.number(total),
-            readings.number(count if isinstance(factor, Tensor) else factor),
-            {name: readings.number(_metric(name, value)) for name, value in result.metrics.items()},
-            result.mean is not None,
-            readings.number(misweighted),
+            lambda: float(samples if weighed() > 0 else 0),
+            weighed,
+            {},
+            {why: readings.number(flag) for why, flag in doubts.items()},
         )
 
+    @property
+    def is_counted(self) -> bool:
+        """Whether the count is known without asking the device."""
+        return not isinstance(self.weight, Tensor)
+
     def without_graph(self) -> "Measure":
-        return replace(self, total=self.total.detach())
+        mean = None if self.mean is None else self.mean.detach()
+        return replace(self, total=self.total.detach(), mean=mean)
 
     def count(self) -> int:
         count = self._count()
@@ -63,21 +87,20 @@ class Measure:
 
     def message(self) -> Message:
         """Floats go as text, because JSON has no NaN."""
-        if self._is_misweighted():
-            raise UsageError(
-                f"the loss is a bare mean, but the batch has labels of {_IGNORED}, so "
-                "micro-batches would be weighted wrongly: return flockstep.Loss(mean=loss, "
-                f"count=(labels != {_IGNORED}).sum()), counting labels[:, 1:] if the model "
-                "shifts them"
-            )
+        for why, flag in self._doubts.items():
+            if flag():
+                raise UsageError(
+                    f"the loss is a bare mean, but {why}, so micro-batches would be weighted "
+                    f"wrongly: {SAY_THE_COUNT}"
+                )
         if (count := self.count()) == 0:
-            return {"loss": "0", "count": 0, "metrics": {}}
-        factor = count if self._metrics_are_means else 1
+            return {"loss": "0", "count": 0, "weight": "0", "metrics": {}}
+        weight, factor = repr(self._weight()), 1 if self.mean is None else count
         metrics = {name: repr(factor * value()) for name, value in self._metrics.items()}
-        return {"loss": repr(self._loss()), "count": count, "metrics": metrics}
+        return {"loss": repr(self._loss()), "count": count, "weight": weight, "metrics": metrics}
 
 
-def _scalar(loss: object) -> Tensor:
+def scalar(loss: object) -> Tensor:
     if not isinstance(loss, Tensor):
         hint = ": return its .loss" if hasattr(loss, "loss") else ""
         found = type(loss).__name__

@@ -8,24 +8,71 @@ Invariants:
 
 import ctypes
 import faulthandler
+import io
 import os
 import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
 
 from flockstep._worker.channel import Channel
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 _libc = ctypes.CDLL(None)
+_may_interrupt = False
+
+
+class Interrupted(BaseException):
+    """The runtime needs this process for something that matters more than its micro-batch."""
+
+
+class _Log(io.FileIO):
+    """What cannot be written, as to a full disk, is dropped."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
 
 
 def prepare(channel: Channel) -> None:
     """Goes on from the boot script, which has seen to the first two invariants."""
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
+    signal.signal(signal.SIGURG, _interrupt)
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(_Log(n, "w", closefd=False), errors="backslashreplace", write_through=True)
+        for n in (1, 2)
+    )
     os.register_at_fork(after_in_child=lambda: _after_fork(channel))
     _keep_freed_memory()
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Within it, the runtime may have `Interrupted` raised."""
+    global _may_interrupt
+    _may_interrupt = True
+    try:
+        yield
+    finally:
+        _may_interrupt = False
+
+
+def _interrupt(_: int, frame: FrameType | None) -> None:
+    global _may_interrupt
+    # A context that is left half set would outlast the micro-batch. The signal comes again.
+    while frame and frame.f_code.co_name not in ("__enter__", "__exit__"):
+        frame = frame.f_back
+    if _may_interrupt and frame is None:
+        _may_interrupt = False
+        raise Interrupted
 
 
 def fork() -> int:

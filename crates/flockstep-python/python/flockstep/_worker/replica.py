@@ -5,19 +5,22 @@ Invariants:
 - The user's code always starts from generators that were seeded for that very piece of work.
 """
 
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from flockstep import _context
-from flockstep._worker import device, means
+from flockstep._errors import UsageError
+from flockstep._worker import copies, device, means, modes, rules
 from flockstep._worker.build import Built
 from flockstep._worker.channel import Message
 from flockstep._worker.feeder import Fed
+from flockstep._worker.hooks import StepHooks
 from flockstep._worker.memory import Buffer
 from flockstep._worker.outbox import Outbox
 from flockstep._worker.packing import Packing
@@ -26,6 +29,7 @@ from flockstep._worker.slots import Place
 from flockstep._worker.source import Order
 from flockstep._worker.state import Snapshot
 from flockstep._worker.subtree import Subtree
+from flockstep._worker.trial import Trial
 
 # A first micro-batch that takes less is timed again, as is any on a GPU: it sets kernels up.
 _QUICK_SECONDS = 0.5
@@ -41,21 +45,40 @@ class Replica:
         self.packing = Packing(built.inventory.shapes, len(self._parameters))
         self.subtree, self.state = Subtree(built, self._device, self.packing), built.state
         self._buffers = self.subtree.buffers
+        self._hooks, self._derive = StepHooks(self._parameters), rules.derived(self._workload.model)
+        self._copies = copies.find(self._workload) if built.has_init else []
         self._first_seconds = 0.0
+        self._untried: list[Order] = []
+        built.attributes.commit()
 
     def prepare(self, orders: list[Order], announce: Callable[[], None]) -> None:
-        """Computes the first of `orders`, and all if anything is compiled, which is `announce`d."""
+        """Tries the workload on `orders`. If anything is compiled for them, that is `announce`d."""
+        with torch.no_grad():
+            for copy, original in self._copies:
+                copy.copy_(original)
         subtree, train = self.subtree, self._built.train
         subtree.loss = subtree.compiler.wrap(subtree.loss, lambda: list(map(train.load, orders)))
+        trial = Trial(self._built, subtree, orders)
         with subtree.compiler.compiling(announce):
             try:
-                self._first_seconds = self._time(orders[0])
-            except Exception:
+                self._first_seconds = trial.first_pass()
+            except Exception as error:
                 # Otherwise the step that needs this micro-batch will say why it fails.
-                if subtree.compiler.in_use:
+                if subtree.compiler.in_use or isinstance(error, UsageError):
                     raise
+                self._untried = orders
+                return
             for order in orders[1:] if subtree.compiler.in_use else []:
-                self._time(order)
+                trial.compute(order)
+        trial.conclude()
+
+    def retry(self) -> None:
+        """Makes a trial that failed at the start, as no worker may train without what it learns."""
+        if self._untried:
+            trial = Trial(self._built, self.subtree, self._untried)
+            trial.first_pass()
+            trial.conclude()
+            self._untried = []
 
     def probe(self, order: Order) -> float | None:
         """The seconds of one micro-batch. If it fails, the step that needs it will say why."""
@@ -92,22 +115,35 @@ class Replica:
                     gradients[parameter] = means.like(parameter, total, self._device)
                 else:
                     buffers[index - count] = total.to(self._device.name, non_blocking=True)
-            parts = list(gradients.values()), list(buffers.values())
-            if finite := means.divide(*parts, self._device, **divisors):
-                self._buffers.assign(buffers, update["exact"])
+            if self._built.inventory.may_thaw:
+                held = set(self._built.stepper.held())
+                gradients = {p: gradient for p, gradient in gradients.items() if p in held}
+            if finite := self._divide(gradients, list(buffers.values()), divisors):
+                self._buffers.assign(buffers, update["notes"], divisors["micro_batches"])
+                self._derive()
                 self._update(gradients, update)
         return finite
 
-    def _update(self, gradients: dict[torch.Tensor, torch.Tensor], update: Message) -> None:
+    def _divide(self, gradients: dict[Tensor, Tensor], buffers: list[Tensor], by: Message) -> bool:
+        sums, weight = list(gradients.values()), by["weight"]
+        if self._hooks:
+            if not means.divide(sums, buffers, self._device, weight, None):
+                return False
+            self._hooks.run(gradients)
+            weight = 1
+        return means.divide(sums, buffers, self._device, weight, by["clip_norm"])
+
+    def _update(self, gradients: dict[Tensor, Tensor], update: Message) -> None:
         built, step = self._built, update["step"]
         self._backend.seed(update["seed"])
-        with _context.at(step, update["epoch"]):
-            built.stepper.step(step, gradients, update["rate"])
+        with _context.at(step, update["epoch"]), built.stepper.stepped(update, gradients):
             self.state.step, self.state.epoch = step, update["epoch"]
             if self._workload.after_step is not None:
-                sample = built.inventory.frozen_sample()
-                with torch.no_grad():
+                sample = built.inventory.sample(only_frozen=True)
+                built.stepper.show(gradients)
+                with torch.no_grad(), built.attributes.altering():
                     self._workload.after_step(self._workload.model, step)
+                built.masters.follow()
                 built.inventory.check_frozen(sample, self.state.held_storages)
         self._buffers.commit()
 
@@ -120,7 +156,7 @@ class Replica:
         source = list(self._built.validation.values())[split]
         order = Order(state.step, state.epoch, seed, tuple(samples))
         model = workload.model if workload.eval_model is None else workload.eval_model
-        with self._inspecting(model), self.subtree.compiler.running():
+        with self._inspecting(model), self.subtree.compiler.running(trains=False):
             fed = Fed.of(source, order, source.load(order), self._device)
             loss = workload.eval_loss or workload.loss
             return self.subtree.measure(model, loss, order, fed, Readings()).message()
@@ -129,9 +165,8 @@ class Replica:
         """Runs the workload's `export`, if it has one."""
         if self._workload.export is None:
             return False
-        folder.mkdir(exist_ok=True)
         self._backend.seed(seed)
-        with self._inspecting(self._workload.model, rewind=False):
+        with _replacing(folder), self._inspecting(self._workload.model, rewind=False):
             self._workload.export(self._workload.model, folder)
         return True
 
@@ -146,19 +181,18 @@ class Replica:
     @contextmanager
     def _inspecting(self, model: nn.Module, *, rewind: bool = True) -> Iterator[None]:
         """Evaluation mode with no gradients. Each submodule then gets its own mode back."""
-        modes = [(module, module.training) for module in model.modules()]
-        model.eval()
         try:
-            with torch.no_grad(), _context.at(self.state.step, self.state.epoch):
+            with (
+                self._built.stepper.for_inference(),
+                modes.kept(model),
+                torch.no_grad(),
+                _context.at(self.state.step, self.state.epoch),
+            ):
+                model.eval()
                 yield
         finally:
-            for module, training in modes:
-                # Some modules do work in `train`, which also sets their children. Those come later.
-                if module.training != training:
-                    module.train(training)
-                module.training = training
             if rewind:
-                self._buffers.rewind()
+                self.subtree.rewind()
 
     def _move_to(self, device: torch.device) -> None:
         workload = self._workload
@@ -172,3 +206,24 @@ class Replica:
             parameter.data = parameter.data.to(device)
         if device.type != "cpu":
             self._built.stepper.settle()
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[None]:
+    """Within it, `folder` starts empty. What it held is deleted only if all goes well."""
+    folder = folder.resolve()
+    old = folder.with_name(f".{folder.name}.old")
+    if old.exists():
+        # An export was killed, and this is the last one that was whole.
+        shutil.rmtree(folder, ignore_errors=True)
+    elif folder.exists():
+        folder.rename(old)
+    folder.mkdir(parents=True)
+    try:
+        yield
+    except BaseException:
+        if old.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            old.rename(folder)
+        raise
+    shutil.rmtree(old, ignore_errors=True)

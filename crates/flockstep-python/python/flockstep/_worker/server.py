@@ -90,6 +90,7 @@ class Server:
         outbox = None if buffer is None else self._replica.outbox(buffer, self._exported)
         orders = Order.of(batch), list(map(Order.of, ahead))
         try:
+            self._replica.retry()
             return self._replica.subtree.compute(*orders, Place(**place), outbox)
         except BaseException:
             # What is left of the device's memory may have to do for a checkpoint.

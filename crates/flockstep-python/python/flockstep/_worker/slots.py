@@ -15,6 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from flockstep._errors import UsageError
 from flockstep._worker.device import Device
 from flockstep._worker.inventory import Inventory
 from flockstep._worker.means import Finiteness
@@ -49,7 +50,13 @@ class Slots:
         self.clear()
         for index, parameter in enumerate(inventory.parameters.values()):
             parameter.grad = None
+            # One that is frozen for now keeps the hook, but cannot be given one.
+            is_trained = parameter.requires_grad
+            parameter.requires_grad_()
             parameter.register_post_accumulate_grad_hook(partial(self._collect, index))
+            parameter.requires_grad_(is_trained)
+        for name, parameter in inventory.rivals:
+            parameter.register_post_accumulate_grad_hook(partial(self._note_rival, name))
         for parameter in inventory.frozen.values():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(_discard)
@@ -66,6 +73,7 @@ class Slots:
         if not place.chained:
             self._stack.append([None] * self._entries)
         self._got = [0] * self._parameters
+        self._stray: str | None = None
         self._sent, self._awaited = 0, []
         if place.last:
             self.finiteness = Finiteness(self._device)
@@ -74,9 +82,9 @@ class Slots:
             early = self._buckets[:-1]
             self._awaited = [sum(self._usual[i] for i in bucket.entries) for bucket in early]
 
-    def backward(self, loss: Tensor, *, borrowed: bool) -> None:
-        """If gradients are `borrowed`, their memory is reused by the next pass."""
-        self._collecting, self._borrowed = True, borrowed
+    def backward(self, loss: Tensor, factor: float | Tensor | None, *, borrowed: bool) -> None:
+        """Keeps the gradients times `factor`. If `borrowed`, the next pass has their memory."""
+        self._collecting, self._borrowed, self._factor = True, borrowed, factor
         self._storages: set[int] = set()
         try:
             # A loss that depends on no parameter touches none, which the runtime reports.
@@ -86,8 +94,13 @@ class Slots:
             self._collecting = False
         self.touched.update(index for index, got in enumerate(self._got) if got)
 
+    def check_no_stray(self) -> None:
+        """Refuses a pass that made a gradient which no step would use."""
+        if self._stray is not None:
+            raise UsageError(self._stray)
+
     @torch.no_grad()
-    def finish(self, buffers: Sequence[Tensor]) -> None:
+    def finish(self, buffers: Sequence[Tensor | None]) -> None:
         """Adds the values of the `buffers` if the pass counts, and makes its merges."""
         if buffers:
             values: Slot = [*[None] * self._parameters, *buffers]
@@ -108,7 +121,13 @@ class Slots:
 
     def _collect(self, index: int, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
-        if not self._collecting or gradient is None:
+        if gradient is None:
+            return
+        if not self._collecting:
+            self._stray = (
+                "the loss calls backward() itself, and that gradient would be lost: add its term "
+                "to the loss that is returned, or use torch.autograd.grad"
+            )
             return
         self._got[index] += 1
         bucket, unusual = self._bucket_of[index], self._got[index] > self._usual[index]
@@ -117,12 +136,20 @@ class Slots:
         if bucket < self._sent:
             self.spoiled = True
             return
-        self._keep(index, gradient.to_dense() if gradient.layout != torch.strided else gradient)
+        if gradient.layout != torch.strided:
+            gradient = _dense(gradient)
+        self._keep(index, gradient if self._factor is None else gradient.float() * self._factor)
         if self._outbox is not None and bucket < len(self._awaited):
             # After an unusual gradient there may be any number more, so its bucket never gets to 0.
             self._awaited[bucket] = -1 if unusual else self._awaited[bucket] - 1
             while not unusual and self._sent < len(self._awaited) and not self._awaited[self._sent]:
                 self._send_bucket(self._outbox)
+
+    def _note_rival(self, name: str, _: Tensor) -> None:
+        self._stray = (
+            f"the loss has a gradient for the parameters of the optimizer state[{name!r}], which "
+            "is never stepped: give them to optimizer= too, as a group of their own"
+        )
 
     def _keep(self, index: int, gradient: Tensor) -> None:
         slot = self._stack[-1]
@@ -166,6 +193,14 @@ def _add(into: Slot, source: Slot, entries: Sequence[int]) -> None:
             terms.append(term)
     if sums:
         torch._foreach_add_(sums, terms)
+
+
+def _dense(sparse: Tensor) -> Tensor:
+    """Rows that were not looked up are -0.0. That survives any sum, and no other row becomes it."""
+    sparse = sparse.to_sparse_coo().coalesce()
+    dense = torch.full(sparse.shape, -0.0, dtype=sparse.dtype, device=sparse.device)
+    dense[tuple(sparse.indices())] = sparse.values() + 0.0
+    return dense
 
 
 def _discard(parameter: Tensor) -> None:

@@ -5,9 +5,9 @@ process and with any number of threads.
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 from flockstep import _context, _hot
 from flockstep._batches import Batches
 from flockstep._errors import UsageError
-from flockstep._worker import codec, nested
+from flockstep._worker import codec, identity, nested
 from flockstep._worker.backend import seed_host
 from flockstep._worker.channel import Message
 from flockstep._worker.memory import ALIGNMENT
@@ -77,8 +77,8 @@ class Source:
             "shards": shards and {"sizes": list(shards), "window": data.window},
         }
 
-    def identity(self) -> str | None:
-        """What the data calls itself, or else a hash of some of it. `None` if that varies."""
+    def identity(self, edition: int) -> str | None:
+        """What the data calls itself, or else a hash of it. `None` if that varies."""
         data = self._data
         if isinstance(declared := getattr(data, "identity", None), str):
             return declared
@@ -87,8 +87,16 @@ class Source:
             for tensor in data.tensors:
                 hasher.update(codec.raw(tensor))
             return hasher.hexdigest()[:16]
-        first = self._fingerprint()
-        return first if first == self._fingerprint() else None
+        # First, as reading a sample may fill a cache.
+        contents = identity.Contents()
+        contents.add(data if edition > 1 else ())
+        samples = self._some_samples()
+        if identity.exact(samples) != identity.exact(self._some_samples()):
+            return None
+        hasher = contents.hasher if edition > 1 else hashlib.sha256()
+        for leaf in nested.leaves(samples):
+            hasher.update(identity.essence(leaf, ordered=edition > 1))
+        return hasher.hexdigest()[:16]
 
     def announce(self, order: Order) -> None:
         """Tells a pipeline which samples are likely to be read soon."""
@@ -106,19 +114,30 @@ class Source:
                 batch = self._collate([data[index] for index in order.samples])
             return nested.transform(batch, _compact)
 
+    def load_rows(self, order: Order, rows: Sequence[int]) -> Any:
+        """A batch of some of the samples of `order`, in any order and number."""
+        if not isinstance(self._data, Batches):
+            return self.load(replace(order, samples=tuple(order.samples[row] for row in rows)))
+        size = nested.rows(batch := self.load(order))
+        if rows == range(len(order.samples)):
+            return batch
+        return nested.transform(
+            batch,
+            lambda x: x[list(rows)] if isinstance(x, Tensor) and x.shape[:1] == (size,) else x,
+        )
+
     def count(self, order: Order, batch: Any) -> int:
         """The samples in `batch`."""
         rows = nested.rows(batch) if isinstance(self._data, Batches) else None
         return len(order.samples) if rows is None else rows
 
-    def _fingerprint(self) -> str:
-        hasher, last = hashlib.sha256(), (self.length or 0) - 1
+    def _some_samples(self) -> list[Any]:
+        last, samples = (self.length or 0) - 1, []
         spread = {last * part // (_FINGERPRINTED - 1) for part in range(_FINGERPRINTED)}
         for index in sorted(spread) if last >= 0 else ():
             with _loading(Order(step=1, epoch=0, seed=index, samples=(index,))):
-                for leaf in nested.leaves(self._data[index]):
-                    hasher.update(_essence(leaf))
-        return hasher.hexdigest()[:16]
+                samples.append(self._data[index])
+        return samples
 
 
 def validation_sets(validation: Any) -> Mapping[str, Any]:
@@ -148,19 +167,3 @@ def _compact(leaf: Any) -> Any:
         return leaf
     whole = leaf.is_contiguous() and leaf.untyped_storage().nbytes() == leaf.nbytes
     return leaf if whole and leaf.data_ptr() % ALIGNMENT == 0 else leaf.clone()
-
-
-def _essence(leaf: Any) -> bytes:
-    if hasattr(leaf, "__array__") and getattr(getattr(leaf, "dtype", None), "kind", "") == "f":
-        leaf = torch.tensor(leaf.copy())
-    if isinstance(leaf, Tensor):
-        leaf = leaf.to_dense()
-        if not leaf.is_floating_point():
-            return bytes(codec.raw(leaf))
-        # Another kind of processor may round a transform's last bits differently.
-        return f"{tuple(leaf.shape)} {leaf.double().abs().mean():.4g}".encode()
-    if isinstance(leaf, str | bytes | int | float):
-        return repr(leaf).encode()
-    if hasattr(leaf, "tobytes") and not getattr(getattr(leaf, "dtype", None), "hasobject", False):
-        return bytes(leaf.tobytes())
-    return type(leaf).__name__.encode()

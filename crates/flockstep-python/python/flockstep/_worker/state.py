@@ -1,7 +1,7 @@
 """Everything that training changes, as the runtime's named tensors and small values."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from flockstep._errors import UsageError
+from flockstep._worker.attributes import Attributes
 from flockstep._worker.codec import Decoder, Encoder
 from flockstep._worker.inventory import Inventory, place, saved_tensors
+from flockstep._worker.masters import Masters
 from flockstep._worker.stepper import Stepper
 from flockstep._workload import Workload
 
@@ -24,17 +26,29 @@ class Snapshot:
     values: dict[str, str] = field(default_factory=dict)
 
 
+# These parts are left out while they are empty.
+_OPTIONAL = {"altered", "hidden", "groups"}
+
+
 class State:
-    def __init__(self, workload: Workload, inventory: Inventory, stepper: Stepper) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        inventory: Inventory,
+        stepper: Stepper,
+        masters: Masters,
+        attributes: Attributes,
+    ) -> None:
         self._workload, self._inventory, self._stepper = workload, inventory, stepper
+        self._masters, self._attributes = masters, attributes
         self.step = self.epoch = 0
         """Those of the latest update."""
-        saved, held = saved_tensors(workload.model), self.held_storages()
+        saved, held = inventory.saved(), self.held_storages()
         frozen = {name: p for name, p in inventory.frozen.items() if name in saved}
         # `after_step` may change a frozen parameter that is in `state`, so that is no constant.
         self._moving = {name: p for name, p in frozen.items() if p.data_ptr() in held}
         self._constant = {name: p for name, p in frozen.items() if name not in self._moving}
-        stored = self._model() | self._constant
+        stored = self._own() | self._constant
         names = {place(tensor): name for name, tensor in stored.items()}
         others = {name: names.get(place(t)) for name, t in saved.items() if name not in stored}
         self._aliases = {alias: name for alias, name in others.items() if name is not None}
@@ -50,18 +64,20 @@ class State:
             **self._stepper.state_dict(),
             **{f"state.{name}": held.state_dict() for name, held in self._workload.state.items()},
         }
+        optional = {"altered": self._attributes.state_dict(), **self._stepper.extras()}
+        parts |= {name: part for name, part in optional.items() if part}
         values = {
             name: json.dumps(encoder.encode(part, name), separators=(",", ":"))
             for name, part in parts.items()
         }
-        saved = saved_tensors(self._workload.model) if self._derived else {}
+        saved = inventory.saved() if self._derived else {}
         model = self._model() | {name: saved[name] for name in self._derived}
         return Snapshot(model, encoder.tensors, values)
 
     @torch.no_grad()
     def load(self, saved: Snapshot) -> None:
         own = self.snapshot()
-        _check_names("state", own.values, saved.values)
+        _check_names("state", own.values.keys() - _OPTIONAL, saved.values.keys() - _OPTIONAL)
         _check_names("model", own.model, saved.model)
         for name, tensor in own.model.items():
             found = saved.model[name]
@@ -85,10 +101,19 @@ class State:
         # Last, because under `--init` only these are new, and `state` may hold some of them too.
         for name, tensor in self._model().items():
             tensor.copy_(saved.model[name])
+        self._masters.round()
+        device = next(iter(self._inventory.parameters.values())).device
+        self._attributes.load_state_dict(parts.get("altered", {}), device)
         self.step, self.epoch = parts["progress"]
 
     def weights(self) -> Snapshot:
-        return Snapshot(saved_tensors(self._workload.model))
+        """With a tied tensor under its first name only, as safetensors has it."""
+        with self._stepper.for_inference():
+            saved = saved_tensors(self._workload.model)
+            own = {name: tensor for name, tensor in saved.items() if name not in self._aliases}
+            if self._stepper.infers_otherwise:
+                own = {name: tensor.clone() for name, tensor in own.items()}
+        return Snapshot(own)
 
     def constants(self) -> Snapshot:
         """What `weights` has beyond a snapshot's model. Its values are the tied tensors' names."""
@@ -118,19 +143,19 @@ class State:
         return {tensor.data_ptr() for tensor in encoder.tensors.values()}
 
     def _model(self) -> dict[str, Tensor]:
+        return {name: self._masters.of(tensor).detach() for name, tensor in self._own().items()}
+
+    def _own(self) -> dict[str, Tensor]:
         inventory = self._inventory
         own = {name: p for name, p in inventory.parameters.items() if name not in inventory.outside}
-        return {
-            name: tensor.detach()
-            for name, tensor in (own | self._moving | inventory.buffers()).items()
-        }
+        return own | self._moving | inventory.buffers()
 
     def _outside(self) -> list[Tensor]:
         return list(self._inventory.outside.values())
 
 
-def _check_names(part: str, own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    if lacking := sorted(own.keys() - saved.keys()):
+def _check_names(part: str, own: Collection[str], saved: Collection[str]) -> None:
+    if lacking := sorted({*own} - {*saved}):
         raise UsageError(f"the saved {part} has no {', '.join(lacking[:5])}")
-    if extra := sorted(saved.keys() - own.keys()):
+    if extra := sorted({*saved} - {*own}):
         raise UsageError(f"the saved {part} has {', '.join(extra[:5])}, which the workload lacks")

@@ -4,17 +4,23 @@ Losses, counts and flags are read then. A micro-batch is taken to count until it
 one turns out not to, or a gradient comes after its bucket has left, the subtree is repeated.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from flockstep import _context
+from flockstep._loss import Loss
+from flockstep._worker import divisors, process
 from flockstep._worker.buffers import Changes, ModelBuffers
 from flockstep._worker.build import Built
 from flockstep._worker.channel import Message
 from flockstep._worker.compiler import Compiler
 from flockstep._worker.device import Device
 from flockstep._worker.feeder import Fed, Feeder
-from flockstep._worker.measure import Measure
+from flockstep._worker.measure import Measure, scalar
 from flockstep._worker.outbox import Outbox
 from flockstep._worker.packing import Packing
 from flockstep._worker.readings import Readings
@@ -26,6 +32,8 @@ from flockstep._worker.stopwatch import Stopwatch
 _MODEL_STREAM = 0x9E3779B97F4A7C15
 # After a count of 0, so many subtrees wait for each count. That costs less than repeating them.
 _WARY_SUBTREES = 64
+# One forward pass in so many is made twice, which costs a third of a percent.
+_AUDIT_EVERY = 100
 
 
 class Subtree:
@@ -38,14 +46,31 @@ class Subtree:
         self.feeder = Feeder(built.loader, built.train, device)
         self.slots = Slots(built.inventory, packing, device)
         self.stopwatch = Stopwatch(device)
-        self._wary = 0
+        self.from_mean = False
+        """Whether backward passes start from the mean, as something in them minds the scale."""
+        self.sees_divisors = False
+        """Whether a bare mean has had one of torch's losses in sight."""
+        self._built, self._scales = built, divisors.Scales()
+        self._wary = self._passes = 0
+        self._boost: float | None = None
+        self.buffers.follow(built.rules)
         self.clear()
+
+    @contextmanager
+    def on_trial(self, boost: float) -> Iterator[None]:
+        """Within it, attributes are not rewound, and backward passes are scaled by `boost`."""
+        self._boost = boost
+        try:
+            yield
+        finally:
+            self._boost = None
 
     def clear(self) -> None:
         self.slots.clear()
         self._readings, self._changes = Readings(), Changes()
         self._measures: list[tuple[Measure, bool]] = []
         """Each with whether its gradient was added."""
+        self._repeats: list[tuple[Measure, Measure]] = []
 
     def compute(
         self, order: Order, ahead: list[Order], place: Place, outbox: Outbox | None
@@ -58,26 +83,95 @@ class Subtree:
         self.compiler.fed(fed.batch)
         self.slots.start(place, outbox)
         try:
-            # Activation checkpointing runs the model again in the backward pass.
-            with _context.at(order.step, order.epoch), self.compiler.running():
-                measure = self.measure(self._model, self.loss, order, fed, self._readings)
-                counts = measure.count() > 0 if self._wary or measure.is_counted else True
-                if counts:
-                    self.slots.backward(measure.total, borrowed=self.compiler.lends_gradients())
+            measure, counts = self._pass(order, fed)
             self.slots.finish(self.buffers.note(self._changes) if counts else [])
+        except (RuntimeError, process.Interrupted) as error:
+            if isinstance(error, RuntimeError) and not self._backend.gives_way_to(error):
+                raise
+            self.clear()
+            return "again"
         finally:
-            self.buffers.rewind()
+            self.rewind()
         self._measures.append((measure.without_graph(), counts))
         return self._conclude(outbox) if place.last else "partway"
+
+    def forward(self, order: Order, batch: Any) -> Measure:
+        """A forward pass that is part of no subtree. The caller rewinds."""
+        fed = Fed.of(self._built.train, order, batch, self._device)
+        with _context.at(order.step, order.epoch), self.compiler.running():
+            return self.measure(self._model, self.loss, order, fed, Readings()).without_graph()
+
+    def rewind(self) -> None:
+        """Undoes what running the model has done to it."""
+        self.buffers.rewind()
+        if self._boost is None:
+            self._built.attributes.rewind()
 
     def measure(
         self, model: Any, loss: Callable[..., Any], order: Order, fed: Fed, readings: Readings
     ) -> Measure:
         self._device.await_uploads()
         self._backend.seed(order.seed ^ _MODEL_STREAM)
-        with self._backend.autocast():
+        has_graph = torch.is_grad_enabled()
+        recorder = divisors.Recorder() if self.sees_divisors and not has_graph else None
+        with self._backend.autocast(), recorder or nullcontext():
             result = loss(model, fed.batch)
-        return Measure.of(result, fed.samples, fed.has_ignored, readings)
+        if isinstance(result, Loss):
+            return Measure.of(result, readings)
+        mean = scalar(result)
+        terms = divisors.terms(mean) if recorder is None else recorder.terms
+        is_seen = any(term.is_loss for term in terms)
+        if self._boost is not None:
+            self._scales.learn(terms, fed.samples)
+            self.sees_divisors |= is_seen
+        weight, conflict = self._scales.weigh(terms, fed.samples)
+        doubts: dict[str, float | Tensor] = {}
+        if has_graph and not self._built.is_whole:
+            doubts["its terms have divisors that are not in proportion"] = conflict
+        if not is_seen and fed.has_ignored is not None:
+            doubts["the batch has labels of -100"] = fed.has_ignored
+        return Measure.of_mean(mean, fed.samples, terms, weight, doubts, readings)
+
+    def _pass(self, order: Order, fed: Fed) -> tuple[Measure, bool]:
+        """Runs a micro-batch forward and, if it counts, backward."""
+        inventory, lends = self._built.inventory, self.compiler.lends_gradients()
+        writes = inventory.writes()
+        self._passes += self._boost is None
+        audits = self._passes % _AUDIT_EVERY == _AUDIT_EVERY - 1 and not lends
+        # Activation checkpointing runs the model again in the backward pass.
+        with (
+            _context.at(order.step, order.epoch),
+            self.compiler.running(),
+            self._backend.insisting(),
+            process.interruptible(),
+        ):
+            first = self._audit(order) if audits and self._backend.reproducible else None
+            measure = self.measure(self._model, self.loss, order, fed, self._readings)
+            if counts := measure.count() > 0 if self._wary or measure.is_counted else True:
+                self.slots.backward(*self._start(measure), borrowed=lends)
+        self.slots.check_no_stray()
+        inventory.check_writes(writes)
+        if first is not None:
+            self._repeats.append((first, measure.without_graph()))
+        return measure, counts
+
+    def _audit(self, order: Order) -> Measure:
+        """Loads and runs a micro-batch once more, as some code changes its ways late in a run."""
+        train, sample = self._built.train, self._built.inventory.sample()
+        fed = Fed.of(train, order, train.load(order), self._device)
+        measure = self.measure(self._model, self.loss, order, fed, self._readings).without_graph()
+        self._built.inventory.check_unwritten(sample)
+        self.rewind()
+        return measure
+
+    def _start(self, measure: Measure) -> tuple[Tensor, divisors.Weight | None]:
+        """What a backward pass starts from, and what its gradients are then multiplied by."""
+        if self._boost is not None and self._boost != 1:
+            return measure.total * self._boost, 1 / self._boost
+        if not self.from_mean:
+            return measure.total, None
+        mean = measure.total / measure.weight if measure.mean is None else measure.mean
+        return mean, measure.weight
 
     def _conclude(self, outbox: Outbox | None) -> Message | str:
         changes = self._changes.read(self._readings)
@@ -94,11 +188,16 @@ class Subtree:
         if any(empty) or self.slots.spoiled:
             self.clear()
             return "again"
-        averaged, exact = changes()
+        if any(first.message()["loss"] != then.message()["loss"] for first, then in self._repeats):
+            self._backend.not_reproducible(
+                "a micro-batch gave another loss when it was loaded and computed again; keep no "
+                "state in the data or the loss, and draw from the global generators"
+            )
+        averaged, notes = changes()
         summed = {
             "measures": measures,
             "touched": sorted(self.slots.touched) + [self._parameters + i for i in averaged],
-            "exact": exact,
+            "notes": notes,
             "reproducible": self._backend.reproducible,
             "finite": finite,
             "peak_memory": self._device.peak_memory(),

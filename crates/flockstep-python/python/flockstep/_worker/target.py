@@ -1,5 +1,6 @@
 """Finds the function that `--python` names, and calls it."""
 
+import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
@@ -47,6 +48,34 @@ class Target:
             raise UsageError(f"{self.name} must return a flockstep.Workload, not a {found}")
         return workload
 
+    def code(self) -> str:
+        """The user's own source files that are imported, each with its hash."""
+        if (file := getattr(self._module, "__file__", None)) is None:
+            return ""
+        own = Path(file).resolve()
+        root = own.parents[self._module.__name__.count(".")]
+        # Libraries may lie beneath the project's folder, or beside an installed workload.
+        is_installed, package = _is_library(own), self._module.__name__.partition(".")[0]
+        files = {own}
+        for name, module in list(sys.modules.items()):
+            path = getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(path, str) and path.endswith(".py") and path.startswith((os.sep, ".")):
+                is_ours = (
+                    name.partition(".")[0] == package
+                    if is_installed
+                    else not _is_library(Path(path))
+                )
+                if (
+                    is_ours
+                    and (found := Path(path).resolve()).is_relative_to(root)
+                    and found.is_file()
+                ):
+                    files.add(found)
+        return ", ".join(
+            f"{path.relative_to(root)} {hashlib.sha256(path.read_bytes()).hexdigest()[:12]}"
+            for path in sorted(files)
+        )
+
     def settings_read(self, config: Config) -> list[Message]:
         """The keys that the workload has read, and those that a closure looks set to read later."""
         try:
@@ -75,6 +104,11 @@ class Target:
             if inspect.isfunction(value) and value.__module__ == self._module.__name__
         ]
         return f"it has {', '.join(own) or 'none'}"
+
+
+def _is_library(path: Path) -> bool:
+    is_packaged = bool({"site-packages", "dist-packages"} & set(path.parts))
+    return is_packaged or path.is_relative_to(Path(os.__file__).parent)
 
 
 def _as_json(value: Any) -> Any:

@@ -1,0 +1,56 @@
+"""`f32` copies of 16-bit parameters, in which small updates add up and are not rounded away.
+
+Invariant: between requests, each parameter is its master, rounded. The masters are the state.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+class Masters:
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        narrow = (p for p in parameters if p.dtype in (torch.float16, torch.bfloat16))
+        self._of = {parameter: parameter.detach().float() for parameter in narrow}
+
+    def of(self, parameter: Tensor) -> Tensor:
+        return self._of.get(parameter, parameter)
+
+    def widen(self, optimizer: Optimizer) -> None:
+        """For the state that an optimizer has made at its construction."""
+        for parameter in self._of:
+            for key, value in (state := optimizer.state.get(parameter, {})).items():
+                if isinstance(value, Tensor) and value.dtype == parameter.dtype:
+                    state[key] = value.float()
+
+    def settle(self) -> None:
+        """Moves them to their parameters' device."""
+        self._of = {parameter: own.to(parameter.device) for parameter, own in self._of.items()}
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Within it, each parameter is its master."""
+        narrow = {parameter: parameter.data for parameter in self._of}
+        for parameter, master in self._of.items():
+            parameter.data = master
+        try:
+            yield
+        finally:
+            for parameter, data in narrow.items():
+                self._of[parameter], parameter.grad = parameter.data, None
+                parameter.data = data
+            self.round()
+
+    def round(self) -> None:
+        for parameter, master in self._of.items():
+            parameter.data.copy_(master)
+
+    def follow(self) -> None:
+        """Takes the values that something has written to the parameters."""
+        for parameter, master in self._of.items():
+            master.copy_(
+                torch.where(master.to(parameter.dtype) == parameter.data, master, parameter.data)
+            )
