@@ -55,10 +55,6 @@ def workload(config: flockstep.Config) -> flockstep.Workload:
         mean = cross_entropy(model(inputs), targets, label_smoothing=smoothing.value)
         return flockstep.Loss(mean=mean, count=(targets != -100).sum())
 
-    if config.run.init:
-        from safetensors.torch import load_file
-
-        model.load_state_dict(load_file(config.run.init))
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
 
     return flockstep.Workload(

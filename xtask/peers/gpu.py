@@ -14,6 +14,8 @@ import sys
 import train
 
 MICRO_BATCHES, TURNS = 8, 3
+# A job waits for the others to start and to compile, and then through their turns.
+train.DEADLINE_SECONDS = 900
 
 
 def commands(binary: str, model: str, device: str) -> dict[str, list[str]]:

@@ -41,7 +41,8 @@ pub(crate) fn test() -> Result<()> {
     let flockstep = shell::target_dir().join("debug/flockstep");
     let (tools, torch) = (peers::environment("python-tools", &TOOLS)?, peers::bin()?);
     let on_torch = [&["--no-deps"], &MODELS_ON_TORCH[..]].concat();
-    let models = [peers::environment("models", &MODELS)?, peers::environment("torch-models", &on_torch)?];
+    let models =
+        [peers::environment("models", &MODELS)?, peers::environment("torch-models", &on_torch)?];
     let packages = [packages(&tools)?, packages(&models[0])?, packages(&models[1])?];
     // The tools' packages come last, so that torch finds its own dependencies.
     // A launch spends most of its time importing torch on one core, so two files run at once.

@@ -50,6 +50,7 @@ mod replica;
 mod schedule;
 mod slots;
 mod walk;
+mod weighting;
 mod workload;
 
 pub use builder::Builder;

@@ -25,7 +25,7 @@ enum Reduction {
 
 impl Loss {
     /// A mean over the batch's samples. Where samples have different numbers of targets, as padded
-    /// sequences do, use [`mean_over`](Self::mean_over) or [`sum`](Self::sum).
+    /// sequences do, it is refused: use [`mean_over`](Self::mean_over) or [`sum`](Self::sum).
     pub fn mean(mean: Tensor<1>) -> Self {
         Self::new(mean, Reduction::MeanOverSamples)
     }
@@ -50,6 +50,12 @@ impl Loss {
 
     fn new(value: Tensor<1>, reduction: Reduction) -> Self {
         Self { value, reduction, metrics: BTreeMap::new() }
+    }
+
+    /// Its value, if it is a mean with no count of its own.
+    pub(crate) fn bare_mean(self) -> Option<f64> {
+        let is_bare = matches!(self.reduction, Reduction::MeanOverSamples);
+        (is_bare && self.value.dims() == [1]).then(|| self.value.into_scalar())
     }
 
     /// The measure of a batch of `samples`, and the summed loss if the batch counts.

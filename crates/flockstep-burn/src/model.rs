@@ -35,6 +35,7 @@ pub struct Model<M> {
     pub(crate) inventory: Inventory,
     pub(crate) backend: Backend,
     pub(crate) seed: u64,
+    pub(crate) steps_are_whole: bool,
 }
 
 impl<M: Module> Model<M> {
@@ -72,7 +73,8 @@ impl<M: Module> Model<M> {
                 inventory.check_like(&first)?;
             }
             let (module, buffers, backend) = (Some(module), Values::new(), backend.clone());
-            let mut model = Self { module, buffers, inventory, backend, seed };
+            let steps_are_whole = context.steps_are_whole();
+            let mut model = Self { module, buffers, inventory, backend, seed, steps_are_whole };
             model.commit(values);
             Ok(model)
         })

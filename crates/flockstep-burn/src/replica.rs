@@ -6,6 +6,7 @@
 //! 2. `apply` and `load` check their input before they change anything.
 
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -20,7 +21,7 @@ use crate::builder::Recipe;
 use crate::error::{RunError, SetupError};
 use crate::inventory::Role;
 use crate::slots::{self, Entries, Slots};
-use crate::{Model, integers, optimizer_state};
+use crate::{Model, integers, optimizer_state, weighting};
 
 pub(crate) struct Replica<M, I, B> {
     pub(crate) spec: Spec,
@@ -164,6 +165,32 @@ impl<M: Module, I, B> Replica<M, I, B> {
         let outputs = task(&model.valid(), batch, &model.backend.plain);
         model.rewind()?;
         outputs
+    }
+
+    /// Refuses a bare mean under which a step would not be one large batch.
+    pub(crate) fn check_weighting(&mut self, batch: &MicroBatch) -> Result<(), WorkloadError> {
+        let Self { model, recipe, .. } = self;
+        if model.steps_are_whole {
+            return Ok(());
+        }
+        // For evaluation, so that dropout and BatchNorm tie no sample to its company.
+        let mean = |samples: &[u64]| {
+            let loss = || {
+                let loaded = (recipe.batcher)(recipe.train.items(samples)?, &model.backend.plain);
+                (recipe.loss)(&model.valid(), loaded)
+            };
+            let caught = || catch_unwind(AssertUnwindSafe(loss));
+            model.backend.seeded(batch.seed, caught).ok()?.ok()?.bare_mean()
+        };
+        let uneven = weighting::uneven(&batch.samples, mean);
+        model.rewind()?;
+        uneven.map_or(Ok(()), |([first, other], ratio)| {
+            Err(WorkloadError::usage(format_args!(
+                "the loss is a Loss::mean in which sample {first} weighs {ratio:.2} times as much as \
+                 sample {other}, so micro-batches would be weighted wrongly: return \
+                 Loss::mean_over(mean, count), with the count that the mean was divided by"
+            )))
+        })
     }
 
     /// The time of one micro-batch, to the end of its last kernel.

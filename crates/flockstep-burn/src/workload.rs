@@ -99,6 +99,9 @@ impl<M: Module, I, B> Workload for BurnWorkload<M, I, B> {
             first if first < QUICK || replica.spec.on_device => replica.time(batch),
             first => Ok(first),
         });
+        if time.is_ok() {
+            self.watch(|replica| replica.check_weighting(batch))?;
+        }
         // If the micro-batch fails, the step that needs it will say why.
         Ok(Some(self.0.model.backend.probe(time.ok())))
     }

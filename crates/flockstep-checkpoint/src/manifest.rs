@@ -25,7 +25,7 @@ pub(crate) struct Manifest {
     pub(crate) id: String,
     pub(crate) commit: Commit,
     pub(crate) digest: Digest,
-    revision: Value,
+    pub(crate) revision: Value,
     patches: Value,
     schedule: Option<Span>,
     workers: Vec<u32>,

@@ -99,10 +99,11 @@ impl Store {
                 }
             }
         };
-        let Manifest { tensors, aliases, revision, .. } = catalog::resolved(files, id).map_err(explain)?;
+        let Manifest { tensors, aliases, revision, .. } =
+            catalog::resolved(files, id).map_err(explain)?;
         let mut model: BTreeMap<_, _> = tensors.model.iter().chain(&tensors.frozen).collect();
         // PyTorch's loader for safetensors refuses a tied tensor under a second name.
-        for (alias, name) in aliases.iter().filter(|_| !revision.has("python")) {
+        for (alias, name) in aliases.iter().filter(|_| revision.get("python").is_none()) {
             model.extend(model.get(name).map(|&entry| (alias, entry)));
         }
         let mut slots = Vec::new();

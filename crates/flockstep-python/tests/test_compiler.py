@@ -38,7 +38,7 @@ def test_only_the_first_batches_are_compiled_for_and_each_later_one_has_one_way(
         loss = torch.compile(lambda model, batch: model(batch).mean(), backend=backend)
         return regression(model=nn.Linear(3, 3), train=train, loss=loss)
 
-    replica = Local(workload).replica
+    replica = Local(workload, tried=False).replica
     replica.prepare(list(map(order, first)), lambda: announced.append(True))
     assert len(announced) == len(set(first))
     for length, expected in zip([5, 9, 1, 5], ran, strict=True):

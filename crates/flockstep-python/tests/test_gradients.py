@@ -127,7 +127,7 @@ def test_a_bucket_leaves_as_it_will_stay_before_the_backward_pass_ends(kind):
 
 
 def test_a_gradient_that_comes_after_its_bucket_has_left_has_the_subtree_repeated():
-    surprised, fresh = Local(wide), Local(wide)
+    surprised, fresh = Local(wide, tried=False), Local(wide, tried=False)
     buffers = surprised.buffer(), fresh.buffer()
     surprised.compute(step=1)
     assert surprised.compute(step=5, buffer=buffers[0]) == "again"
@@ -143,7 +143,9 @@ def test_a_count_of_0_has_the_subtree_repeated_and_then_leaves_no_trace():
             mean=errors.square().sum() / len(errors), count=torch.tensor(len(errors))
         )
 
-    both, second = (Local(lambda _: regression(model=Wide(), loss=loss)) for _ in range(2))
+    both, second = (
+        Local(lambda _: regression(model=Wide(), loss=loss), tried=False) for _ in range(2)
+    )
     assert subtree(both, PAIR) == "again"
     summed = subtree(both, PAIR)
     assert [measure["count"] for measure in summed["measures"]] == [0, SIZE]
@@ -198,7 +200,9 @@ def test_a_gradient_that_its_next_pass_overwrites_is_copied(monkeypatch):
         def backward(context, _):
             return reused.fill_(flockstep.context().step).view(3)
 
-    local = Local(lambda _: regression(loss=lambda model, _: Graphed.apply(model.bias)))
+    local = Local(
+        lambda _: regression(loss=lambda model, _: Graphed.apply(model.bias)), tried=False
+    )
     monkeypatch.setattr(local.replica.subtree.compiler, "lends_gradients", lambda: True)
     subtree(local, PAIR)
     assert local.replica.subtree.slots.take()[1].tolist() == [3.0] * 3
@@ -216,7 +220,7 @@ def test_a_sum_and_a_mean_give_the_same_measure():
         loss = flockstep.Loss(count=4, **parts)
         return Local(lambda _: regression(loss=lambda *_: loss)).compute()["measures"][0]
 
-    expected = {"loss": "2.0", "count": 4, "metrics": {"accuracy": "3.0"}}
+    expected = {"loss": "2.0", "count": 4, "weight": "4.0", "metrics": {"accuracy": "3.0"}}
     assert measure(sum=torch.tensor(2.0), metrics={"accuracy": 3}) == expected
     assert measure(mean=torch.tensor(0.5), metrics={"accuracy": 0.75}) == expected
 

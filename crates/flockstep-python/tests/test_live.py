@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, load_model, save_file
 
 import tunable
 from cluster import HERE, Cluster, train
@@ -56,8 +56,8 @@ def test_a_patched_run_from_a_file_matches_a_plain_loop(undisturbed):
         optimizer.zero_grad()
         tunable.error(model, inputs, now["target"]).backward()
         optimizer.step()
-    trained = load_file(undisturbed.dir / "model.safetensors")
-    torch.testing.assert_close(trained, dict(model.state_dict()), atol=2e-5, rtol=1e-4)
+    load_model(trained := tunable.net(), undisturbed.dir / "model.safetensors")
+    torch.testing.assert_close(trained.state_dict(), model.state_dict(), atol=2e-5, rtol=1e-4)
 
 
 def test_a_kill_does_not_change_a_patched_run(patched, undisturbed, tmp_path):
@@ -99,7 +99,7 @@ def with_a_slow_copy(patched, folder, step):
 def test_an_export_has_the_frozen_and_the_tied_tensors(undisturbed):
     undisturbed.tool("checkpoint export", "--output exported.safetensors")
     exported = load_file(undisturbed.folder / "exported.safetensors")
-    tunable.net().load_state_dict(exported)
+    load_model(tunable.net(), undisturbed.folder / "exported.safetensors")
     final = load_file(undisturbed.dir / "model.safetensors")
     torch.testing.assert_close(exported, final, atol=0, rtol=0)
 

@@ -131,7 +131,7 @@ def test_computing_and_evaluating_leave_the_state_and_the_modes_alone():
 
     local = Local(workload)
     before = local.snapshot()
-    first, second = ([local.compute()[key] for key in ("measures", "exact")] for _ in range(2))
+    first, second = ([local.compute()[key] for key in ("measures", "notes")] for _ in range(2))
     assert first == second
     assert local.replica.evaluate(0, 0, [0, 1, 2])["count"] == 3
     assert_same(local.snapshot(), before)

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, load_model
 from torch.utils.data import default_collate
 
 import workloads
@@ -67,12 +67,12 @@ def test_weights_match_a_plain_loop_over_one_large_batch_a_step(nine_samples):
     assert [event["loss"] for event in nine_samples.events("step_committed")] == losses
 
     trained = load_file(nine_samples.dir / "model.safetensors")
-    torch.testing.assert_close(trained, dict(model.state_dict()), atol=1e-4, rtol=1e-4)
-    assert torch.equal(trained["head.weight"], trained["embedding.weight"])
+    untied = trained | {"head.weight": trained["embedding.weight"]}
+    torch.testing.assert_close(untied, dict(model.state_dict()), atol=1e-4, rtol=1e-4)
     moved = {
         name.split(".")[0] for name in trained if not torch.equal(trained[name], initial[name])
     }
-    assert moved == {"embedding", "head", "body", "rare"}
+    assert moved == {"embedding", "body", "rare"}
 
 
 def test_an_unused_head_has_no_optimizer_state(reference):
@@ -84,7 +84,7 @@ def test_an_unused_head_has_no_optimizer_state(reference):
 
 def test_the_model_loads_under_its_own_names_with_averaged_statistics(reference):
     model = workloads.Net(noisy=True)
-    model.load_state_dict(load_file(reference.dir / "model.safetensors"))
+    load_model(model, reference.dir / "model.safetensors")
     updates = [event for event in reference.events("step_committed") if event["count"]]
     assert model.norm.num_batches_tracked == len(updates)
     # The shifts of the samples average 1.35. Any one micro-batch's are far from that.
@@ -131,7 +131,7 @@ def test_a_scheduler_and_a_worker_that_are_started_apart_train_in_bf16(tmp_path,
     flags = "--steps 2 --micro-batches 2 --micro-batch-size 4 --precision bf16"
     with Cluster(tmp_path, "plain", flags, command="scheduler") as scheduler:
         scheduler.wait_for("scheduler_started")
-        with Cluster(tmp_path, "plain", "--join run", command="worker") as worker:
+        with Cluster(tmp_path, "plain", "--join run", command="worker", placement="") as worker:
             worker.finish()
         scheduler.finish()
     ours, exact = (run.events("step_committed")[0]["loss"] for run in (scheduler, nine_samples))

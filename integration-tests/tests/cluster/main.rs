@@ -16,6 +16,7 @@ mod modes;
 mod modes_faults;
 mod observing;
 mod overlaps;
+mod ownership;
 mod patches;
 mod ports;
 mod run_directory;

@@ -189,6 +189,21 @@ fn the_steps_before_a_windows_nan_are_undone() {
 }
 
 #[test]
+fn a_gossip_window_that_ends_after_its_lease_counts_once() {
+    let settings = "--mode gossip --window 1 --steps 8 --set drift=1 --heartbeat-timeout 1s";
+    let mut cluster = cluster(settings);
+    let gate = cluster.director.gate_once(|call| call.computes(1));
+    let run = cluster.run("--workers 1");
+    let pid = gate.reached().pid;
+    cluster.signal(pid, Signal::STOP);
+    next!(cluster, Event::WorkerLeft { .. });
+    gate.open();
+    cluster.signal(pid, Signal::CONT);
+    run.exits(0);
+    assert_close(moved(&cluster), 50.0);
+}
+
+#[test]
 fn a_patch_holds_from_a_merge_on_and_a_switch_is_refused() {
     let mut cluster = endless("--mode local --window 2").undirected();
     let _run = cluster.run("--workers 2");

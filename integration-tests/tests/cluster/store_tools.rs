@@ -117,24 +117,6 @@ fn the_best_evaluated_checkpoint_is_kept_beside_the_last() {
 }
 
 #[test]
-fn a_new_run_directory_resumes_from_a_store_and_takes_it_from_the_old_one() {
-    let settings = "--checkpoint-every 5 --max-restarts 1";
-    let (mut old, mut new) = (cluster(settings), cluster(settings));
-    let gate = old.director.gate(|call| call.computes(7));
-    let run = old.run("--workers 2 --store store");
-    next!(old, Event::CheckpointSaved { step: 5 });
-    let summary = new.finish(&format!("--store {}", old.home().join("store").display()));
-    next!(new, Event::CheckpointRestored { step: 5, .. });
-    assert_eq!(summary.digest, new.reference().train_to(20).digest());
-
-    gate.open();
-    assert_mentions(&run.exits(1), &["another run has taken over the store"]);
-    assert_mentions(&tool(&mut old, "gc run", 2), &["another run has taken over the store"]);
-    assert_mentions(&tool(&mut new, "verify run", 0), &["step-0000000020"]);
-    assert!(!old.path("checkpoints").exists() && !new.path("checkpoints").exists());
-}
-
-#[test]
 fn workers_that_share_no_disk_save_restore_and_export_through_the_scheduler() {
     let mut cluster = cluster("--checkpoint-every 5");
     let gate = cluster.director.gate(|call| call.computes(7));

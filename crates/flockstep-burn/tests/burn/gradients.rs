@@ -12,6 +12,22 @@ use crate::support::{Job, Net, assert_close, assert_says, column, context, float
 use crate::support::{micro_batch, net, numbers, scalar, values};
 
 #[test]
+fn a_bare_mean_over_padded_samples_is_refused_unless_a_step_is_one_micro_batch() {
+    // Sample `n` has `n + 1` targets, which are all `n`.
+    let padded = |context: &Context| {
+        let loss = |weight: &Param<Tensor<1>>, x: Tensor<2>| {
+            let (errors, targets) = ((x.clone() - weight.val().unsqueeze()).square(), x + 1.0);
+            Ok(Loss::mean((errors * targets.clone()).sum() / targets.sum()))
+        };
+        let builder = Builder::new(scalar(context)?, numbers(8), column, loss);
+        builder.optimizer(SgdConfig::new().init(), 0.1).build()
+    };
+    let refusal = Job::new(1, 1, [2, 4]).try_run(padded).unwrap_err();
+    assert!(refusal.is_usage() && refusal.to_string().contains("Loss::mean_over"), "{refusal}");
+    Job::new(1, 1, [1, 8]).run(padded);
+}
+
+#[test]
 fn micro_batches_weigh_by_their_targets() {
     // Each sequence is padded to 100 targets. Its first `length` are 1, 2, 3 and so on.
     let pad = |lengths: Vec<f32>, device: &Device| {

@@ -100,12 +100,14 @@ pub struct Commit {
     pub head: Head,
     /// The step's totals, or `None` if the step changes nothing.
     pub tally: Option<Tally>,
+    /// The leases whose windows it records.
+    pub leases: Vec<Round>,
 }
 
 impl Commit {
     /// The commit that makes `head`, and changes no model.
     pub fn new(head: Head) -> Self {
-        Self { attempt: None, head, tally: None }
+        Self { attempt: None, head, tally: None, leases: Vec::new() }
     }
 }
 

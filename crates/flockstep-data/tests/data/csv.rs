@@ -53,6 +53,7 @@ fn a_bad_row_is_named_by_line_and_cause() {
     assert_says(with("1,2"), &["line 6", "3 columns", "has 2"]);
     assert_says(with("1,2,3,4"), &["line 6", "3 columns", "has 4"]);
     assert_says(with("1,\"2,3"), &["line 6", "never closed"]);
+    assert_says(with("1,2,\"3\n4,5,a \"b\" c"), &["line 6", "in line 7", "read the file as lines"]);
     assert_says(with("1,N/A,3"), &["line 6", "\"N/A\" in column 2 (y) is not a number"]);
     assert_says(with("1,,3"), &["line 6", "\"\" in column 2"]);
     assert_says(with("1,NaN,3"), &["line 6", "not a number"]);

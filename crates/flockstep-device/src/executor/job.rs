@@ -31,6 +31,8 @@ pub enum Job {
     Train { lease: Lease, number: u64, head: u64 },
     /// Apply the commit of `step`, which `merged` deltas of which the oldest had `age`.
     Absorb { step: u64, merged: Slices, age: u64 },
+    /// Take a window's `delta` out of the worker's own model.
+    Undo { delta: Slices },
     /// Copy the worker's own model, for its peers.
     Offer { round: Round },
     /// Move that model by as much as the peers' `mean` is from what was `offered`.
@@ -90,7 +92,9 @@ impl Job {
             Self::Apply { commit, .. } => Activity::Update { step: commit.head.step },
             Self::Train { number, .. } => Activity::Train { number: *number },
             Self::Absorb { step, .. } => Activity::Update { step: *step },
-            Self::Offer { .. } | Self::Mix { .. } => Activity::Other("exchange"),
+            Self::Undo { .. } | Self::Offer { .. } | Self::Mix { .. } => {
+                Activity::Other("exchange")
+            }
             Self::Check { .. } => Activity::Other("check"),
             Self::Evaluate { .. } => Activity::EVALUATION,
             Self::Save { .. } | Self::Donate { .. } | Self::Export { .. } => {

@@ -190,9 +190,7 @@ impl Local {
                 report.norm = f64::NAN;
                 Ok(Some((report, Slices::new())))
             }
-            Some(window) => {
-                self.conclude(&mut bench, window, gossip && !range.is_empty()).map(Some)
-            }
+            Some(window) => self.conclude(&mut bench, window).map(Some),
             None => Ok(None),
         }
     }
@@ -205,6 +203,23 @@ impl Local {
         }
         self.behind = true;
         Ok(())
+    }
+
+    /// Takes out a whole window that will be leased again. Whatever peers have got of it meanwhile,
+    /// the sum of all models then has none.
+    pub(super) fn undo(
+        &mut self,
+        mut bench: Bench<'_>,
+        delta: &Slices,
+    ) -> Result<(), WorkloadError> {
+        self.unpark(&mut bench)?;
+        let parameters = self.canonical.parameters;
+        let subtract = |values: &mut Vec<f32>| {
+            let moves = delta.iter().flat_map(|slice| slice.as_slice::<f32>());
+            values[..parameters].iter_mut().zip(moves).for_each(|(value, by)| *value -= by);
+        };
+        self.window.iter_mut().for_each(|window| subtract(&mut window.origin));
+        bench.edit(subtract)
     }
 
     /// One optimizer step. It changes nothing, and returns false, if the gradient is not finite.
@@ -244,7 +259,6 @@ impl Local {
         &self,
         bench: &mut Bench<'_>,
         window: Window,
-        report_only: bool,
     ) -> Result<(WindowReport, Slices), WorkloadError> {
         let (Window { mut report, origin }, parameters) = (window, self.canonical.parameters);
         let mut delta = bench.values()?;
@@ -267,9 +281,7 @@ impl Local {
             report.validation_loss = Some(total.loss / total.weight);
         }
         let ranges = merger::slices(parameters, delta.len(), bench.config).into_iter();
-        let slices = ranges
-            .filter(|_| !report_only)
-            .map(|range| bench.pool.copy_of(&delta[range]).map(Arc::new));
+        let slices = ranges.map(|range| bench.pool.copy_of(&delta[range]).map(Arc::new));
         Ok((report, slices.collect::<Result<_, _>>()?))
     }
 

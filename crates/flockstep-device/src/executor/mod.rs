@@ -152,7 +152,11 @@ impl Executor {
             Job::Process { round, batch } => {
                 Done::Answered(round, Answer::Processed(process::run(workload, &batch)?))
             }
-            Job::Train { .. } | Job::Absorb { .. } | Job::Offer { .. } | Job::Mix { .. } => {
+            Job::Train { .. }
+            | Job::Absorb { .. }
+            | Job::Undo { .. }
+            | Job::Offer { .. }
+            | Job::Mix { .. } => {
                 return Err(WorkloadError::failed(
                     "the scheduler trains in windows, and this worker does not",
                 ));
@@ -189,6 +193,7 @@ fn run_in_windows(
         Job::Absorb { merged, age, .. } => {
             local.absorb(bench, &merged, age).map(|()| Done::Applied)?
         }
+        Job::Undo { delta } => local.undo(bench, &delta).map(|()| Done::Applied)?,
         Job::Offer { round } => Done::Offered(round, Arc::new(local.offer(bench)?)),
         Job::Mix { round, offered, mean } => {
             local.mix(bench, offered.as_slice(), mean.as_slice())?;

@@ -155,7 +155,7 @@ impl Machine {
         match order {
             Order::Heartbeat { members } => self.link.members = members,
             Order::Step(reduction) => self.begin_attempt(round, reduction)?,
-            Order::Windows(leases) => self.windows.set(leases),
+            Order::Windows(leases) => self.set_leases(leases),
             Order::Merge(plan) => self.begin_merge(round, plan)?,
             Order::Mix { group } => self.mix(round, group),
             Order::Unmix => self.unmix(),
@@ -220,9 +220,9 @@ impl Machine {
         self.drop_transfers();
         self.release();
         self.unmix();
-        self.windows.set(Vec::new());
+        self.set_leases(Vec::new());
         self.restoring = None;
-        self.work.retain(|job| job.reaches().is_some());
+        self.work.retain(|job| job.reaches().is_some() || matches!(job, Job::Undo { .. }));
     }
 
     fn answer(&mut self, round: Round, answer: Answer) {

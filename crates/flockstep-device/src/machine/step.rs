@@ -291,6 +291,7 @@ impl Machine {
             )));
         }
         self.drop_attempt();
+        self.windows.note_recorded(&commit.leases);
         let (head, job) = (commit.head, merge.unwrap_or(Job::Apply { commit, sum }));
         if let Some(job) = self.heal.defer(head, job) {
             self.set_head(Some(head));

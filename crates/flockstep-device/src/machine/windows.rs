@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use flockstep_core::config::Mode;
 use flockstep_core::message::comm::{
     Collective, CommError, Operation, Pattern, Peer, Priority, ReduceOp, Tag, Task,
 };
@@ -25,6 +26,8 @@ struct Held {
     next: u64,
     /// Its delta, once it is over. That stays unchanged until the lease ends.
     delta: Option<Slices>,
+    /// Whether a commit has recorded it.
+    is_recorded: bool,
 }
 
 #[derive(Debug)]
@@ -35,8 +38,8 @@ struct Mix {
 }
 
 impl Windows {
-    /// Keeps the work done on those of `leases` that it has already.
-    pub(super) fn set(&mut self, leases: Vec<Lease>) {
+    /// Keeps the work done on those of `leases` that it has already, and returns the others.
+    fn set(&mut self, leases: Vec<Lease>) -> Vec<Held> {
         let mut old = std::mem::take(&mut self.held);
         for lease in leases {
             let kept = old.iter().position(|held| held.lease == lease).map(|at| old.remove(at));
@@ -44,8 +47,16 @@ impl Windows {
                 next: lease.micro_batches.start,
                 lease,
                 delta: None,
+                is_recorded: false,
             }));
         }
+        old
+    }
+
+    pub(super) fn note_recorded(&mut self, leases: &[Round]) {
+        self.held
+            .iter_mut()
+            .for_each(|held| held.is_recorded |= leases.contains(&held.lease.round));
     }
 
     pub(super) fn delta(&self, lease: Round) -> Option<&Slices> {
@@ -81,6 +92,21 @@ impl Machine {
         if let Some(held) = self.windows.held.iter_mut().find(|held| held.lease.round == lease) {
             held.delta = Some(delta);
             self.answer(lease, Answer::Trained(report));
+        } else if report.samples > 0 {
+            self.take_back(delta);
+        }
+    }
+
+    pub(super) fn set_leases(&mut self, leases: Vec<Lease>) {
+        let ended = self.windows.set(leases).into_iter();
+        let lost = ended.filter(|held| !held.is_recorded && !held.lease.micro_batches.is_empty());
+        lost.filter_map(|held| held.delta).for_each(|delta| self.take_back(delta));
+    }
+
+    /// In `gossip` a window stays in its worker's model, so one that is leased again must go.
+    fn take_back(&mut self, delta: Slices) {
+        if self.config.mode == Mode::Gossip && !delta.is_empty() {
+            self.work.push(Job::Undo { delta });
         }
     }
 

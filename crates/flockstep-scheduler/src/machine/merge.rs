@@ -121,6 +121,7 @@ impl Machine {
         let (step, epoch, workers) = (self.head.step, base.position.epoch, self.current_count());
         let (count, metrics) = (measure.count, means(&measure));
         let merged = BTreeSet::from_iter(receipts.iter().map(|receipt| receipt.worker));
+        let leases = receipts.iter().map(|receipt| receipt.lease).collect();
         self.note_gossip(&receipts);
         let total_steps = self.total_steps();
         self.emit(Event::Merged {
@@ -134,7 +135,7 @@ impl Machine {
         self.windows.aggregations += u64::from(has_delta);
 
         let mut commit = Commit::new(self.head);
-        commit.attempt = has_delta.then_some(attempt.round);
+        (commit.attempt, commit.leases) = (has_delta.then_some(attempt.round), leases);
         // An evaluation that waits for a barrier is still owed after the commits on the way.
         let owed = self.at_head.evaluation_due && self.at_head.evaluation.is_none();
         self.publish(commit, attempt.started, |worker| merged.contains(&worker));

@@ -8,6 +8,7 @@ user has compiled, too.
 
 import hashlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -15,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.callback import on_compile_start
-from torch._dynamo.utils import counters
 
 from flockstep._errors import UsageError
 from flockstep._worker import nested
@@ -35,7 +35,8 @@ class Compiler:
     def __init__(self, backend: Backend, *, wanted: bool) -> None:
         self._backend, self._wanted = backend, wanted
         self._announce: Callable[[], None] | None = None
-        self._is_frozen = self._is_suspended = False
+        self._is_frozen, self._is_suspended = wanted, False
+        self._is_late = False
         self.in_use = wanted
         """Whether anything in a micro-batch is compiled."""
         on_compile_start(self._started)
@@ -54,13 +55,11 @@ class Compiler:
     @contextmanager
     def compiling(self, announce: Callable[[], None]) -> Iterator[None]:
         """Within it, torch may compile. `announce` is called when it does."""
-        self._announce, before = announce, _graphs()
+        self._announce = announce
         try:
             yield
         finally:
             self._announce = None
-            # `torch.cond` and its kin trace each new shape, and make no kernels.
-            self._is_frozen = self._wanted or _graphs() != before
 
     def fed(self, batch: Any) -> None:
         """Keeps torch's cache on disk from answering with code that was tuned for other shapes."""
@@ -79,9 +78,9 @@ class Compiler:
             with torch.compiler.set_stance("eager_on_recompile"):
                 yield
         else:
-            before = _graphs()
+            self._is_late = False
             yield
-            if trains and _graphs() != before:
+            if trains and self._is_late:
                 self._backend.not_reproducible("code was compiled after the first micro-batches")
 
     @contextmanager
@@ -102,8 +101,10 @@ class Compiler:
 
     def _started(self, *_: object) -> None:
         if self._announce is None:
+            self._is_late |= not _is_tracing_an_operator()
             return
         self.in_use = True
+        self._is_frozen |= not _is_tracing_an_operator()
         self._announce()
         if not _CAN_FREEZE:
             self._backend.not_reproducible(
@@ -111,9 +112,10 @@ class Compiler:
             )
 
 
-def _graphs() -> int:
-    """A number that grows whenever kernels are compiled, or are taken from torch's cache."""
-    return sum(counters["aot_autograd"].values())
+def _is_tracing_an_operator() -> bool:
+    """`torch.cond` and its kin must trace each new shape, even in uncompiled code."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any("_higher_order_ops" in frame.f_code.co_filename for frame, _ in frames)
 
 
 def _shapes(batch: Any) -> tuple[torch.Size, ...]:

@@ -3,6 +3,7 @@
 import dis
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -37,8 +38,12 @@ def _codes(function: Any, seen: set[CodeType]) -> Iterator[CodeType]:
         return
     seen.add(code)
     yield from _nested(code)
-    variables = inspect.getclosurevars(function)
-    for other in (*variables.nonlocals.values(), *variables.globals.values()):
+    near = [function.__globals__.get(name) for own in _nested(code) for name in own.co_names]
+    for cell in function.__closure__ or ():
+        # It is empty if its variable has no value yet.
+        with suppress(ValueError):
+            near.append(cell.cell_contents)
+    for other in near:
         if inspect.isfunction(other) and other.__module__ == function.__module__:
             yield from _codes(other, seen)
 

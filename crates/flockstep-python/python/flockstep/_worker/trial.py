@@ -96,8 +96,9 @@ class Trial:
         if backend.reproducible:
             self._refuse_state([key for key in counters if self._matters_later(key)])
         attributes.free.update(counters)
+        slack = 1e-3 * float(self._norms.nan_to_num(0, 0).sum())
         is_linear = norms.shape == self._norms.shape and torch.allclose(
-            norms, self._norms, rtol=0.05, atol=1e-3 * float(self._norms.sum()), equal_nan=True
+            norms, self._norms, rtol=0.05, atol=slack, equal_nan=True
         )
         self._subtree.from_mean = _has_backward_hooks(self._built.workload.model) or (
             loss == self._loss and not is_linear
