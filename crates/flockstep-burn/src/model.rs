@@ -73,7 +73,7 @@ impl<M: Module> Model<M> {
                 inventory.check_like(&first)?;
             }
             let (module, buffers, backend) = (Some(module), Values::new(), backend.clone());
-            let steps_are_whole = context.steps_are_whole();
+            let steps_are_whole = context.micro_batches_per_update() == 1;
             let mut model = Self { module, buffers, inventory, backend, seed, steps_are_whole };
             model.commit(values);
             Ok(model)

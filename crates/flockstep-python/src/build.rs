@@ -61,7 +61,7 @@ pub(crate) fn build(
         loader_workers: settings.loader_workers,
         init: context.init(),
         edition: context.edition(),
-        whole: context.steps_are_whole(),
+        micro_batches: context.micro_batches_per_update(),
         set: encode(&Value::Table(context.settings().clone())),
     };
     python.request(&request, None)?;

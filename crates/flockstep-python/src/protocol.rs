@@ -36,8 +36,8 @@ pub(crate) enum Request<'a> {
         loader_workers: u32,
         init: Option<&'a Path>,
         edition: u32,
-        /// Whether a step is a single micro-batch.
-        whole: bool,
+        /// Those that one optimizer step is made of.
+        micro_batches: u32,
         /// The `--set` values, in the form that `codec.py` decodes.
         set: serde_json::Value,
     },

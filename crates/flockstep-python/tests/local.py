@@ -47,7 +47,7 @@ def build(function, **settings):
         "loader_workers": 0,
         "init": None,
         "edition": 2,
-        "whole": False,
+        "micro_batches": 2,
         "set": ["dict", []],
     }
     return Built(usual | settings, lambda n, drop: n // SIZE if drop else -(-n // SIZE))

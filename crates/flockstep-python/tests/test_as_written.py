@@ -1,6 +1,7 @@
 """A model trains as its author wrote it, through resumes and joins."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -43,11 +44,11 @@ def unfreezing():
 class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gain = 1.0
+        self.gain, self.gains, self.config = 1.0, [1.0], types.SimpleNamespace(gain=1.0)
         self.register_buffer("shift", torch.zeros(()), persistent=False)
 
     def forward(self, x):
-        return x * self.gain + self.shift
+        return x * self.gain * self.gains[0] * self.config.gain + self.shift
 
 
 def altering():
@@ -55,7 +56,8 @@ def altering():
         if step == 2:
             model[0].requires_grad_(False)
             model[1].gain = 2.0
-            model[1].shift += 0.5
+            model[1].gains[0] = model[1].config.gain = 0.8
+            model[1].shift.data += 0.5
 
     return {"model": net(Scaled()), "after_step": after_step}
 
@@ -156,7 +158,8 @@ def test_a_compiled_model_with_tied_weights_loads_into_the_plain_one(tmp_path):
         model[2].weight = model[1].weight
         return model
 
-    local = trained(lambda: {"model": torch.compile(tied(), backend="eager")})
+    local = replica(lambda: {"model": torch.compile(tied(), backend="eager")})
+    local.whole_step(1, CUT)
     save_file(local.replica.state.weights().model, tmp_path / "model")
     load_model(plain := tied(), tmp_path / "model")
     assert torch.equal(plain[2].weight, local.model._orig_mod[1].weight)

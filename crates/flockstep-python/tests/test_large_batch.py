@@ -33,6 +33,9 @@ LOSSES = {
     "selected": lambda m, b: mse_loss(m(b[0])[b[0][:, :3] > 0], b[0][:, :3][b[0][:, :3] > 0]),
     "masked by hand": masked,
     "with a regulariser": decayed,
+    "masked, with a regulariser": lambda m, b: masked(m, b) + m[0].weight.square().mean(),
+    "averaged again": lambda m, b: cross_entropy(m(b[0]), b[1], WEIGHTS).mean().nan_to_num(),
+    "stacked": lambda m, b: torch.stack([decayed(m, b), decayed(m, (-b[0], b[1]))]).sum() / 2,
 }
 
 
@@ -59,7 +62,7 @@ def test_terms_that_call_for_different_weights_are_refused_unless_a_step_is_whol
 
     with pytest.raises(flockstep.UsageError, match="not in proportion"):
         trained(make)
-    assert_as_plain(make, WHOLE, whole=True)
+    assert_as_plain(make, WHOLE, micro_batches=1)
 
 
 class Tracked(nn.Module):
@@ -75,6 +78,7 @@ class Tracked(nn.Module):
 
 BUFFERS = {
     "rows": (torch.tensor(0), lambda old, x: old + len(x)),
+    "rare": (torch.tensor(0), lambda old, x: old + (x[:, 0] > 0.6).sum()),
     "calls": (torch.tensor(0), lambda old, _: old + 1),
     "total": (torch.zeros(7), lambda old, x: old + x.sum(0)),
     "peak": (torch.zeros(7), lambda old, x: old.maximum(x.amax(0))),
@@ -90,9 +94,7 @@ BUFFERS = {
 @pytest.mark.parametrize("name", BUFFERS)
 def test_a_buffer_gets_the_value_of_one_large_batch(name):
     start, update = BUFFERS[name]
-    even = [tuple(range(7)), tuple(range(7, 14))]
-    cut = even if name == "centre" else CUT
-    assert_as_plain(lambda: {"model": net(Tracked(start.clone(), update))}, cut)
+    assert_as_plain(lambda: {"model": net(Tracked(start.clone(), update))})
 
 
 def test_a_variance_is_of_its_micro_batch_by_nature():
@@ -113,7 +115,7 @@ def test_a_queue_is_refused_unless_it_has_a_rule_or_a_step_is_whole():
         replica(queue)
     first = trained(lambda: queue(buffers={"*.value": "first"})).model[1].value
     assert first.any(1).sum() == 6 * len(CUT[0])
-    assert_as_plain(queue, WHOLE, whole=True)
+    assert_as_plain(queue, WHOLE, micro_batches=1)
 
 
 def test_a_buffer_that_begins_to_change_later_is_watched():
@@ -153,13 +155,13 @@ def test_a_parameters_hook_sees_the_steps_gradient():
     assert_as_plain(make)
 
 
-def test_a_hook_inside_the_model_sees_the_gradient_of_the_mean():
+def test_a_hook_inside_the_model_sees_what_one_large_batch_gives_it():
     def loss(model, batch):
         logits = model(batch[0])
         logits.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
         return cross_entropy(logits, batch[1])
 
-    assert_as_plain(lambda: {"loss": loss}, WHOLE)
+    assert_as_plain(lambda: {"loss": loss}, [tuple(range(7)), tuple(range(7, 14))])
 
 
 def test_a_row_that_was_looked_up_is_stepped_even_with_no_gradient():

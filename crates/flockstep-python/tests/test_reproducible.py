@@ -26,7 +26,7 @@ class Counting(nn.Module):
         return x * self.effect(self.calls)
 
 
-@pytest.mark.parametrize("effect", [lambda n: 1 + n / 9, lambda n: 2 if n > 1000 else 1])
+@pytest.mark.parametrize("effect", [lambda n: 1 + n / 9, lambda n: 1 + (9 < n < 1000)])
 def test_a_counter_that_matters_now_or_later_is_refused(effect):
     with pytest.raises(flockstep.UsageError, match=r"changes model\.1\.calls"):
         replica(lambda: {"model": net(Counting(effect))})
@@ -36,6 +36,28 @@ def test_a_counter_that_does_not_matter_counts():
     local = trained(lambda: {"model": net(Counting(lambda _: 1))})
     assert local.built.backend.reproducible
     assert local.model[1].calls > 2 * len(CUT)
+
+
+def test_after_step_may_not_read_what_a_micro_batch_has_left():
+    def loss(model, batch):
+        model.load = model(batch[0]).detach().mean()
+        return cross_entropy(model(batch[0]), batch[1])
+
+    trained(lambda: {"loss": loss, "after_step": lambda *_: None})
+    with pytest.raises(flockstep.UsageError, match=r"changes model\.load"):
+        replica(lambda: {"loss": loss, "after_step": lambda m, _: m[0].bias.sub_(m.load)})
+
+
+def test_a_variable_that_after_step_sets_for_the_loss_marks_the_run():
+    now = {"scale": 1.0}
+    local = replica(
+        lambda: {
+            "loss": lambda model, batch: now["scale"] * model(batch[0]).mean(),
+            "after_step": lambda _, step: now.update(scale=step / 2),
+        }
+    )
+    with pytest.warns(UserWarning, match="after_step changed now"):
+        local.whole_step(1, CUT)
 
 
 class Growing(nn.Module):
@@ -143,7 +165,9 @@ def identity(data):
     return Source("", data, None, 1).identity(2)
 
 
-@pytest.mark.parametrize("hold", [list, Held, np.stack, lambda rows: Subset(rows, range(100))])
+@pytest.mark.parametrize(
+    "hold", [list, Held, lambda rows: np.stack(rows)[:, 41], lambda rows: Subset(rows, range(100))]
+)
 def test_any_change_to_data_in_memory_changes_its_identity(hold):
     rows = list(torch.eye(100))
     changed = [*rows[:41], -rows[41], *rows[42:]]

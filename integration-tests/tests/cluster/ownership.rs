@@ -48,12 +48,12 @@ fn a_run_that_goes_on_in_anothers_store_leaves_that_ones_checkpoints_its_own() {
 }
 
 #[test]
-fn a_directory_that_replaces_a_lost_one_keeps_no_more_than_that_did() {
+fn a_directory_that_was_moved_aside_keeps_its_checkpoints_from_one_in_its_place() {
     let mut cluster = cluster(SETTINGS);
     cluster.finish("--store store");
-    fs::remove_dir_all(cluster.path("")).unwrap();
+    fs::rename(cluster.path(""), cluster.home().join("old")).unwrap();
     cluster.run("--store store --steps 30").exits(0);
-    assert_eq!(listed(&mut cluster, "run").len(), 1);
+    assert_mentions(&tool(&mut cluster, "export old", 0), &["step-0000000020"]);
 }
 
 #[test]

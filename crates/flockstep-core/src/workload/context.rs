@@ -63,9 +63,9 @@ impl Context {
         self.config.micro_batch_size
     }
 
-    /// Whether each optimizer step is made of a single micro-batch.
-    pub fn steps_are_whole(&self) -> bool {
-        self.config.micro_batches == 1 || self.config.mode != Mode::Sync
+    /// The micro-batches that one optimizer step is made of.
+    pub fn micro_batches_per_update(&self) -> u32 {
+        if self.config.mode == Mode::Sync { self.config.micro_batches } else { 1 }
     }
 
     /// The run's [edition](Config::edition).

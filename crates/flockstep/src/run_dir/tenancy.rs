@@ -85,12 +85,11 @@ impl Tenancy {
         Ok(store.set_tenants(&self.tenants)?)
     }
 
-    /// The present tenant, unless that is this directory, moved or not, or one that it replaces.
+    /// The present tenant, unless that is this directory, moved or not.
     fn other(&self) -> Option<&Tenant> {
-        self.tenants.last().filter(|last| {
-            let is_this_run = last.run == self.own.run && (self.goes_by_id || !is_there(last));
-            !is_this_run && last.dir != self.own.dir
-        })
+        let is_copied =
+            |last: &Tenant| last.dir != self.own.dir && !self.goes_by_id && is_there(last);
+        self.tenants.last().filter(|last| last.run != self.own.run || is_copied(last))
     }
 }
 

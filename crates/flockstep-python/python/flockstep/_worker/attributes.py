@@ -6,8 +6,10 @@ Invariants:
 - What `after_step` changes is state, whether an attribute or a parameter's `requires_grad`.
 """
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -15,11 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flockstep._worker import codec
+from flockstep._worker import codec, sources
 from flockstep._workload import Workload
 
 _PLAIN = (bool, int, float, str, type(None))
 _ABSENT = object()
+_SMALL = 1024
 
 Key = tuple[int, str]
 """The number of a table, and a name in it."""
@@ -35,11 +38,17 @@ class Attributes:
             if isinstance(root, nn.Module)
             for path, module in root.named_modules(seen, name)
         }
-        self._paths = [path for path in modules for _ in range(2)]
-        self._modules = [module for module in modules.values() for _ in range(2)]
-        self._tables: list[dict[str, Any]] = [
-            table for module in modules.values() for table in (vars(module), module._buffers)
-        ]
+        self._workload, self._paths, self._tables = workload, list[str](), list[dict[str, Any]]()
+        self._saved: set[Key] = set()
+        configs: set[int] = set()
+        for path, module in modules.items():
+            saved = module._buffers.keys() - module._non_persistent_buffers_set
+            self._saved.update((len(self._tables) + 1, name) for name in saved)
+            self._add(path, vars(module), module._buffers)
+            for name, value in vars(module).items():
+                if _is_config(name, value) and id(value) not in configs:
+                    configs.add(id(value))
+                    self._add(f"{path}.{name}", vars(value), {})
         self._views = [table.values() for table in self._tables]
         self._parameters = dict(workload.model.named_parameters())
         self._flags = {name: p.requires_grad for name, p in self._parameters.items()}
@@ -48,7 +57,13 @@ class Attributes:
         """What `after_step` has changed, each with the value that it had before."""
         self.free: set[Key] = set()
         """Counters that nothing depends on. They are left to count."""
+        self.watched: set[str] = set()
+        """Variables that the loss shares with `after_step`."""
         self.commit()
+
+    def _add(self, path: str, attributes: dict[str, Any], buffers: dict[str, Any]) -> None:
+        self._paths += [path, path]
+        self._tables += [attributes, buffers]
 
     def name(self, key: Key) -> str:
         return f"{self._paths[key[0]]}.{key[1]}"
@@ -73,6 +88,12 @@ class Attributes:
             if isinstance(value, Tensor) and self._is_own((number, name))
             if not value.is_inference()
         ]
+        self._containers = [
+            (number, name)
+            for number, table in enumerate(self._tables)
+            for name, value in table.items()
+            if type(value) in (list, dict) and not name.startswith("_") and sources.is_plain(value)
+        ]
 
     def rewind(self) -> None:
         for key, old in self.rebound().items():
@@ -96,13 +117,18 @@ class Attributes:
         return dict(self._tensors)
 
     @contextmanager
-    def altering(self) -> Iterator[None]:
-        """What changes within it becomes part of the state."""
-        versions = [tensor._version for _, tensor in self._tensors]
+    def altering(self, unsaved: Callable[[str], None]) -> Iterator[None]:
+        """What changes within it becomes part of the state, or is reported as `unsaved`."""
+        marks = [_mark(tensor) for _, tensor in self._tensors]
+        contents = {key: copy.deepcopy(self.get(key)) for key in self._containers}
+        outside = self._outside()
         flags = [parameter.requires_grad for parameter in self._parameters.values()]
         yield
-        pairs = zip(self._tensors, versions, strict=True)
-        changed = {key: tensor for (key, tensor), version in pairs if tensor._version != version}
+        pairs = zip(self._tensors, marks, strict=True)
+        changed = {key: tensor for (key, tensor), mark in pairs if _mark(tensor) != mark}
+        changed |= {key: old for key, old in contents.items() if repr(old) != repr(self.get(key))}
+        for name in {name for name, _ in outside.items() ^ self._outside().items()}:
+            unsaved(f"after_step changed {name}, which no checkpoint holds; keep it in state=")
         rebound = self.rebound()
         changed |= {key: old for key, old in rebound.items() if not equal(old, self.get(key))}
         self._origins = changed | self._origins
@@ -137,8 +163,26 @@ class Attributes:
 
     def _is_own(self, key: Key) -> bool:
         """False for a saved buffer, which has its own keeper."""
-        module, name = self._modules[key[0]], key[1]
-        return name not in module._buffers or name in module._non_persistent_buffers_set
+        return key not in self._saved
+
+    def _outside(self) -> dict[str, str]:
+        """What a result depends on, and cannot be saved."""
+        shared = sources.shared_values(self._workload) if self.watched else {}
+        hooks = sum(len(p._backward_hooks or ()) for p in self._parameters.values())
+        return {name: shared.get(name, "") for name in self.watched} | {"a hook": str(hooks)}
+
+
+def _is_config(name: str, value: object) -> bool:
+    is_named = name in ("config", "cfg", "hparams", "args") or is_dataclass(value)
+    return is_named and isinstance(getattr(value, "__dict__", None), dict) and not callable(value)
+
+
+def _mark(tensor: Tensor) -> tuple[int, bytes]:
+    """A write through `.data` is not counted, so a small tensor is known by its values too."""
+    is_small = (
+        0 < tensor.numel() <= _SMALL and tensor.layout == torch.strided and not tensor.is_meta
+    )
+    return tensor._version, codec.raw(tensor).tobytes() if is_small else b""
 
 
 def equal(left: Any, right: Any) -> bool:

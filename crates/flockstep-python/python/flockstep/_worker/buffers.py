@@ -40,6 +40,8 @@ class Rule:
     """One of `RULES`. By default a buffer must stay, or change alike in every micro-batch."""
     decay: float = 1.0
     """Under `sum`, each micro-batch adds to the old value times this."""
+    by_samples: bool = False
+    """Under `mean`, whether a short micro-batch counts for less."""
 
 
 class _Group:
@@ -69,7 +71,7 @@ class Changes:
     """What the micro-batches of one subtree did to the buffers."""
 
     def __init__(self) -> None:
-        self.micro_batches = 0
+        self.micro_batches = self.samples = 0
         self.values: dict[_Group, Tensor] = {}
         """Those that are not added, combined so far."""
         self.changed: dict[_Group, Tensor] = {}
@@ -93,6 +95,7 @@ class Changes:
             note = {
                 "ruled": {first: _text(raw()) for first, raw in ruled.items()},
                 "same": same,
+                "samples": self.samples,
                 "unlike": [index for flags in unlike for index in flags()],
             }
             line = json.dumps(note | {"micro_batches": self.micro_batches}) + "\n"
@@ -126,10 +129,11 @@ class ModelBuffers:
             group.committed.copy_(group.join(self._bound))
 
     @torch.no_grad()
-    def note(self, changes: Changes) -> list[Tensor | None]:
+    def note(self, changes: Changes, samples: int) -> list[Tensor | None]:
         """Adds a micro-batch that counts to `changes`, and gives its terms of the step's sum."""
         present, terms = self._present(), dict[int, Tensor]()
         changes.micro_batches += 1
+        changes.samples += samples * any(group.rule.by_samples for group in self._groups)
         for group in self._groups:
             now, rule, so_far = group.join(present), group.rule, changes.values.get(group)
             if group.is_added:
@@ -137,7 +141,7 @@ class ModelBuffers:
                 now = now.to(torch.float32)
                 if rule.name == "sum":
                     now -= rule.decay * group.committed.float()
-                terms |= group.split(now)
+                terms |= group.split(now * samples if rule.by_samples else now)
             elif rule.name in _COMBINE:
                 now = now - group.committed if rule.name == "sum" else now
                 changes.values[group] = now if so_far is None else _COMBINE[rule.name](so_far, now)
@@ -164,7 +168,10 @@ class ModelBuffers:
         for group in self._groups:
             rule, own = group.rule, {i: sums[i] for i in group.indices if i in sums}
             if own and rule.name == "mean":
-                torch._foreach_div_(list(own.values()), micro_batches)
+                samples = sum(line["samples"] for line in lines)
+                torch._foreach_div_(
+                    list(own.values()), samples if rule.by_samples else micro_batches
+                )
             elif own:
                 own = {i: total + rule.decay * group.parts[i].float() for i, total in own.items()}
             elif rule.name in _COMBINE and not group.is_added:

@@ -32,7 +32,8 @@ class Built:
         self._settings, self._total_steps = settings, total_steps
         self.backend, self.compiles = Backend(settings), bool(settings["compile"])
         self.has_init, edition = settings["init"] is not None, settings["edition"]
-        self.is_whole = bool(settings["whole"])
+        self.micro_batches: int = settings["micro_batches"]
+        self.is_whole = self.micro_batches == 1
         """Whether a step is a single micro-batch."""
         compiler.check(wanted=self.compiles)
         # What the file does at its top level must be the same in every worker, too.
@@ -61,7 +62,9 @@ class Built:
         # Forked before any sample is read, as a dataset may open its files at its first read.
         self.loader = Loader(self.train, settings["loader_workers"])
         self._identity = self.train.identity(edition)
-        modes.wake(workload.model)
+        modes.wake(
+            workload.model, (p for g in workload.optimizer.param_groups for p in g["params"])
+        )
         self._size_buffers()
         self.inventory = inventory = Inventory(workload, edition)
         self.rules = rules.known(inventory, workload.buffers)

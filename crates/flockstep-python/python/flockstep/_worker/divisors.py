@@ -25,7 +25,9 @@ _BY_ELEMENT = {
     "BinaryCrossEntropyWithLogits",
 }
 # A loss's terms lie beneath these.
-_LINEAR = {"Add", "Sub", "Mul", "Neg", "ToCopy", "Clone", "View", "UnsafeView", "Squeeze"}
+_LINEAR = {"Add", "Sub", "Mul", "Neg", "ToCopy", "Clone", "View", "UnsafeView"}
+_LINEAR |= {"Squeeze", "Unsqueeze", "Stack", "NanToNum"}
+_GATHERING = {"Stack", "Unsqueeze"}
 _LOSSES = {
     functional.cross_entropy,
     functional.nll_loss,
@@ -60,7 +62,7 @@ def terms(loss: Tensor) -> list[Term]:
             continue
         seen.add(node)
         kind, inputs = _kind(node), [following for following, _ in node.next_functions]
-        if kind in _LINEAR:
+        if kind in _LINEAR or _gathers_scalars(node):
             ahead += reversed(inputs)
         elif kind == "Div" and not any(inputs[1:]) and _is_sum(inputs[0]):
             found.append(Term(kind, node._saved_other))
@@ -108,9 +110,9 @@ class Scales:
 
     def weigh(self, found: list[Term], samples: int) -> tuple[Weight, float | Tensor]:
         """A micro-batch's weight, and whether its terms call for different ones."""
-        main = [(key, term) for key, term in _keyed(found) if term.is_loss]
-        if not main and len(found) == 1:
-            main = list(_keyed(found))
+        main = [(key, term) for key, term in _keyed(found) if term.is_loss or len(found) == 1]
+        if found and not main:
+            return self._weigh_by_any(found, samples)
         weights = []
         for key, term in main:
             first = self._firsts.get(key, self._samples)
@@ -122,8 +124,24 @@ class Scales:
             return float(samples), False
         conflict: Any = False
         for other in weights[1:]:
-            conflict = conflict | ((other - weights[0]) ** 2 > 1e-8 * weights[0] ** 2)
+            conflict = conflict | _differ(other, weights[0])
         return weights[0], conflict
+
+    def _weigh_by_any(self, found: list[Term], samples: int) -> tuple[Weight, float | Tensor]:
+        """With none of torch's losses, a term decides that is neither per sample nor constant."""
+        weight: Any = float(samples)
+        conflict: Any = False
+        for key, term in _keyed(found):
+            if first := self._firsts.get(key):
+                own = _scaled(term.divisor, first / self._samples)
+                decides = _differ(own, samples) & _differ(own, self._samples)
+                conflict = conflict | (decides & _differ(weight, samples) & _differ(weight, own))
+                weight = decides * own + (decides ^ True) * weight
+        return weight, conflict
+
+
+def _differ(left: Weight, right: Weight) -> Any:
+    return (left - right) ** 2 > 1e-8 * right**2
 
 
 def _scaled(divisor: Weight, unit: float) -> Weight:
@@ -146,7 +164,17 @@ def _kind(node: Any) -> str:
     return "" if kind in ("Mean", "Sum", "Div") and overload != "0" else kind
 
 
+def _gathers_scalars(node: Any) -> bool:
+    """Whether it adds up losses, and not the elements of one."""
+    if _kind(node) not in ("Sum", "Mean"):
+        return False
+    sizes = tuple(node._saved_self_sym_sizes)
+    return not sizes or (len(sizes) == 1 and _kind(node.next_functions[0][0]) in _GATHERING)
+
+
 def _is_sum(node: Any) -> bool:
+    if _gathers_scalars(node):
+        return False
     if _kind(node) == "Neg":
         node = node.next_functions[0][0]
     return _kind(node) == "Sum" or getattr(node, "_saved_reduction", None) == _SUM

@@ -22,7 +22,7 @@ VARIES = (
 )
 # Every worker reads this much of a dataset's files before it joins. Of the rest it takes the sizes.
 _FILE_BYTES = 4 << 30
-_LONGEST_PATH = 1024
+_LONGEST_PATH, _MOST_SETTINGS = 1024, 32
 
 
 class Contents:
@@ -44,10 +44,10 @@ class Contents:
             self.hasher.update(_bytes(value))
         elif hasattr(value, "__array__"):
             array = value.__array__()
-            if array.dtype.kind in "OU":
+            if array.dtype.hasobject or array.dtype.kind in "UT":
                 self.add(array.tolist())
             else:
-                self.hasher.update(array.reshape(-1).view("u1") if array.size else b"")
+                self.hasher.update(array.ravel().view("u1") if array.size else b"")
         elif (is_dataclass(value) or _is_dataset(value)) and id(value) not in self._seen:
             self._seen.add(id(value))
             self._attributes(value)
@@ -60,9 +60,7 @@ class Contents:
 
     def _attributes(self, holder: object) -> None:
         for value in getattr(holder, "__dict__", {}).values():
-            # A lone number or text may be a folder or a process's id, and a dict its environment.
-            is_setting = isinstance(value, str | os.PathLike | int | float | Mapping | None)
-            if is_dataclass(holder) or not is_setting or _is_file(value) or _is_table(value):
+            if is_dataclass(holder) or _is_file(value) or not _may_be_setting(value):
                 self.add(value)
 
     def _text(self, text: "str | os.PathLike[str]") -> None:
@@ -116,9 +114,14 @@ def _is_dataset(value: object) -> bool:
     return hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__")
 
 
-def _is_table(value: object) -> bool:
-    """Whether it maps names to columns or rows, as a tokenizer's output does."""
-    return isinstance(value, Mapping) and not any(isinstance(v, str) for v in value.values())
+def _may_be_setting(value: object) -> bool:
+    """Such as a folder or a process's id, which may differ where the data does not."""
+    if isinstance(value, str):
+        return len(value) <= _LONGEST_PATH and "\n" not in value
+    if isinstance(value, Mapping):
+        has_text = any(isinstance(item, str) for item in value.values())
+        return value is os.environ or (has_text and len(value) <= _MOST_SETTINGS)
+    return isinstance(value, os.PathLike | int | float | None)
 
 
 def _is_file(value: object) -> bool:

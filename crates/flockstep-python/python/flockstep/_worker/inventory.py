@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flockstep._errors import UsageError
-from flockstep._worker import codec, thawing
+from flockstep._worker import codec, sources
 from flockstep._workload import Workload
 
 _SAMPLED = 256
@@ -74,8 +74,13 @@ class Inventory:
         self.outside = {f"optimized.{i}": p for i, p in enumerate(held) if id(p) not in own}
         """What the optimizer holds beside the model's parameters, such as a loss's temperature."""
         named |= self.outside
-        thawed = thawing.named(workload)
-        if edition > 1 and thawing.is_likely(workload):
+        # A step's sum must have room from the start for what may be trained later.
+        thawed = [
+            parameter
+            for part in workload.unfreezes or ()
+            for parameter in (part.parameters() if isinstance(part, nn.Module) else [part])
+        ]
+        if edition > 1 and workload.unfreezes is None and sources.may_unfreeze(workload):
             thawed = list(named.values())
         later = {id(p) for p in thawed if p.is_floating_point()} - stepped
         self.may_thaw = bool(later)

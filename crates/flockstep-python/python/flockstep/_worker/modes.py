@@ -1,19 +1,20 @@
 """Which of a model's parts are in training mode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from torch import nn
+from torch import Tensor, nn
 
 
-def wake(model: nn.Module) -> None:
+def wake(model: nn.Module, held: Iterable[Tensor]) -> None:
     """Puts in training mode what has only arrived in evaluation mode, as pretrained models do.
 
     Two things are the user's own choice, and stay: a part whose parameters are all frozen, and a
     single layer inside a model that trains. Beneath an adapter all is frozen, by no such choice.
     """
-    for part, is_adapted in _arrivals(model, is_adapted=False, is_root=True):
-        frozen = [] if is_adapted else list(_frozen_parts(part))
+    trained = {parameter for parameter in held if parameter.requires_grad}
+    for part, is_adapted in _arrivals(model, trained, is_adapted=False, is_root=True):
+        frozen = [] if is_adapted else list(_frozen_parts(part, trained))
         with _kept([module for own in frozen for module in own.modules()]):
             part.train()
 
@@ -39,23 +40,25 @@ def _kept(modules: list[nn.Module]) -> Iterator[None]:
 
 
 def _arrivals(
-    module: nn.Module, *, is_adapted: bool, is_root: bool = False
+    module: nn.Module, trained: set[Tensor], *, is_adapted: bool, is_root: bool = False
 ) -> Iterator[tuple[nn.Module, bool]]:
     is_adapted |= hasattr(module, "peft_config")
     if module.training:
         for child in module.children():
-            yield from _arrivals(child, is_adapted=is_adapted)
-    elif is_root or ((is_adapted or _learns(module)) and any(True for _ in module.children())):
+            yield from _arrivals(child, trained, is_adapted=is_adapted)
+    elif is_root or (
+        (is_adapted or _learns(module, trained)) and any(True for _ in module.children())
+    ):
         yield module, is_adapted
 
 
-def _frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
+def _frozen_parts(module: nn.Module, trained: set[Tensor]) -> Iterator[nn.Module]:
     for child in module.children():
-        if _learns(child):
-            yield from () if hasattr(child, "peft_config") else _frozen_parts(child)
+        if _learns(child, trained):
+            yield from () if hasattr(child, "peft_config") else _frozen_parts(child, trained)
         elif any(True for _ in child.parameters()):
             yield child
 
 
-def _learns(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
+def _learns(module: nn.Module, trained: set[Tensor]) -> bool:
+    return not trained.isdisjoint(module.parameters())

@@ -1,5 +1,6 @@
 """An optimizer's state, with what its `state_dict` leaves out: inner optimizers and attributes."""
 
+import copy
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,17 +11,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from flockstep._worker import codec, nested
-from flockstep._worker.attributes import equal
+from flockstep._worker.sources import is_plain
 
 # Torch's own, which are in `state_dict` or say nothing of the training.
-_USUAL = {"state", "param_groups", "defaults", "_opt_called", "_step_count"}
+_USUAL = {
+    "state",
+    "param_groups",
+    "defaults",
+    "_opt_called",
+    "_step_count",
+    "_zero_grad_profile_name",
+}
 
 
 class Hidden:
     def __init__(self, optimizer: Optimizer) -> None:
         self._root = optimizer
         self._all = dict(_within(optimizer, "optimizer", set()))
-        self._built = self._attributes()
+        self._built = copy.deepcopy({k: v for k, v in self._attributes().items() if is_plain(v)})
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -52,8 +60,9 @@ class Hidden:
                 elif optimizer is not self._root:
                     optimizer.state.clear()
             _load(self._root, saved)
-        plain = {key: value for key, value in self._built.items() if _is_plain(value)}
-        for (path, name), value in (plain | hidden.get("attributes", {})).items():
+        for (path, name), value in (
+            copy.deepcopy(self._built) | hidden.get("attributes", {})
+        ).items():
             owner = self._all[path]
             vars(owner)[name] = self._unnamed(value, vars(owner).get(name))
 
@@ -81,13 +90,13 @@ class Hidden:
             (path, name): value
             for path, optimizer in self._all.items()
             for name, value in vars(optimizer).items()
-            if name not in _USUAL
+            if name not in _USUAL and not name.endswith("_hooks")
         }
 
     def _is_state(self, key: tuple[str, str], value: Any, shown: set[int]) -> bool:
         """A number that has not changed is a hyperparameter, which the workload may edit."""
-        if _is_plain(value):
-            return not equal(value, self._built.get(key))
+        if is_plain(value):
+            return repr(value) != repr(self._built.get(key))
         leaves = list(nested.leaves(value))
         if any(isinstance(leaf, nn.Parameter) for leaf in leaves):
             return False
@@ -125,10 +134,6 @@ def _within(optimizer: Optimizer, path: str, seen: set[int]) -> Iterator[tuple[s
         for number, leaf in enumerate(nested.leaves(value) if name not in _USUAL else ()):
             if isinstance(leaf, Optimizer) and id(leaf) not in seen:
                 yield from _within(leaf, f"{path}.{name}.{number}", seen)
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, int | float | str | None)
 
 
 def _is_shown(state: Any, shown: set[int]) -> bool:

@@ -141,7 +141,7 @@ class Replica:
             if self._workload.after_step is not None:
                 sample = built.inventory.sample(only_frozen=True)
                 built.stepper.show(gradients)
-                with torch.no_grad(), built.attributes.altering():
+                with torch.no_grad(), built.attributes.altering(self._backend.not_reproducible):
                     self._workload.after_step(self._workload.model, step)
                 built.masters.follow()
                 built.inventory.check_frozen(sample, self.state.held_storages)

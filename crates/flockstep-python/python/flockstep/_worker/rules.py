@@ -30,8 +30,8 @@ class Values:
     """The whole with other random numbers, which shows how closely a rule can fit."""
     left: Tensor
     right: Tensor
-    doubled: Tensor
-    """The left half twice over."""
+    left_twice: Tensor
+    right_twice: Tensor
 
 
 def known(inventory: Inventory, named: Mapping[str, str]) -> dict[str, Rule]:
@@ -57,31 +57,48 @@ def usual(name: str, inventory: Inventory) -> Rule:
 
 def fit(name: str, values: Values, inventory: Inventory) -> Rule:
     old, whole, left, right = values.old, values.whole, values.left, values.right
-    size = float(whole.nan_to_num(0, 0, 0).norm())
-    noise = _distance(whole, values.reseeded)
-    tolerance = 1e-3 * _distance(whole, old.nan_to_num(0, 0, 0)) + 1e-6 * size + 3 * noise
-    is_alike = max(_distance(left, whole), _distance(right, whole)) <= tolerance - 3 * noise
-    if is_alike or left.isnan().any():
+    if _is_alike(values) or left.isnan().any():
         return usual(name, inventory)
+    tolerance = _rounding(values) + 3 * _distance(whole, values.reseeded)
 
     # Under a sum, the halves hold the decayed old value once more than the whole does.
     is_float, squares = name in inventory.averaged, float(old.square().sum())
     decay = float((left + right - whole) @ old) / squares if is_float and squares else 1.0
     decay = round(decay, 5) if 0 <= decay <= 1 else float(decay > 0)
-    guesses = {
-        Rule("mean"): (left + right) / 2,
-        Rule("max"): left.maximum(right),
-        Rule("min"): left.minimum(right),
-        Rule("sum", decay): left + right - decay * old,
+    makers: dict[Rule, Callable[[Tensor, Tensor], Tensor]] = {
+        Rule("mean", by_samples=True): lambda first, second: (first + second) / 2,
+        Rule("max"): torch.maximum,
+        Rule("min"): torch.minimum,
+        Rule("sum", decay): lambda first, second: first + second - decay * old,
     }
-    possible = _possible(name, inventory)
-    errors = {rule: _distance(v, whole) for rule, v in guesses.items() if rule.name in possible}
+    cases = (
+        (left, right, whole),
+        (left, left, values.left_twice),
+        (right, right, values.right_twice),
+    )
+    errors = {
+        rule: max(_distance(make(first, second), both) for first, second, both in cases)
+        for rule, make in makers.items()
+        if rule.name in _possible(name, inventory)
+    }
     if errors[best := min(errors, key=errors.__getitem__)] <= tolerance:
         return best
     spread = max(_distance(left, old), _distance(left, right))
-    if is_float and _distance(values.doubled, left) <= spread / 2:
+    if is_float and _distance(values.left_twice, left) <= spread / 2:
         return Rule("mean")
     raise no_rule(name, "changes with the data")
+
+
+def fit_all(experiments: Mapping[str, Values], inventory: Inventory) -> dict[str, Rule]:
+    found = {name: fit(name, values, inventory) for name, values in experiments.items()}
+    sites = inventory.averaged | inventory.exact
+    counting = {sites[name].module for name, rule in found.items() if rule.name == "sum"}
+    for name, rule in found.items():
+        is_statistic = rule == Rule("mean") and not _is_alike(experiments[name])
+        # One that is kept beside a count is of all samples so far, and not of a micro-batch.
+        if is_statistic and sites[name].module in counting:
+            raise no_rule(name, "depends on a count")
+    return found
 
 
 def derived(model: nn.Module) -> Callable[[], None]:
@@ -98,6 +115,16 @@ def derived(model: nn.Module) -> Callable[[], None]:
                 fake.zero_point.copy_(zero_point)
 
     return derive
+
+
+def _rounding(values: Values) -> float:
+    size = float(values.whole.nan_to_num(0, 0, 0).norm())
+    return 1e-3 * _distance(values.whole, values.old.nan_to_num(0, 0, 0)) + 1e-6 * size
+
+
+def _is_alike(values: Values) -> bool:
+    halves = values.left, values.right
+    return max(_distance(half, values.whole) for half in halves) <= _rounding(values)
 
 
 def _of_torch(site: Site) -> str | None:

@@ -47,7 +47,7 @@ class Subtree:
         self.slots = Slots(built.inventory, packing, device)
         self.stopwatch = Stopwatch(device)
         self.from_mean = False
-        """Whether backward passes start from the mean, as something in them minds the scale."""
+        """Whether backward passes start from a share of the mean, as a hook minds the scale."""
         self.sees_divisors = False
         """Whether a bare mean has had one of torch's losses in sight."""
         self._built, self._scales = built, divisors.Scales()
@@ -84,7 +84,7 @@ class Subtree:
         self.slots.start(place, outbox)
         try:
             measure, counts = self._pass(order, fed)
-            self.slots.finish(self.buffers.note(self._changes) if counts else [])
+            self.slots.finish(self.buffers.note(self._changes, fed.samples) if counts else [])
         except (RuntimeError, process.Interrupted) as error:
             if isinstance(error, RuntimeError) and not self._backend.gives_way_to(error):
                 raise
@@ -171,7 +171,7 @@ class Subtree:
         if not self.from_mean:
             return measure.total, None
         mean = measure.total / measure.weight if measure.mean is None else measure.mean
-        return mean, measure.weight
+        return mean / self._built.micro_batches, measure.weight * self._built.micro_batches
 
     def _conclude(self, outbox: Outbox | None) -> Message | str:
         changes = self._changes.read(self._readings)

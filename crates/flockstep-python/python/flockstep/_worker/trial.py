@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from flockstep._errors import UsageError
-from flockstep._worker import identity, modes, rules
+from flockstep._worker import identity, modes, rules, sources
 from flockstep._worker.attributes import Key, equal
 from flockstep._worker.buffers import Rule, bits, is_expanded
 from flockstep._worker.build import Built
@@ -25,15 +25,15 @@ from flockstep._worker.subtree import Subtree
 
 # A backward pass from so many times the loss sets off whatever clamps or normalises gradients.
 _BOOST = 2.0**16
-# It is large, and many periods divide it.
-_LATE = 720_720_000
+# What a counter is tried at. Many periods divide the last.
+_LATE = (30, 3000, 720_719_999, 720_720_000)
 
 
 class Trial:
     def __init__(self, built: Built, subtree: Subtree, orders: list[Order]) -> None:
         self._built, self._subtree, self._orders = built, subtree, orders
         self._attributes, self._order = built.attributes, orders[0]
-        self._sample = built.inventory.sample()
+        self._sample, self._shared = built.inventory.sample(), sources.shared_values(built.workload)
 
     def first_pass(self) -> float:
         """Computes the first micro-batch, and returns its seconds."""
@@ -62,6 +62,9 @@ class Trial:
         self._repeat()
         self._attributes.commit()
         self._find_rules()
+        # A variable that the loss itself changes is a log, and not a setting.
+        now = sources.shared_values(self._built.workload)
+        self._attributes.watched = {name for name in now if now[name] == self._shared.get(name)}
         if self._subtree.compiler.in_use and not self._built.is_whole:
             self._look_for_hidden_divisors()
         train, order = self._built.train, self._order
@@ -91,10 +94,12 @@ class Trial:
             )
         elif not repeats:
             self._refuse_state(counters + drifting)
-        if self._built.workload.after_step is not None and repeats:
-            self._refuse_state(drifting)
+        # What a micro-batch leaves behind is one worker's, so `after_step` may not use it.
+        read = sources.names_in_after_step(self._built.workload) - {"weight", "bias"}
+        self._refuse_state([key for key in {*rebound, *drifting} if key[1] in read])
         if backend.reproducible:
-            self._refuse_state([key for key in counters if self._matters_later(key)])
+            scalars = [key for key in drifting if attributes.get(key).numel() == 1]
+            self._refuse_state([key for key in counters + scalars if self._matters_later(key)])
         attributes.free.update(counters)
         slack = 1e-3 * float(self._norms.nan_to_num(0, 0).sum())
         is_linear = norms.shape == self._norms.shape and torch.allclose(
@@ -107,9 +112,12 @@ class Trial:
     def _matters_later(self, key: Key) -> bool:
         attributes, count = self._attributes, self._attributes.get(key)
         losses = {self._loss}
-        for late in (_LATE - 1, _LATE):
-            attributes.put(key, type(count)(late))
+        for late in _LATE:
             with suppress(Exception):
+                is_tensor = isinstance(count, Tensor)
+                attributes.put(
+                    key, torch.full_like(count, late) if is_tensor else type(count)(late)
+                )
                 losses.add(self.compute(self._order)[0])
         attributes.put(key, count)
         return len(losses) > 1
@@ -130,33 +138,21 @@ class Trial:
         if not open_:
             return
         start = {name: buffers.sites[name].get().clone() for name in open_}
-        after = self._values_after(self._order, range(len(self._order.samples)), start)
-        start = {name: old for name, old in start.items() if not _same(old, after[name])}
+        orders = self._order, self._orders[-1]
+        after = [self._values_after(order, range(len(order.samples)), start) for order in orders]
+        start = {n: old for n, old in start.items() if not all(_same(old, new[n]) for new in after)}
         found: dict[str, Rule] = {name: rules.usual(name, inventory) for name in start}
         if start and not built.is_whole:
-            for name, values in self._experiments(start).items():
-                found[name] = rules.fit(name, values, inventory)
+            # A second start shows what becomes of an old value that is not 0.
+            starts = [start, {name: after[1][name] for name in start}, start]
+            found |= rules.fit_all(self._experiments(starts), inventory)
         buffers.follow(known | found)
 
-    def _experiments(self, start: dict[str, Tensor]) -> dict[str, rules.Values]:
+    def _experiments(self, starts: list[dict[str, Tensor]]) -> dict[str, rules.Values]:
         """It has none if the workload cannot take half a micro-batch."""
-        order = self._order
-        if len(order.samples) < 2:
-            order = replace(order, samples=order.samples + self._orders[-1].samples)
-        half = self._built.train.count(order, self._built.train.load(order)) // 2
-        left, right = list(range(half)), list(range(half, 2 * half))
-        plan = [
-            (order, left + right),
-            (replace(order, seed=order.seed ^ 1), left + right),
-            (order, left),
-            (order, right),
-            (order, left + left),
-        ]
+        first, last = self._order, self._orders[-1]
         with suppress(Exception), self._quiet():
-            # A second start shows what becomes of an old value that is not 0.
-            other = self._orders[-1]
-            starts = start, self._values_after(other, range(len(other.samples)), start)
-            runs = [[old, *(self._values_after(*run, old) for run in plan)] for old in starts]
+            runs = list(map(self._experiment, starts, (first, first, last), (last, last, first)))
             return {
                 name: rules.Values(
                     *(
@@ -164,9 +160,21 @@ class Trial:
                         for column in zip(*runs, strict=True)
                     )
                 )
-                for name in start
+                for name in starts[0]
             }
         return {}
+
+    def _experiment(
+        self, start: dict[str, Tensor], order: Order, other: Order
+    ) -> list[dict[str, Tensor]]:
+        """In the order of the fields of `rules.Values`."""
+        if len(order.samples) < 2:
+            order = replace(order, samples=order.samples + other.samples[:1])
+        half = self._built.train.count(order, self._built.train.load(order)) // 2
+        left, right = list(range(half)), list(range(half, 2 * half))
+        plan = [(order, left + right), (replace(order, seed=order.seed ^ 1), left + right)]
+        plan += [(order, rows) for rows in (left, right, left + left, right + right)]
+        return [start, *(self._values_after(*run, start) for run in plan)]
 
     def _values_after(
         self, order: Order, rows: Any, start: Mapping[str, Tensor]
