@@ -27,10 +27,10 @@ def workload(config: flockstep.Config) -> flockstep.Workload:
     model = train_models.layers(width) if is_deep else nn.Linear(width, width)
     optimizer = train_models.optimizer(model)
     optimizer.register_step_pre_hook(lambda *_: note("update"))
-    next(model.parameters()).register_hook(lambda _: note("last gradient"))
     train_models.note_gradient_bytes(model)
 
     def loss(model: nn.Module, batch: Tensor) -> Tensor:
+        batch.requires_grad_().register_hook(lambda _: note("last gradient"))
         mean: Tensor = model(batch).square().mean()
         time.sleep(0 if is_deep else WAITED_SECONDS)
         note("backward")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from flockstep._errors import UsageError
 from flockstep._worker import codec, sources
+from flockstep._worker.readings import Readings
 from flockstep._workload import Workload
 
 _SAMPLED = 256
@@ -151,9 +152,15 @@ class Inventory:
             pairs = zip(self._all, before, now, strict=True)
             raise _written(next(name for name, old, new in pairs if old != new))
 
-    def check_unwritten(self, sample: Sample) -> None:
-        if changed := _changed(sample, self.sample()):
-            raise _written(changed[0])
+    def compare(self, sample: Sample, readings: Readings) -> Callable[[], None]:
+        """A check that refuses any write since `sample`. It costs no wait of its own."""
+        changed = _changed(sample, self.sample(), readings)
+
+        def check() -> None:
+            if names := changed():
+                raise _written(names[0])
+
+        return check
 
     def check_frozen(self, sample: Sample, saved: Callable[[], set[int]]) -> None:
         """Refuses a change to a frozen parameter, unless its storage is among the `saved`."""
@@ -167,7 +174,7 @@ class Inventory:
                     f"after_step unfroze {name}, which a step has no room for: make it part of "
                     "the model from the start, and list it or its module in unfreezes="
                 )
-        changed = _changed(sample, self.sample(only_frozen=True))
+        changed = _changed(sample, self.sample(only_frozen=True), Readings())()
         addresses = saved() if changed else set()
         for name in changed:
             if self.frozen[name].data_ptr() not in addresses:
@@ -177,13 +184,12 @@ class Inventory:
                 )
 
 
-def _changed(before: Sample, now: Sample) -> list[str]:
-    return [
-        name
-        for name, (writes, values) in before.items()
-        if writes != now[name][0]
-        or codec.raw(values).tobytes() != codec.raw(now[name][1]).tobytes()
-    ]
+def _changed(before: Sample, now: Sample, readings: Readings) -> Callable[[], list[str]]:
+    def read(sample: Sample) -> dict[str, tuple[int, Callable[[], bytes]]]:
+        return {name: (sample[name][0], readings.raw(sample[name][1])) for name in before}
+
+    old, new = read(before), read(now)
+    return lambda: [n for n in old if old[n][0] != new[n][0] or old[n][1]() != new[n][1]()]
 
 
 def _written(name: str) -> UsageError:

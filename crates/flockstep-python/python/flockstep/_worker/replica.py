@@ -106,7 +106,7 @@ class Replica:
         sums = self.subtree.slots.take() if buffer is None else self.packing.places(buffer)
         self.subtree.clear()
         gradients, buffers, count = {}, {}, len(self._parameters)
-        with self.subtree.stopwatch.updating():
+        with self.subtree.stopwatch.updating(), _context.at(update["step"], update["epoch"]):
             for index in update["touched"]:
                 if (total := sums[index]) is None:
                     raise RuntimeError(f"entry {index} was touched, but has no sum")
@@ -136,7 +136,7 @@ class Replica:
     def _update(self, gradients: dict[Tensor, Tensor], update: Message) -> None:
         built, step = self._built, update["step"]
         self._backend.seed(update["seed"])
-        with _context.at(step, update["epoch"]), built.stepper.stepped(update, gradients):
+        with built.stepper.stepped(update, gradients):
             self.state.step, self.state.epoch = step, update["epoch"]
             if self._workload.after_step is not None:
                 sample = built.inventory.sample(only_frozen=True)

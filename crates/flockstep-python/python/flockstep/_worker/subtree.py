@@ -71,6 +71,7 @@ class Subtree:
         self._measures: list[tuple[Measure, bool]] = []
         """Each with whether its gradient was added."""
         self._repeats: list[tuple[Measure, Measure]] = []
+        self._checks: list[Callable[[], None]] = []
 
     def compute(
         self, order: Order, ahead: list[Order], place: Place, outbox: Outbox | None
@@ -160,7 +161,7 @@ class Subtree:
         train, sample = self._built.train, self._built.inventory.sample()
         fed = Fed.of(train, order, train.load(order), self._device)
         measure = self.measure(self._model, self.loss, order, fed, self._readings).without_graph()
-        self._built.inventory.check_unwritten(sample)
+        self._checks.append(self._built.inventory.compare(sample, self._readings))
         self.rewind()
         return measure
 
@@ -182,6 +183,8 @@ class Subtree:
             # The device has work in hand now, and will have none after the wait.
             self.feeder.run_ahead()
         finite = not spoiled()
+        for check in self._checks:
+            check()
         measures = [measure.message() for measure, _ in self._measures]
         empty = [added for measure, added in self._measures if not measure.count()]
         self._wary = _WARY_SUBTREES if empty else max(self._wary - 1, 0)

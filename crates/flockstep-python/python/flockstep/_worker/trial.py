@@ -19,6 +19,7 @@ from flockstep._worker.attributes import Key, equal
 from flockstep._worker.buffers import Rule, bits, is_expanded
 from flockstep._worker.build import Built
 from flockstep._worker.measure import SAY_THE_COUNT
+from flockstep._worker.readings import Readings
 from flockstep._worker.slots import Place
 from flockstep._worker.source import Order
 from flockstep._worker.subtree import Subtree
@@ -58,7 +59,7 @@ class Trial:
 
     def conclude(self) -> None:
         """Follows `first_pass`."""
-        self._built.inventory.check_unwritten(self._sample)
+        self._built.inventory.compare(self._sample, Readings())()
         self._repeat()
         self._attributes.commit()
         self._find_rules()
