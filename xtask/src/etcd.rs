@@ -9,7 +9,7 @@ use crate::conda;
 /// The variable by which the tests find the program.
 pub(crate) const VARIABLE: &str = "TEST_ETCD";
 pub(crate) const HOW_TO_GET_IT: &str = "install micromamba, mamba or conda, with which `cargo xtask \
-    test` fetches it, or set TEST_ETCD to the program `etcd`, 3.4 or later";
+    test --all` fetches it, or set TEST_ETCD to the program `etcd`, 3.4 or later";
 
 /// The program that the user has named, or else conda-forge's. `None` means that there is nothing
 /// to install it with.

@@ -21,7 +21,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "cargo xtask", about = "Flockstep's chores")]
 enum Task {
-    /// Run every test
+    /// Run the quick tests, or with --all the whole gate
     Test(test::Options),
     /// Run the manual's commands and code, and check its flags and links
     Docs(docs::Options),

@@ -1,6 +1,6 @@
 //! Checks and tests of everything that is written in Python.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -35,21 +35,41 @@ pub(crate) fn lint() -> Result<()> {
     shell::run(mypy.arg("--cache-dir").arg(shell::target_dir().join("mypy")))
 }
 
-/// The package's tests, which run the `flockstep` binary.
-pub(crate) fn test() -> Result<()> {
-    shell::run(shell::cargo().args(["build", "--locked", "-p", "flockstep"]))?;
-    let flockstep = shell::target_dir().join("debug/flockstep");
-    let (tools, torch) = (peers::environment("python-tools", &TOOLS)?, peers::bin()?);
+/// The quick tests: gradients against a plain loop, and real runs through faults.
+const QUICK: [&str; 3] = ["test_gradients.py", "test_large_batch.py", "test_faults.py"];
+
+/// Installs what the quick tests need.
+pub(crate) fn install() -> Result<()> {
+    peers::environment("python-tools", &TOOLS).and(peers::bin()).map(drop)
+}
+
+pub(crate) fn test_quickly() -> Result<()> {
+    let files = QUICK.map(|name| format!("crates/flockstep-python/tests/{name}"));
+    shell::run(pytest(&[])?.args(["-m", "not namespaces"]).args(files))
+}
+
+pub(crate) fn test_the_rest() -> Result<()> {
     let on_torch = [&["--no-deps"], &MODELS_ON_TORCH[..]].concat();
     let models =
         [peers::environment("models", &MODELS)?, peers::environment("torch-models", &on_torch)?];
-    let packages = [packages(&tools)?, packages(&models[0])?, packages(&models[1])?];
-    // The tools' packages come last, so that torch finds its own dependencies.
+    shell::run(
+        pytest(&models)?.args(["-k", &format!("namespaces or not ({})", QUICK.join(" or "))]),
+    )
+}
+
+/// pytest on the built `flockstep` binary, with the packages of these further `environments`.
+fn pytest(environments: &[PathBuf]) -> Result<Command> {
+    let tools = peers::environment("python-tools", &TOOLS)?;
+    let folders = [&tools].into_iter().chain(environments).map(|bin| packages(bin));
+    let folders = folders.collect::<Result<Vec<_>>>()?;
+    // These packages come last, so that torch finds its own dependencies.
+    let script =
+        format!("import sys; sys.path += {folders:?}; import pytest; sys.exit(pytest.main())");
+    let mut python = at_root(&peers::bin()?.join("python"));
     // A launch spends most of its time importing torch on one core, so two files run at once.
-    let pytest = "import sys; sys.path += sys.argv[1:]; import pytest; \
-                  sys.exit(pytest.main(['-n2', '--dist=loadfile']))";
-    let mut python = at_root(&torch.join("python"));
-    shell::run(python.args(["-c", pytest]).args(packages).env("TEST_FLOCKSTEP", flockstep))
+    python.args(["-c", &script, "-n2", "--dist=loadfile", "-rfEs"]);
+    python.env("TEST_FLOCKSTEP", shell::target_dir().join("debug/flockstep"));
+    Ok(python)
 }
 
 /// The folder of packages of the environment that has `bin`.

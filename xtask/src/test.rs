@@ -1,23 +1,25 @@
-//! Every test, with Burn compiled once.
+//! The quick tests, and the whole gate.
 
-use anyhow::Result;
+use std::process::Command;
+use std::thread;
+
+use anyhow::{Context, Result};
 
 use crate::shell::{self, BURN_PACKAGES};
-use crate::{docs, etcd, mutants, peers, python, s3};
+use crate::{docs, etcd, lint, mutants, peers, python, s3};
 
 #[derive(clap::Args)]
+#[group(multiple = false)]
 pub(crate) struct Options {
-    /// Leave out the packages that need Burn, which is slow to compile
+    /// Run the whole gate: lints, every test, planted bugs and the manual. A test whose tool is
+    /// missing fails
     #[arg(long)]
-    no_burn: bool,
-    /// Leave out the PyTorch tests, which install torch under the target directory
+    all: bool,
+    /// Run what --all adds to the quick tests
     #[arg(long)]
-    no_python: bool,
-    /// Leave out the S3 test, which installs SeaweedFS under the target directory
-    #[arg(long)]
-    no_s3: bool,
+    rest: bool,
     /// Run only the tests of Burn on wgpu. They need a Vulkan driver, and Mesa's software one will do
-    #[arg(long, exclusive = true)]
+    #[arg(long)]
     gpu: bool,
 }
 
@@ -26,31 +28,38 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         // Unoptimised, which builds in a fraction of the time. The models are tiny.
         return shell::run(shell::cargo_for_burn("test", &["wgpu"]).args(["--tests", "gpu::"]));
     }
-    let each = |flag| BURN_PACKAGES.into_iter().flat_map(move |package| [flag, package]);
-    let server = if options.no_s3 { None } else { s3::server()? };
-    let mut tests = shell::cargo();
-    tests.env_remove(s3::VARIABLE).envs(server.iter().map(|weed| (s3::VARIABLE, weed)));
-    let etcd = etcd::server()?;
-    tests.env_remove(etcd::VARIABLE).envs(etcd.iter().map(|program| (etcd::VARIABLE, program)));
-    if !options.no_python {
-        tests.env("TEST_TORCHRUN", peers::bin()?.join("torchrun"));
-        let reader = peers::environment("tensorboard", &["tensorboard==2.*"])?;
-        tests.env("TEST_TENSORBOARD", reader.join("python"));
+    // The first install of torch mostly waits for its download, so Rust is compiled meanwhile.
+    thread::scope(|scope| {
+        let installed = scope.spawn(python::install);
+        shell::run(without_burn("build").args(["--bins", "--tests"]))?;
+        installed.join().expect("it does not panic")
+    })?;
+    if !options.rest {
+        shell::run(&mut without_burn("test"))?;
+        python::test_quickly()?;
     }
-    shell::run(tests.args(["test", "--locked", "--workspace"]).args(each("--exclude")))?;
+    if options.all || options.rest { rest() } else { Ok(()) }
+}
+
+fn rest() -> Result<()> {
+    lint::run()?;
+    let mut ignored = without_burn("test");
+    ignored.env(s3::VARIABLE, s3::server()?.context(s3::HOW_TO_GET_IT)?);
+    ignored.env(etcd::VARIABLE, etcd::server()?.context(etcd::HOW_TO_GET_IT)?);
+    ignored.env("TEST_TORCHRUN", peers::bin()?.join("torchrun"));
+    let tensorboard = peers::environment("tensorboard", &["tensorboard==2.*"])?;
+    ignored.env("TEST_TENSORBOARD", tensorboard.join("python"));
+    shell::run(ignored.args(["--tests", "--", "--ignored"]))?;
     mutants::run()?;
-    if !options.no_burn {
-        shell::run(shell::cargo_for_burn("test", &[]).arg("--release"))?;
-    }
-    if !options.no_python {
-        python::test()?;
-    }
-    docs::run(&docs::Options::all_pages(options.no_burn, options.no_python))?;
-    if server.is_none() && !options.no_s3 {
-        eprintln!("SKIPPED: the S3 test. To run it, {}", s3::HOW_TO_GET_IT);
-    }
-    if etcd.is_none() {
-        eprintln!("SKIPPED: the etcd tests. To run them, {}", etcd::HOW_TO_GET_IT);
-    }
-    Ok(())
+    shell::run(shell::cargo_for_burn("test", &[]).arg("--release"))?;
+    python::test_the_rest()?;
+    docs::run(&docs::Options::default())
+}
+
+/// Cargo's `subcommand` for all packages but those that need Burn.
+pub(crate) fn without_burn(subcommand: &str) -> Command {
+    let mut command = shell::cargo();
+    command.args([subcommand, "--locked", "--workspace"]);
+    command.args(BURN_PACKAGES.map(|package| format!("--exclude={package}")));
+    command
 }

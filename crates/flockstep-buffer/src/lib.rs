@@ -21,7 +21,6 @@ mod segment;
 
 pub use buffer::Buffer;
 pub use filler::{Filler, Prefix};
-#[doc(hidden)] // For the other crates of Flockstep.
 pub use host::{free_memory, host_memory, peak_memory};
 pub use pool::{BufferError, Pool, PoolStats};
 pub use segment::{Mapping, Segment};

@@ -69,7 +69,9 @@ fn serve(store: &Store, message: CheckpointMsg) -> Result<(), ActorProcessingErr
         CheckpointMsg::Export { weights, reply } => {
             reply.send(measured("export", || store.export_model(&weights)));
         }
-        _ => return Err("the checkpoint actor is older than the message it was sent".into()),
+        CheckpointMsg::Begin | CheckpointMsg::Abort => {
+            unreachable!("the actor handles these itself")
+        }
     }
     Ok(())
 }

@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 
 /// How much of a state an artifact holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum Kind {
     /// All of it. This is a checkpoint, from which a run resumes.
     Full,

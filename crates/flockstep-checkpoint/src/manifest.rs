@@ -161,9 +161,8 @@ impl Manifest {
         } = descriptor.head;
         let loss = loss.map(|loss| format!("{loss:?}"));
         let span = |length| match length {
-            Length::Steps(steps) => Ok(Span::Steps(steps)),
-            Length::Epochs(epochs) => Ok(Span::Epochs(epochs)),
-            other => Err(refused(format_args!("the format cannot hold the length {other}"))),
+            Length::Steps(steps) => Span::Steps(steps),
+            Length::Epochs(epochs) => Span::Epochs(epochs),
         };
         Ok(Self {
             format: FORMAT,
@@ -172,7 +171,7 @@ impl Manifest {
             digest: descriptor.digest,
             revision: serde_json::to_value(&descriptor.revision).map_err(refused)?,
             patches: serde_json::to_value(&descriptor.patches).map_err(refused)?,
-            schedule: descriptor.schedule_length.map(span).transpose()?,
+            schedule: descriptor.schedule_length.map(span),
             workers: descriptor.workers.iter().map(|worker| worker.0).collect(),
             metrics: descriptor
                 .metrics

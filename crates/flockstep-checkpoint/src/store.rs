@@ -38,7 +38,6 @@ impl Store {
     ///
     /// `call` must bring its bytes to that store's [`serve`](Self::serve), and return the answer or
     /// fail within a bounded time. Both are under 12 MiB. A few threads call it at once.
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub fn relayed(
         location: impl Into<String>,
         call: impl Fn(Vec<u8>) -> io::Result<Vec<u8>> + Send + Sync + 'static,
@@ -49,7 +48,6 @@ impl Store {
     /// This relayed store, but with its files read and its chunks written directly if what `config`
     /// names here is the same store, and writable. It finds that out when it is first used.
     #[must_use]
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub fn or_direct(self, config: &Config) -> Self {
         let Reach::Relayed(relay) = &*self.0 else { return self };
         Self(Arc::new(Reach::Relayed(relay.beside(backend::open(config).ok()))), self.1)
@@ -58,13 +56,11 @@ impl Store {
     /// This store, but it [serves](Self::serve) only reads. It is for a process that does not hold
     /// the run directory's lock.
     #[must_use]
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub fn read_only(self) -> Self {
         Self(self.0, Access::Read)
     }
 
     /// Answers one call of a [relayed](Self::relayed) store. Any bytes are safe to pass.
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub fn serve(&self, call: &[u8]) -> Vec<u8> {
         relay::serve(self.keeper(), self.1, call)
     }
@@ -99,7 +95,6 @@ impl Store {
 
     /// The same for a claimant that was elected, and knows whether it still `leads`. For that long
     /// it takes the store back from a predecessor whose claim comes late, and after that never.
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub fn claim_while(
         &self,
         leads: impl Fn() -> bool + Send + 'static,
@@ -109,7 +104,6 @@ impl Store {
     }
 
     /// Whether a run has ever [claimed](Self::claim) it.
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub fn is_claimed(&self) -> Result<bool, CheckpointError> {
         Ok(!self.keeper()?.backend.claims()?.is_empty())
     }

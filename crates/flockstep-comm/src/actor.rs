@@ -18,7 +18,6 @@ use crate::driver::Driver;
 pub struct CommActor;
 
 /// The state of a [`CommActor`]. It is public only because `Actor` names it.
-#[doc(hidden)]
 #[derive(Debug)]
 pub struct CommState {
     driver: Arc<Driver>,

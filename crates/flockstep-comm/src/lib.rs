@@ -49,6 +49,5 @@ pub use flockstep_core::{RunId, WorkerId};
 pub use flockstep_security::{self as security, Security};
 pub use half::{bf16, f16};
 // For the fuzz target.
-#[doc(hidden)]
 pub use link::wire::check_decoder;
 pub use policy::Policy;

@@ -60,7 +60,6 @@ pub struct Participant {
 /// How far a checkpoint has come.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "state", rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum CheckpointState {
     /// Some of its workers have yet to end it.
     InProgress,

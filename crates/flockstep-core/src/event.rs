@@ -11,7 +11,6 @@ use crate::{Digest, Revision, WorkerId};
 /// Something that happened to a run. Steps count from 1, and step 0 is the untrained model.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
-#[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's text covers its fields")]
 pub enum Event {
     /// A scheduler listens on `address`, in a new `term`.

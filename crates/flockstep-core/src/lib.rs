@@ -4,33 +4,28 @@
 //! This crate does no I/O. Actor crates depend on it and never on each other, so any actor can be
 //! replaced by one that accepts the same [`message`]s.
 //!
-//! A later release may add variants to the enums and fields to the structs that are
-//! `#[non_exhaustive]`. Make such a struct with its `new` or `default`, and assign to its fields.
-//! The fields of an enum's variant never change: what is new comes as a new variant.
+//! A later release may add variants to the enums and fields to the structs. Make a struct that is
+//! `#[non_exhaustive]` with its `new` or `default`, and assign to its fields. The messages' enums
+//! are closed, so that a new variant is a compile error wherever Flockstep must handle it.
 
 mod batching;
+pub mod codec;
 pub mod config;
 mod digest;
 mod event;
 mod id;
 pub mod job;
 pub mod message;
+pub mod panic;
 pub mod patch;
 mod port;
 mod revision;
 mod snapshot;
 mod tally;
+pub mod time;
 pub mod tree;
 pub mod window;
 pub mod workload;
-
-// Flockstep's other crates share these. They are not part of the API.
-#[doc(hidden)]
-pub mod codec;
-#[doc(hidden)]
-pub mod panic;
-#[doc(hidden)]
-pub mod time;
 
 pub use batching::{Batching, Position};
 pub use config::Config;

@@ -20,14 +20,12 @@ pub const CLIP_NORM: &str = "clip-norm";
 /// The key that switches to another workload.
 pub const WORKLOAD: &str = "workload";
 /// The keys that only the scheduler acts on.
-#[doc(hidden)] // For the other crates of Flockstep.
 pub const INTERVALS: [&str; 3] = ["checkpoint-every", "eval-every", "check-every"];
 
 /// Values by key, as the user spelled them.
 pub type Settings = BTreeMap<String, String>;
 
 /// The value that `text` spells: typed as TOML would type it, or else a string.
-#[doc(hidden)] // For the other crates of Flockstep.
 pub fn typed(text: &str) -> toml::Value {
     text.parse().unwrap_or_else(|_| text.into())
 }
@@ -102,7 +100,6 @@ impl Patches {
     }
 
     /// The workload of `step`, unless it is the run's first.
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub fn switch_for(&self, step: u64) -> Option<&Switch> {
         self.0[..self.count_before(step)].iter().rev().find_map(|patch| patch.switch.as_ref())
     }
@@ -113,13 +110,11 @@ impl Patches {
     }
 
     /// How many of them hold for `step`.
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub fn count_before(&self, step: u64) -> usize {
         self.0.partition_point(|patch| patch.step < step)
     }
 
     /// Whether the step after `step` replaces the workload.
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub fn switches_after(&self, step: u64) -> bool {
         let mut here = self.0[self.count_before(step)..].iter().take_while(|p| p.step == step);
         here.any(|patch| patch.settings.contains_key(WORKLOAD))
@@ -147,7 +142,6 @@ impl InForce {
 }
 
 /// `config` with the [`INTERVALS`] among `settings`, or what is wrong with one.
-#[doc(hidden)] // For the other crates of Flockstep.
 pub fn with_intervals(config: &Config, settings: &Settings) -> Result<Config, String> {
     let mut config = config.clone();
     let read = |key: &str, never: Option<&str>| match settings.get(key) {

@@ -84,7 +84,6 @@ impl Revision {
     }
 
     /// Whether it has the key `name`. A workload's setting needs no `set.` prefix.
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub fn has(&self, name: &str) -> bool {
         self.keys().any(|key| is_named(key, name))
     }

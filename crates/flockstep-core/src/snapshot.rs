@@ -11,7 +11,6 @@ use crate::Digest;
 /// The type of a tensor's elements.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 #[expect(missing_docs, reason = "the names say it all")]
 pub enum DType {
     F64,

@@ -194,7 +194,6 @@ pub type CustomMerge = Arc<dyn Fn(&[Delta<'_>], &mut [f32]) + Send + Sync>;
 
 /// Why an update is not merged. Its window is leased again, unless it is a duplicate.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's message covers its fields")]
 pub enum Dropped {
     #[error("it was reported before")]

@@ -26,7 +26,6 @@ pub struct Record {
 
 /// A column of a table. It converts from an index and from a name.
 #[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
 pub enum Column<'a> {
     /// Its place, from 0.
     Index(usize),

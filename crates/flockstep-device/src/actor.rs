@@ -10,8 +10,9 @@ use flockstep_core::time::Alarm;
 use flockstep_core::{Config, Factory, Pool, Port, Round, RunId, WorkloadError};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
-use crate::executor::{Job, Merger};
-use crate::machine::{Action, Identity, Input, Machine, StoreReply, StoreRequest};
+use crate::machine::{
+    Action, Identity, Input, Instruction, Machine, Merger, StoreReply, StoreRequest,
+};
 
 /// The device actor. Its [`ActorRef`] converts into a `Port<DeviceMsg>`.
 ///
@@ -76,7 +77,7 @@ impl From<DeviceMsg> for DeviceInput {
 pub struct Shell {
     machine: Machine,
     alarm: Alarm,
-    jobs: mpsc::SyncSender<(Job, Patches)>,
+    instructions: mpsc::SyncSender<(Instruction, Patches)>,
     merger: Merger,
     ports: Ports,
 }
@@ -104,9 +105,9 @@ impl Actor for DeviceActor {
         let machine = Machine::new(&config, identity, alarm.now());
         let merger = Merger::new(&config, &factory, pool.clone());
         let (exported, done) = (reply_to(&myself, Input::Exported), reply_to(&myself, Input::Done));
-        let jobs = crate::thread::spawn(config, factory, pool, exported, done)?;
+        let instructions = crate::thread::spawn(config, factory, pool, exported, done)?;
         myself.send_message(DeviceInput(Input::Tick))?;
-        Ok(Shell { machine, alarm, jobs, merger, ports })
+        Ok(Shell { machine, alarm, instructions, merger, ports })
     }
 
     async fn handle(
@@ -142,9 +143,10 @@ impl Shell {
                 scheduler.send(SchedulerMsg::Report { session, report })
             }
             Action::Disconnect(session) => scheduler.send(SchedulerMsg::Disconnect { session }),
-            Action::Run(job, patches) => {
-                self.jobs.try_send((job, patches)).map_err(|_| "the compute thread has stopped")?
-            }
+            Action::Run(instruction, patches) => self
+                .instructions
+                .try_send((instruction, patches))
+                .map_err(|_| "the compute thread has stopped")?,
             Action::Merge(round, slice, gathered) => {
                 let merger = self.merger.clone();
                 let reply = reply_to(myself, move |result| Input::Merged(round, slice, result));

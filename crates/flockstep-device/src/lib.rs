@@ -5,19 +5,15 @@
 //! reductions never wait on compute.
 //!
 //! `actor` is a thin shell around `machine`, which decides everything and has no I/O and no clock.
-//! The machine gives one job at a time to the `executor`, which owns the workload.
+//! The machine gives one instruction at a time to the `executor`, which owns the workload. To follow
+//! one training step, read `strategy/sync/mod.rs`.
 
 mod actor;
 mod executor;
-mod machine;
+pub mod machine;
+mod strategy;
 mod thread;
 
 pub use actor::{DeviceActor, DeviceArgs, DeviceInput, Ports};
-
-/// What the simulator and the `flockstep` crate need. It is not part of the API.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::executor::{Done, Executor, Gathered, Job, Merger, time_a_micro_batch};
-    pub use crate::machine::{Action, Identity, Input, Machine, StoreReply, StoreRequest};
-    pub use crate::thread::STACK_BYTES;
-}
+pub use executor::time_a_micro_batch;
+pub use thread::STACK_BYTES;

@@ -1,4 +1,4 @@
-//! The compute thread: it runs one job at a time, and turns a panic into an error.
+//! The compute thread: it runs one instruction at a time, and turns a panic into an error.
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::cell::Cell;
@@ -11,7 +11,7 @@ use flockstep_core::panic::panic_text;
 use flockstep_core::patch::Patches;
 use flockstep_core::{Config, Factory, Pool, Port, Prefix, WorkloadError};
 
-use crate::executor::{Activity, Done, Executor, Job};
+use crate::executor::{Activity, Done, Executor, Instruction};
 
 const THREAD_NAME: &str = "flockstep-compute";
 /// Frameworks recurse through deep graphs, so the thread gets twice a main thread's usual stack.
@@ -22,27 +22,29 @@ thread_local! {
     static PANIC_REPORT: Cell<Option<String>> = const { Cell::new(None) };
 }
 
-/// Starts the thread. It ends after the job in hand once the sender is dropped.
+/// Starts the thread. It ends after the instruction in hand once the sender is dropped.
 pub(crate) fn spawn(
     config: Config,
     factory: Factory,
     pool: Pool,
     exported: Port<Prefix>,
     done: Port<Result<Done, WorkloadError>>,
-) -> std::io::Result<mpsc::SyncSender<(Job, Patches)>> {
+) -> std::io::Result<mpsc::SyncSender<(Instruction, Patches)>> {
     record_panics();
-    let (jobs, inbox) = mpsc::sync_channel::<(Job, Patches)>(1);
+    let (instructions, inbox) = mpsc::sync_channel::<(Instruction, Patches)>(1);
     std::thread::Builder::new().name(THREAD_NAME.into()).stack_size(STACK_BYTES).spawn(
         move || {
             let mut executor = Executor::new(config, factory, pool);
             let current_step = metrics::gauge!("flockstep_device_step");
             let mut phases = BTreeMap::new();
-            for (job, patches) in inbox {
-                if let Activity::Compute { step, .. } | Activity::Update { step } = job.activity() {
+            for (instruction, patches) in inbox {
+                if let Activity::Compute { step, .. } | Activity::Update { step } =
+                    instruction.activity()
+                {
                     current_step.set(step as f64);
                 }
-                let (phase, started) = (job.activity().phase(), Instant::now());
-                let run = || executor.run(job, &patches, &|start| exported.send(start));
+                let (phase, started) = (instruction.activity().phase(), Instant::now());
+                let run = || executor.run(instruction, &patches, &|start| exported.send(start));
                 let result = panic::catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
                     let report = PANIC_REPORT.take();
                     Err(WorkloadError::failed(report.as_deref().unwrap_or(panic_text(&*panic))))
@@ -54,7 +56,7 @@ pub(crate) fn spawn(
             }
         },
     )?;
-    Ok(jobs)
+    Ok(instructions)
 }
 
 /// Adds to the process's panic hook, which goes on doing what it did.

@@ -24,7 +24,7 @@ pub fn combine(policy: MergePolicy, deltas: &[Delta<'_>], merged: &mut [f32]) {
             rates.sort_by(|a, b| a.1.total_cmp(&b.1));
             moving_average(rates.into_iter().map(|(index, rate)| (index, rate.min(1.0))))
         }
-        _ => shares,
+        MergePolicy::Mean | MergePolicy::Custom => shares,
     };
     for (at, merged) in merged.iter_mut().enumerate() {
         let terms = deltas.iter().zip(&factors).map(|(delta, by)| by * f64::from(delta.values[at]));
@@ -38,7 +38,10 @@ pub fn combine_buffers(policy: MergePolicy, values: &[Delta<'_>], merged: &mut [
     let share = match policy {
         MergePolicy::Trimmed(share) => share,
         MergePolicy::Clipped(_) => 0.5,
-        _ => 0.0,
+        MergePolicy::Mean
+        | MergePolicy::Ema(_)
+        | MergePolicy::QualityEma(_)
+        | MergePolicy::Custom => 0.0,
     };
     trimmed_mean(share, values, merged);
 }

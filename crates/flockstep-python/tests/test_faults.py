@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import subprocess
 import time
 
 import pytest
@@ -147,11 +146,10 @@ def test_nan_stops_the_run_or_skips_its_step(tmp_path):
     assert skipped.summary["reproducible"] is False
 
 
+@pytest.mark.namespaces
 def test_it_needs_no_room_in_dev_shm_and_a_killed_launcher_leaves_nothing(tmp_path):
     script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
-    if subprocess.run(["env", *wrapper, "true"], check=False).returncode != 0:
-        pytest.skip("this user cannot make a mount namespace")
     flags = "--steps 1000000 --workers 2 --min-workers 2 --micro-batches 2 --loader-workers 1"
     with Cluster(tmp_path, "large", flags, wrapper=wrapper) as cluster:
         cluster.wait_for("step_committed", step=3, workers=2)

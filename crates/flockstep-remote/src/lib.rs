@@ -3,8 +3,6 @@
 //! It serves those two crates, and has no API of its own: any release may change it.
 
 mod requests;
-#[doc(hidden)]
 pub mod s3;
 
-#[doc(hidden)]
 pub use requests::{Requests, root_cause};

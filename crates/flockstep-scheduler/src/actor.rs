@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use flockstep_core::job::{JobError, Limits};
-use flockstep_core::message::admin::Request;
+use flockstep_core::job::Limits;
 use flockstep_core::message::checkpoint::CheckpointMsg;
 use flockstep_core::message::control::{DeviceMsg, SchedulerMsg};
 use flockstep_core::patch::Patches;
@@ -12,8 +11,9 @@ use flockstep_core::time::Alarm;
 use flockstep_core::{Config, Event, Port, Revision, RunId, SessionId};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
+use crate::io::{Action, Input, Start, StoreRequest};
 use crate::jobs;
-use crate::machine::{Action, Input, Machine, Start, StoreRequest};
+use crate::training::Machine;
 
 /// The scheduler actor. Its [`ActorRef`] converts into a `Port<SchedulerMsg>`.
 ///
@@ -120,13 +120,9 @@ enum Role {
 
 impl Role {
     fn handle(&mut self, input: Input, now: Duration) -> Vec<Action> {
-        match (self, input) {
-            (Self::Training(_), Input::Request(Request::Job(request))) => {
-                request.refuse(JobError::Training);
-                Vec::new()
-            }
-            (Self::Training(machine), input) => machine.handle(input, now),
-            (Self::Jobs(machine), input) => machine.handle(input, now),
+        match self {
+            Self::Training(machine) => machine.handle(input, now),
+            Self::Jobs(machine) => machine.handle(input, now),
         }
     }
 
@@ -216,7 +212,6 @@ impl Shell {
                 drop(self.sessions.insert(session, device))
             }
             SchedulerMsg::Admin(request) => return Some(Input::Request(request)),
-            other => tracing::warn!(?other, "the scheduler ignores a message"),
         }
         None
     }
@@ -292,6 +287,8 @@ fn count(event: &Event) {
 
 #[cfg(test)]
 mod tests {
+    use flockstep_core::job::JobError;
+    use flockstep_core::message::admin::Request;
     use flockstep_core::message::job::JobRequest;
 
     use super::*;

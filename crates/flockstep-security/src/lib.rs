@@ -39,5 +39,4 @@ pub use policy::Security;
 pub use secret::Secret;
 pub use tls::Tls;
 // For `flockstep-comm`, which polls its own sockets.
-#[doc(hidden)]
 pub use {cipher::Cipher, exchange::Protocol, handshake::Handshake};

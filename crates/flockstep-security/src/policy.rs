@@ -76,7 +76,6 @@ impl Security {
     }
 
     /// The same but for TLS, for a socket that never leaves its host. Only `flockstep-comm` has one.
-    #[doc(hidden)]
     #[must_use]
     pub fn without_tls(&self) -> Self {
         self.secret().map_or_else(|| self.clone(), |secret| Self::with_secret(secret.clone()))

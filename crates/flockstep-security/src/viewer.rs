@@ -26,7 +26,6 @@ impl Secret {
 
 impl Security {
     /// TLS in which only the server shows its certificate, if this policy has one.
-    #[doc(hidden)] // For `flockstep-observe`: it names a type of rustls.
     pub fn tls_for_viewers(&self) -> Option<Arc<ServerConfig>> {
         let mutual = &self.tls()?.server;
         let config = ServerConfig::builder_with_provider(mutual.crypto_provider().clone())

@@ -74,7 +74,7 @@ pub(crate) enum Fault {
     Leave,
     /// A worker's compute is this many times slower from now on.
     Slow(u32),
-    /// A worker's next job takes this much longer, which may be past the compute timeout.
+    /// A worker's next instruction takes this much longer, which may be past the compute timeout.
     Stall(Duration),
     /// The next save fails.
     FillDisk,

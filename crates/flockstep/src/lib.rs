@@ -14,32 +14,23 @@
 //!     flockstep::main(factory())
 //! }
 //! ```
+//!
+//! ```no_run
+//! # fn train(config: flockstep::Config, factory: flockstep::Factory) {
+//! let run = flockstep::Run::new(config, factory).on_event(|event| println!("{event:?}"));
+//! let drainer = run.drainer(); // for another thread, or a signal handler's task
+//! let summary = run.finish();
+//! # }
+//! ```
 
-mod cli;
-mod error;
-mod etcd;
-mod in_process;
-mod init;
 pub mod jobs;
-mod launcher;
-mod network;
-mod node;
-mod observer;
-mod placement;
-mod rank;
-mod restarts;
-mod rpc;
-mod run_dir;
-mod settings;
-#[cfg(test)]
-mod testing;
 
-pub use cli::main;
-pub use error::{Error, ErrorKind};
+pub use flockstep_cli::main;
 pub use flockstep_core::{
     Buffer, Config, Constants, Context, DType, Difference, Digest, Event, Factory, Filler, Pool,
     Revision, Snapshot, Summary, Tensor, Tensors, WorkerId, Workload, WorkloadError, config,
-    derive_seed, patch, window, workload,
+    derive_seed, window, workload,
 };
+pub use flockstep_launch::{Drainer, Run, default_config, run};
+pub use flockstep_run::{Error, ErrorKind};
 pub use flockstep_security::{Credentials, Secret, Security, SecurityError, Tls};
-pub use in_process::{Drainer, Run, default_config, run};

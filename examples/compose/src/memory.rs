@@ -82,7 +82,6 @@ impl Actor for MemoryStore {
                 contents.model = weights;
                 reply.send(Ok(()));
             }
-            other => return Err(format!("this store cannot serve {other:?}").into()),
         }
         Ok(())
     }

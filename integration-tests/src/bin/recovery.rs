@@ -80,7 +80,7 @@ fn kill(count: u32, victim: impl Fn(&mut Cluster) -> u32) -> Value {
 }
 
 fn failovers(count: u32, lease: u32) -> Value {
-    let etcd = Etcd::start(harness::own_loopback()).expect("TEST_ETCD is set");
+    let etcd = Etcd::start(harness::own_loopback());
     let mut cluster = cluster(&format!("--micro-batches {WORKERS}")).undirected();
     cluster.variables.push(("FLOCKSTEP_ETCD", etcd.url.clone()));
     let flags = format!("--etcd-lease {lease}s --set compute-ms={}", STEP.as_millis());

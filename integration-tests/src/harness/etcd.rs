@@ -6,7 +6,7 @@ use std::process::{Child, Command};
 
 use tempfile::TempDir;
 
-use super::{eventually, skip};
+use super::eventually;
 
 /// A server that is killed when dropped.
 #[derive(Debug)]
@@ -24,17 +24,14 @@ pub fn own_loopback() -> IpAddr {
 }
 
 impl Etcd {
-    /// Starts one on `ip`. Without the program, it says that the test is skipped and gives `None`.
-    pub fn start(ip: IpAddr) -> Option<Self> {
+    /// Starts one on `ip`. It panics without the program.
+    pub fn start(ip: IpAddr) -> Self {
         Self::start_with(ip, "http", "")
     }
 
     /// The same, with the URL's `scheme` and `more` arguments.
-    pub fn start_with(ip: IpAddr, scheme: &str, more: &str) -> Option<Self> {
-        let Some(program) = std::env::var_os("TEST_ETCD") else {
-            skip("needs etcd. Run `cargo xtask test`, or set TEST_ETCD");
-            return None;
-        };
+    pub fn start_with(ip: IpAddr, scheme: &str, more: &str) -> Self {
+        let program = std::env::var_os("TEST_ETCD").expect("TEST_ETCD names etcd's program");
         let free = [(); 2].map(|()| TcpListener::bind((ip, 0)).unwrap());
         let [client, peer] = free.map(|listener| listener.local_addr().unwrap());
         let (url, folder) =
@@ -52,7 +49,7 @@ impl Etcd {
         let mut etcd = Self { url, command, child: None, folder };
         etcd.restart();
         eventually("etcd", || TcpStream::connect(client).ok());
-        Some(etcd)
+        etcd
     }
 
     /// Kills it, and keeps its data.

@@ -14,7 +14,6 @@ mod network;
 mod oracle;
 mod process;
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -37,12 +36,6 @@ const DEADLINE: Duration = Duration::from_secs(30);
 /// The toy binary, for another binary of this package.
 pub fn toy_beside_this_program() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("toy")
-}
-
-/// Says that the running test is skipped, where the test runner does not hide it.
-pub fn skip(reason: &str) {
-    let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    let _ = std::io::stderr().write_all(format!("SKIPPED: {test} {reason}\n").as_bytes());
 }
 
 /// Polls until `look` finds something. Panics at the deadline, and says `what` never came.

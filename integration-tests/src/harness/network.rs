@@ -18,12 +18,10 @@ use std::thread;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tempfile::TempDir;
 
-use super::{Cluster, skip};
+use super::Cluster;
 
 const PREFIX: &str = "flockstep-test";
 const NAMESPACES: &str = "/run/netns";
-/// If it is set, a test that cannot make its hosts fails, and is not skipped.
-const REQUIRED: &str = "TEST_NAMESPACES_REQUIRED";
 /// Drops on arrival, so that a sender notices nothing.
 const FIREWALL: &str = "add table ip test; add set ip test cut { type ipv4_addr; }; \
     add chain ip test in { type filter hook input priority 0; }; \
@@ -57,15 +55,11 @@ pub struct Host {
 struct Namespace(String);
 
 impl Network {
-    /// Without the privilege or the tools, it says that the test is skipped and returns `None`.
-    pub fn new(hosts: u8) -> Option<Self> {
+    /// It panics without the privilege or the tools.
+    pub fn new(hosts: u8) -> Self {
         remove_orphans();
         let switch = Namespace::new().and_then(|it| it.run("nft", FIREWALL).map(|()| it));
-        let switch = switch.map_err(|cause| {
-            assert!(std::env::var_os(REQUIRED).is_none(), "{cause}");
-            skip(&format!("needs root, iproute2 and nftables to make its hosts: {cause}"));
-        });
-        Some(Self::wire(switch.ok()?, hosts).unwrap())
+        Self::wire(switch.expect("making hosts needs root, iproute2 and nftables"), hosts).unwrap()
     }
 
     fn wire(switch: Namespace, count: u8) -> Result<Self, String> {

@@ -74,8 +74,9 @@ fn stop_and_verify(cluster: &mut Cluster, mut schedulers: Vec<Process>, workers:
 }
 
 #[test]
+#[ignore = "needs etcd, in TEST_ETCD"]
 fn a_standby_takes_over_from_a_killed_leader_and_no_worker_reads_a_checkpoint() {
-    let Some(etcd) = Etcd::start(own_loopback()) else { return };
+    let etcd = Etcd::start(own_loopback());
     let mut cluster = endless("--checkpoint-every 7");
     elect(&mut cluster, &etcd);
     let mut schedulers = schedulers(&mut cluster, 2);
@@ -92,8 +93,9 @@ fn a_standby_takes_over_from_a_killed_leader_and_no_worker_reads_a_checkpoint() 
 }
 
 #[test]
+#[ignore = "needs etcd, in TEST_ETCD"]
 fn a_frozen_leader_wakes_as_a_standby_and_writes_nothing() {
-    let Some(etcd) = Etcd::start(own_loopback()) else { return };
+    let etcd = Etcd::start(own_loopback());
     // Only etcd can tell the workers in time.
     let mut cluster = endless("--checkpoint-every 7 --heartbeat-timeout 5m");
     elect(&mut cluster, &etcd);
@@ -113,10 +115,11 @@ fn a_frozen_leader_wakes_as_a_standby_and_writes_nothing() {
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables; etcd, in TEST_ETCD"]
 fn a_leader_that_is_cut_off_with_a_worker_stops_and_one_history_survives() {
-    let Some(network) = Network::new(2) else { return };
+    let network = Network::new(2);
     let [cut, other] = &network.hosts[..] else { unreachable!() };
-    let Some(etcd) = other.enter(|| Etcd::start(other.ip)) else { return };
+    let etcd = other.enter(|| Etcd::start(other.ip));
     // The leader evicts the others well within its lease, and trains on with its own worker.
     let mut cluster = endless("--checkpoint-every 7 --heartbeat-timeout 1s").undirected();
     cluster.variables.push(("FLOCKSTEP_ETCD", etcd.url.clone()));
@@ -141,6 +144,7 @@ fn a_leader_that_is_cut_off_with_a_worker_stops_and_one_history_survives() {
 }
 
 #[test]
+#[ignore = "needs etcd, in TEST_ETCD"]
 fn training_stops_while_etcd_is_down_and_goes_on_when_it_is_back() {
     let mut cluster = endless("--checkpoint-every 7");
     let ip = own_loopback();
@@ -148,7 +152,7 @@ fn training_stops_while_etcd_is_down_and_goes_on_when_it_is_back() {
     let [ca, cert, key] = [made.ca, made.certificate, made.key].map(|f| f.display().to_string());
     let tls =
         format!("--client-cert-auth --trusted-ca-file {ca} --cert-file {cert} --key-file {key}");
-    let Some(mut etcd) = Etcd::start_with(ip, "https", &tls) else { return };
+    let mut etcd = Etcd::start_with(ip, "https", &tls);
     cluster.variables.extend([
         ("ETCDCTL_CACERT", ca),
         ("ETCDCTL_CERT", cert),
@@ -180,9 +184,10 @@ fn training_stops_while_etcd_is_down_and_goes_on_when_it_is_back() {
 }
 
 #[test]
+#[ignore = "needs etcd, in TEST_ETCD"]
 fn a_patch_reaches_a_successor_that_has_only_the_store_and_etcd() {
     const SETTINGS: &str = "--steps 30 --schedule-length 30steps";
-    let Some(etcd) = Etcd::start(own_loopback()) else { return };
+    let etcd = Etcd::start(own_loopback());
     let mut calm = cluster(SETTINGS);
     calm.finish("--steps 10");
     let calm = calm.finish("--set lr=0.005 --allow-change lr");
@@ -214,8 +219,9 @@ fn a_patch_reaches_a_successor_that_has_only_the_store_and_etcd() {
 }
 
 #[test]
+#[ignore = "needs etcd, in TEST_ETCD"]
 fn a_job_under_launch_takes_no_other_jobs_ranks_and_outlives_the_rank_that_leads_it() {
-    let Some(etcd) = Etcd::start(own_loopback()) else { return };
+    let etcd = Etcd::start(own_loopback());
     let mut cluster = endless("");
     elect(&mut cluster, &etcd);
     let mut ranks = two_ranks(&mut cluster);
@@ -231,8 +237,9 @@ fn a_job_under_launch_takes_no_other_jobs_ranks_and_outlives_the_rank_that_leads
 }
 
 #[test]
+#[ignore = "needs etcd, in TEST_ETCD"]
 fn a_rank_replaces_a_worker_that_dies_while_a_dead_leaders_lease_stands() {
-    let Some(etcd) = Etcd::start(own_loopback()) else { return };
+    let etcd = Etcd::start(own_loopback());
     let mut cluster = endless("--checkpoint-every 7");
     elect(&mut cluster, &etcd);
     let mut ranks = two_ranks(&mut cluster);
@@ -247,8 +254,9 @@ fn a_rank_replaces_a_worker_that_dies_while_a_dead_leaders_lease_stands() {
 }
 
 #[test]
+#[ignore = "needs etcd, in TEST_ETCD"]
 fn a_run_finishes_though_a_member_of_etcd_never_answers() {
-    let Some(etcd) = Etcd::start(own_loopback()) else { return };
+    let etcd = Etcd::start(own_loopback());
     let silent = std::net::TcpListener::bind((own_loopback(), 0)).unwrap();
     let mut cluster = cluster("");
     let urls = format!("http://{},{}", silent.local_addr().unwrap(), etcd.url);

@@ -37,8 +37,9 @@ pub(crate) fn form(cluster: &mut Cluster, hosts: &[Host], more: &str) -> (Proces
 
 /// The pods of an indexed Job. The scheduler's own name resolves to 127.0.1.1 on its host.
 #[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn n1_four_hosts_with_no_shared_disk_train_to_the_digest_of_one() {
-    let Some(network) = Network::new(4) else { return };
+    let network = Network::new(4);
     let settings = format!("{LARGE} --steps 6 --checkpoint-every 3");
     let mut many = cluster(&settings).undirected();
     hand_out_credentials(&mut many, &network);
@@ -69,8 +70,9 @@ fn n1_four_hosts_with_no_shared_disk_train_to_the_digest_of_one() {
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn a_host_that_is_cut_off_is_evicted_and_comes_back_when_it_is_reconnected() {
-    let Some(network) = Network::new(4) else { return };
+    let network = Network::new(4);
     let mut cluster = endless("").undirected();
     hand_out_credentials(&mut cluster, &network);
     let (scheduler, workers) = form(&mut cluster, &network.hosts, IMPATIENT);
@@ -91,8 +93,9 @@ fn a_host_that_is_cut_off_is_evicted_and_comes_back_when_it_is_reconnected() {
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn a_cut_between_two_workers_evicts_one_of_them_until_it_is_mended() {
-    let Some(network) = Network::new(3) else { return };
+    let network = Network::new(3);
     let mut cluster = endless("").undirected();
     hand_out_credentials(&mut cluster, &network);
     let (scheduler, _workers) = form(&mut cluster, &network.hosts, IMPATIENT);

@@ -73,8 +73,9 @@ fn a_workload_that_always_fails_ends_every_rank() {
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn n1_hosts_whose_names_resolve_to_loopback_give_their_peers_reachable_addresses() {
-    let Some(network) = Network::new(2) else { return };
+    let network = Network::new(2);
     let mut cluster = cluster("").undirected();
     let refused = cluster.on(&network.hosts[0]).lead("scheduler --listen host-0:0", "").exits(2);
     assert_mentions(&refused, &["--listen host-0:0", "127.0.1.1"]);

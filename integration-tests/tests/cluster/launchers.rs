@@ -5,20 +5,17 @@ use std::path::PathBuf;
 
 use flockstep::Event;
 use integration_tests::all;
-use integration_tests::harness::{Cluster, Network, skip};
+use integration_tests::harness::{Cluster, Network};
 
 use crate::hosts::{SECURE, hand_out_credentials};
 use crate::{assert_mentions, cluster};
 
 /// The program that `variable` names, or else `name` on the `PATH`.
-fn find(name: &str, variable: &str) -> Option<PathBuf> {
-    let folders = Vec::from_iter(std::env::split_paths(&std::env::var_os("PATH")?));
+fn find(name: &str, variable: &str) -> PathBuf {
+    let folders = Vec::from_iter(std::env::split_paths(&std::env::var_os("PATH").unwrap()));
     let on_path = folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file());
     let found = std::env::var_os(variable).map(PathBuf::from).or(on_path);
-    if found.is_none() {
-        skip(&format!("needs {name}, on the PATH or in {variable}"));
-    }
-    found
+    found.unwrap_or_else(|| panic!("{name} is neither on the PATH nor in {variable}"))
 }
 
 fn launch(cluster: &mut Cluster, ranks: u32, more: &str) -> String {
@@ -30,9 +27,10 @@ fn launch(cluster: &mut Cluster, ranks: u32, more: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables; Open MPI"]
 fn mpirun_forms_a_cluster_of_two_hosts_that_meet_through_the_run_directory() {
-    let Some(mpirun) = find("mpirun.openmpi", "TEST_MPIRUN") else { return };
-    let Some(network) = Network::new(2) else { return };
+    let mpirun = find("mpirun.openmpi", "TEST_MPIRUN");
+    let network = Network::new(2);
     let mut cluster = cluster("");
     hand_out_credentials(&mut cluster, &network);
     // It stands in for ssh, which takes a host and then the words of a command.
@@ -48,9 +46,10 @@ fn mpirun_forms_a_cluster_of_two_hosts_that_meet_through_the_run_directory() {
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables; torchrun"]
 fn torchrun_forms_a_cluster_that_stays_on_loopback_and_needs_no_secret() {
-    let Some(torchrun) = find("torchrun", "TEST_TORCHRUN") else { return };
-    let Some(network) = Network::new(1) else { return };
+    let torchrun = find("torchrun", "TEST_TORCHRUN");
+    let network = Network::new(1);
     let mut cluster = cluster("");
     let options = "--standalone --nproc-per-node 2 --no-python";
     cluster.on(&network.hosts[0]).through([torchrun]).through(options.split(' '));

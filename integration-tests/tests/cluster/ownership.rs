@@ -6,7 +6,7 @@ use std::net::TcpStream;
 
 use flockstep::Event;
 use flockstep_checkpoint::read_weights;
-use integration_tests::harness::{Cluster, skip};
+use integration_tests::harness::Cluster;
 use integration_tests::next;
 use rustix::process::Uid;
 
@@ -110,10 +110,9 @@ fn a_best_metric_that_does_not_exist_is_refused_with_those_that_do() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn another_user_is_refused_on_every_port() {
-    if !rustix::process::geteuid().is_root() {
-        return skip("only root can act as another user");
-    }
+    assert!(rustix::process::geteuid().is_root(), "only root can act as another user");
     let mut cluster = cluster("");
     let gate = cluster.director.gate(|call| call.computes(2));
     let run = cluster.run("");

@@ -30,8 +30,8 @@ struct Live {
 }
 
 impl Live {
-    fn start() -> Option<Self> {
-        let network = Network::new(4)?;
+    fn start() -> Self {
+        let network = Network::new(4);
         let mut cluster = endless("").undirected();
         let credentials = hand_out_credentials(&mut cluster, &network);
         let coordinator = format!("coordinator --listen {COORDINATOR} {SECURE}");
@@ -44,7 +44,7 @@ impl Live {
             |port: SocketAddr| if port.ip() == network.hosts[0].ip { CONTROL } else { DATA };
         let ports = Vec::from_iter(ports.map(|port| (port, protocol(port))));
         assert_eq!(ports.len(), 4, "{ports:?}");
-        Some(Self { scheduler, _others: others, cluster, credentials, ports, network })
+        Self { scheduler, _others: others, cluster, credentials, ports, network }
     }
 
     fn connect(&self, port: SocketAddr, count: usize) -> Vec<TcpStream> {
@@ -73,8 +73,9 @@ impl Live {
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn a_wrong_or_missing_secret_or_certificate_is_refused_on_every_port() {
-    let Some(mut live) = Live::start() else { return };
+    let mut live = Live::start();
     let (home, ours) = (live.cluster.home().to_owned(), live.credentials.clone());
     let theirs = Credentials::generate(&home.join("other"), &[], 1).unwrap();
     let both = [&ours.ca, &theirs.ca].map(|path| fs::read(path).unwrap()).concat();
@@ -134,9 +135,10 @@ fn a_wrong_or_missing_secret_or_certificate_is_refused_on_every_port() {
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn idle_connections_and_random_bytes_at_every_port_keep_no_worker_out() {
     const IDLE: usize = 500;
-    let Some(mut live) = Live::start() else { return };
+    let mut live = Live::start();
     let is_closed = |mut stream: &TcpStream| {
         let outcome = stream.read_to_end(&mut Vec::new());
         !outcome.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
@@ -173,9 +175,10 @@ fn idle_connections_and_random_bytes_at_every_port_keep_no_worker_out() {
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn the_secret_is_in_no_file_argument_or_packet() {
     for tls in ["", "--tls-dir credentials"] {
-        let Some(network) = Network::new(2) else { return };
+        let network = Network::new(2);
         let mut cluster = cluster("--steps 4 --checkpoint-every 2");
         let files = hand_out_credentials(&mut cluster, &network);
         let secret = Secret::from_file(&files.secret).unwrap().expose().to_owned();

@@ -1,7 +1,7 @@
 //! A store on a real S3 server: SeaweedFS, whose program `TEST_WEED` names.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command};
 use std::time::Duration;
@@ -112,13 +112,9 @@ fn on(server: &Server) -> Cluster {
 
 /// One test, because the server takes seconds to start.
 #[test]
+#[ignore = "needs SeaweedFS, in TEST_WEED"]
 fn a_run_on_s3_saves_resumes_elsewhere_and_serves_the_tools() {
-    let Some(weed) = std::env::var_os("TEST_WEED") else {
-        // Not `eprintln`, whose words a test that passes would hide.
-        let skipped =
-            "SKIPPED: the S3 test needs SeaweedFS. Run `cargo xtask test`, or set TEST_WEED";
-        return writeln!(io::stderr(), "{skipped}").unwrap();
-    };
+    let weed = std::env::var_os("TEST_WEED").expect("TEST_WEED names SeaweedFS's program");
     let server = Server::start(&weed);
 
     let mut first = on(&server);

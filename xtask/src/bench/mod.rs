@@ -24,9 +24,9 @@ use row::{Bar, Better, Row};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// The case to run [default: all, whose figures go to docs/benchmarks.md]
+    /// The case to run [default: all, whose figures go to docs/reference/benchmarks.md]
     case: Option<Case>,
-    /// Put one case's figures in docs/benchmarks.md
+    /// Put one case's figures in docs/reference/benchmarks.md
     #[arg(long, conflicts_with = "unoptimised")]
     write: bool,
     /// Measure only the parts of a case whose names contain this, such as "mlp" or "98 MiB"

@@ -1,4 +1,4 @@
-//! The parts of `docs/benchmarks.md` that the benchmarks write: the table, and each case's method
+//! The parts of `docs/reference/benchmarks.md` that the benchmarks write: the table, and each case's method
 //! and hardware. Every line there starts with its case, so one case is replaced at a time, and a
 //! case that this machine cannot measure keeps the figures and the hardware that it had. So does
 //! each row of `gpu`, which names its own device.
@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use super::row::{HEADINGS, Row};
 use crate::shell;
 
-pub(super) const PATH: &str = "docs/benchmarks.md";
+pub(super) const PATH: &str = "docs/reference/benchmarks.md";
 const METHOD_HEADINGS: [&str; 2] = ["Measured on", "Method"];
 
 const BY_ROW: &str = "gpu";

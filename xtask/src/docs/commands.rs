@@ -11,7 +11,7 @@ use pulldown_cmark::Event;
 use super::page::Page;
 use crate::shell;
 
-const SETTINGS: &str = "docs/settings.md";
+const SETTINGS: &str = "docs/reference/settings.md";
 /// The manual's names for programs that call `flockstep::main`. The first has every flag.
 const TRAINERS: [&str; 4] = ["flockstep", "digits", "gpt", "trainer"];
 const LAUNCHERS: [&str; 3] = ["srun", "mpirun", "torchrun"];
@@ -150,12 +150,12 @@ cargo xtask test --steps
 ```";
         let root = tempfile::tempdir().unwrap();
         let expected = [
-            "docs/settings.md: no command has --a; if it is another program's, name that too",
-            "docs/settings.md: `flockstep run` has no --b",
-            "docs/settings.md:2: `flockstep run` has no --c",
-            "docs/settings.md:2: there is no `flockstep walk`",
-            "docs/settings.md:2: `xtask test` has no --steps",
-            "docs/settings.md: --seed is missing",
+            "docs/reference/settings.md: no command has --a; if it is another program's, name that too",
+            "docs/reference/settings.md: `flockstep run` has no --b",
+            "docs/reference/settings.md:2: `flockstep run` has no --c",
+            "docs/reference/settings.md:2: there is no `flockstep walk`",
+            "docs/reference/settings.md:2: `xtask test` has no --steps",
+            "docs/reference/settings.md: --seed is missing",
         ];
         assert_eq!(commands.check(&Page::of(root.path(), SETTINGS, text)), expected);
     }

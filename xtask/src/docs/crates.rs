@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-const PAGE: &str = "docs/architecture.md";
+const PAGE: &str = "docs/internals/architecture.md";
 
 /// What the page has wrong.
 pub(super) fn check(root: &Path) -> Result<Vec<String>> {
@@ -26,10 +26,14 @@ pub(super) fn check(root: &Path) -> Result<Vec<String>> {
         }
     }
 
-    let quoted = page.split('`').filter(|text| text.starts_with("flockstep") && text.contains('/'));
-    let missing =
-        quoted.chain(listed.into_keys()).filter(|it| !root.join("crates").join(it).exists());
-    problems.extend(missing.map(|path| format!("{PAGE}: there is no crates/{path}")));
+    for name in [PAGE, "CONTRIBUTING.md"] {
+        let text = fs::read_to_string(root.join(name))?;
+        let quoted = text.split('`').filter(|it| it.starts_with("flockstep") && it.contains('/'));
+        let missing = quoted
+            .chain(listed.keys().copied())
+            .filter(|it| !root.join("crates").join(it).exists());
+        problems.extend(missing.map(|path| format!("{name}: there is no crates/{path}")));
+    }
     Ok(problems)
 }
 

@@ -27,9 +27,9 @@ use stage::Stage;
 
 use crate::shell;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub(crate) struct Options {
-    /// Run the blocks of only these pages, such as docs/pytorch.md
+    /// Run the blocks of only these pages, such as docs/start.md
     pages: Vec<String>,
     /// Do not run the pages that need Burn
     #[arg(long)]
@@ -40,12 +40,6 @@ pub(crate) struct Options {
     /// Take the programs from this folder, and build nothing
     #[arg(long, value_name = "DIR")]
     programs: Option<PathBuf>,
-}
-
-impl Options {
-    pub(crate) fn all_pages(no_burn: bool, no_python: bool) -> Self {
-        Self { pages: Vec::new(), no_burn, no_python, programs: None }
-    }
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -77,9 +71,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 fn read_pages(root: &Path) -> Result<Vec<Page>> {
-    let mut names = vec!["README.md".to_owned(), "deploy/README.md".to_owned()];
-    for entry in fs::read_dir(root.join("docs"))? {
-        names.push(format!("docs/{}", entry?.file_name().display()));
+    let mut names = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "deploy/README.md"]
+        .map(String::from)
+        .to_vec();
+    for folder in ["docs", "docs/reference", "docs/internals"] {
+        for entry in fs::read_dir(root.join(folder))? {
+            names.push(format!("{folder}/{}", entry?.file_name().display()));
+        }
     }
     names.retain(|name| name.ends_with(".md"));
     names.sort();

@@ -18,15 +18,14 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use super::page::Page;
-use crate::shell::{self, BURN_PACKAGES};
-use crate::{peers, python};
+use crate::{peers, python, shell, test};
 
 const PROGRAMS: [&str; 4] = ["flockstep", "flockstep-sim", "chaos", "compose"];
 const BURN_PROGRAMS: [&str; 2] = ["digits", "predict"];
 /// What the Python blocks need beside torch.
 const PACKAGES: [&str; 2] = ["grpcio-tools==1.76.*", "safetensors"];
 /// The page whose files every page has, as they all speak of its `train.py`.
-const FIRST_PAGE: &str = "docs/pytorch.md";
+const FIRST_PAGE: &str = "docs/start.md";
 const HOSTS: [&str; 2] = ["0.0.0.0:", "head:"];
 /// The manual's ports, for which free ones stand in.
 const PORTS: [u16; 4] = [7000, 7070, 7071, 7072];
@@ -120,9 +119,7 @@ impl<'a> Stage<'a> {
 /// Both builds are those of the other tests, so after them there is little to do.
 fn programs(built: Option<&Path>, burn: bool) -> Result<Vec<PathBuf>> {
     if built.is_none() {
-        let mut build = shell::cargo();
-        build.args(["build", "--locked", "--workspace", "--bins", "--tests"]);
-        shell::run(build.args(BURN_PACKAGES.map(|package| format!("--exclude={package}"))))?;
+        shell::run(test::without_burn("build").args(["--bins", "--tests"]))?;
         if burn {
             shell::run(shell::cargo_for_burn("test", &[]).args(["--release", "--no-run"]))?;
         }

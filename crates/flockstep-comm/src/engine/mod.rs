@@ -180,7 +180,6 @@ impl Engine {
             CommMsg::Cancel { tag } => self.cancel(tag),
             CommMsg::Retire { below } => self.retire(below),
             CommMsg::Stats(reply) => reply.send(self.meter.snapshot(&self.links)),
-            _ => {}
         }
     }
 

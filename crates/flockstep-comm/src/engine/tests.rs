@@ -140,6 +140,8 @@ fn a_bad_frame_closes_its_own_link_and_no_other() {
 fn strangers_are_dropped_and_do_not_keep_peers_out() {
     let (victim, friend) = (worker(0), worker(1));
     let mut idle: Vec<_> = (0..300).map(|_| Mock::connect(victim.peer())).collect();
+    // The deadline would close the oldest too, but not so soon.
+    idle[0].0.set_read_timeout(Some(flockstep_security::limits::AUTHENTICATE_WITHIN / 2)).unwrap();
     assert_eq!(idle[0].next(), None);
 
     let mut babbler = Mock::connect(victim.peer());

@@ -162,7 +162,6 @@ impl Plan {
             }
             Operation::Receive { from } => plan.peers.push(from),
             Operation::Probe { peers } => plan.peers.extend(&*peers),
-            _ => return Err("this version does not know its operation".into()),
         }
         plan.peers.retain(|peer| peer.id != me);
         plan.peers.sort_unstable_by_key(|peer| peer.id);

@@ -117,10 +117,9 @@ fn a_connection_that_proves_nothing_is_closed_in_time() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn memory_is_shared_with_no_other_user_in_either_direction() {
-    if !geteuid().is_root() {
-        return eprintln!("SKIPPED: only root can act as another user");
-    }
+    assert!(geteuid().is_root(), "only root can act as another user");
     let name = |peer: Peer| {
         let name = format!("flockstep/{RUN}/{}/{}", peer.id.0, peer.address.port());
         SocketAddr::from_abstract_name(name).unwrap()

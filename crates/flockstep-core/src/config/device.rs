@@ -7,7 +7,6 @@ use super::ValueError;
 
 /// The device that a worker computes on. A workload refuses those that it has no backend for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Device {
     /// The host's processor.
     Cpu,
@@ -50,7 +49,6 @@ impl fmt::Display for Device {
 
 /// The devices that a host's workers compute on, as `--device` gives them.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Placement {
     /// Each GPU that the workload finds, or else the CPU. See
     /// [`Factory::place`](crate::Factory::place).

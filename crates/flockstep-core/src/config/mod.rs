@@ -18,7 +18,6 @@ pub use values::{
 pub use windows::{MergePolicy, Reconcile, Windows};
 
 /// The variable with the run's secret. The command line reads it, and the Python bridge withholds it.
-#[doc(hidden)]
 pub const SECRET_VARIABLE: &str = "FLOCKSTEP_SECRET";
 /// The most micro-batches that a step may have.
 const MAX_MICRO_BATCHES: u32 = 1 << 20;

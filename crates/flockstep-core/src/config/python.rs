@@ -24,7 +24,6 @@ pub struct Python {
 
 impl Python {
     /// The name of the one [`Factory`](crate::Factory) that takes these settings.
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub const FACTORY: &str = "PyTorch";
 }
 

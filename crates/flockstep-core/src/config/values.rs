@@ -19,7 +19,6 @@ macro_rules! choice {
     ($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $variant:ident = $word:literal,)+ }) => {
         $(#[$doc])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-        #[non_exhaustive]
         pub enum $name {
             $($(#[$about])* #[serde(rename = $word)] $variant,)+
         }
@@ -133,7 +132,6 @@ choice! {
 /// When a run is finished.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum Length {
     /// After this many steps.
     Steps(u64),
@@ -153,7 +151,6 @@ impl fmt::Display for Length {
 
 /// How often something is done: `500` for steps, or a time such as `10m`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Interval {
     /// At each step that is a multiple of this.
     Steps(u64),

@@ -56,7 +56,6 @@ impl Default for Windows {
 
 /// How the deltas of a merge are combined.
 #[derive(Debug, Clone, Copy, PartialEq)]
-#[non_exhaustive]
 pub enum MergePolicy {
     /// The mean, weighted by tokens or samples.
     Mean,

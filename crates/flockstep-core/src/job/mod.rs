@@ -109,7 +109,6 @@ impl Job {
 
 /// How a job's items are shared out. All but `Explicit` cut only between batches.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum Strategy {
     /// The same number of items for each device.
     Equal,

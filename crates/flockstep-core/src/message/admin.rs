@@ -12,7 +12,6 @@ use crate::{Head, Port, WorkerId};
 
 /// A request, with the port for its one answer. A scheduler that stops drops the port.
 #[derive(Debug)]
-#[non_exhaustive]
 pub enum Request {
     /// Describe the run.
     Status(Port<Status>),
@@ -52,7 +51,6 @@ impl Applied {
 /// What a patch takes of the workers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum PatchKind {
     /// Nothing: they use the new values.
     Hot,
@@ -69,7 +67,6 @@ pub enum PatchKind {
 
 /// Why a patch changes nothing.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[non_exhaustive]
 pub enum Refusal {
     /// It is cold: a live run cannot take it.
     #[error("requires restart: {0}")]
@@ -201,7 +198,6 @@ impl ShareStatus {
 /// How far a checkpoint is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum SaveState {
     /// Workers write their shares.
     Writing,

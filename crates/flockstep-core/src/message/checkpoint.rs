@@ -17,12 +17,10 @@ use crate::patch::Patches;
 use crate::{Constants, Digest, Head, Port, Revision, Snapshot, Tensors, WorkerId};
 
 /// The version of the stored format that this release writes.
-#[doc(hidden)] // For the other crates of Flockstep.
 pub const FORMAT: u32 = 1;
 
 /// The checkpoint actor's mailbox. It answers each request exactly once, in order.
 #[derive(Debug)]
-#[non_exhaustive]
 pub enum CheckpointMsg {
     /// Opens a save. No chunk is collected until it is committed or aborted.
     Begin,

@@ -14,7 +14,6 @@ use crate::{Buffer, DType, Port, WorkerId};
 
 /// The communication actor's mailbox.
 #[derive(Debug)]
-#[non_exhaustive]
 pub enum CommMsg {
     /// Starts a task. Every worker that takes part submits one under the same tag, in any order.
     Submit {
@@ -144,7 +143,6 @@ impl Task {
 
 /// What a task does. Its answer is an empty buffer unless the variant says otherwise.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub enum Operation {
     /// Sums subtrees in the order of the [`tree`](crate::tree), and answers with the root.
     TreeReduce(Reduction),
@@ -194,7 +192,6 @@ impl Collective {
 
 /// What a group does, and what each member is answered with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum Pattern {
     /// The members' values, combined element by element.
     AllReduce(ReduceOp),
@@ -216,7 +213,6 @@ pub enum Pattern {
 
 /// How elements are combined. Integer sums wrap, and a NaN makes any result NaN.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum ReduceOp {
     /// The sum.
     Sum,

@@ -22,7 +22,6 @@ use crate::{Digest, Head, Port, Revision, Round, RunId, SessionId, Tally, Worker
 
 /// The mailbox of the scheduler, or of a proxy for a remote one.
 #[derive(Debug)]
-#[non_exhaustive]
 pub enum SchedulerMsg {
     /// Opens a session.
     Connect {
@@ -51,7 +50,6 @@ pub enum SchedulerMsg {
 
 /// The mailbox of a device, or of a proxy for a remote one.
 #[derive(Debug)]
-#[non_exhaustive]
 pub enum DeviceMsg {
     /// A command on an open session.
     Command {
@@ -113,7 +111,6 @@ impl Commit {
 
 /// What a device is told to do.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's text covers its fields")]
 pub enum Order {
     /// Nothing. It shows that the scheduler lives and has `members` workers.
@@ -167,7 +164,6 @@ pub enum Order {
 
 /// Why a worker stops.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum Ending {
     /// The run is finished.
     Finished,
@@ -181,7 +177,6 @@ pub enum Ending {
 
 /// One message from a device to the scheduler.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's text covers its fields")]
 pub enum Report {
     /// The first report of a session.
@@ -207,7 +202,6 @@ pub enum Report {
 
 /// What came of an order.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's text covers its fields")]
 pub enum Answer {
     /// One subtree of the lease is complete. `pace` is the time that a micro-batch takes.

@@ -12,7 +12,6 @@ pub type JobReply<T> = Port<Result<T, JobError>>;
 
 /// A request about jobs.
 #[derive(Debug)]
-#[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's text covers its fields")]
 pub enum JobRequest {
     /// List the devices that are ready, by id.
@@ -39,7 +38,6 @@ impl JobRequest {
 
 /// What came of one batch of a job.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's text covers its fields")]
 pub enum Processed {
     /// The workload made these `outputs`, one for each item, in this `time`.

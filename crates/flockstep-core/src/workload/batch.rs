@@ -59,6 +59,17 @@ impl Measure {
         self
     }
 
+    /// The mean loss, if that is finite.
+    pub fn mean_loss(&self) -> Option<f64> {
+        Some(self.loss / self.weight).filter(|loss| loss.is_finite())
+    }
+
+    /// The metrics as means. JSON has no NaN, so those that are not finite are left out.
+    pub fn mean_metrics(&self) -> BTreeMap<String, f64> {
+        let means = self.metrics.iter().map(|(name, sum)| (name.clone(), sum / self.weight));
+        means.filter(|(_, mean)| mean.is_finite()).collect()
+    }
+
     /// Adds the sums of `other`, unless its count is 0.
     pub fn add(&mut self, other: &Self) {
         if other.count == 0 {

@@ -83,7 +83,6 @@ impl Factory {
 
     /// Runs `then` on each workload that is built, before its spec is read.
     #[must_use]
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub fn and_then(
         mut self,
         then: fn(&mut dyn Workload, &Context) -> Result<(), WorkloadError>,
@@ -108,7 +107,6 @@ impl Factory {
     }
 
     /// The table `[set]` of those defaults.
-    #[doc(hidden)] // For the other crates of Flockstep.
     pub fn default_settings(&self) -> Result<toml::Table, WorkloadError> {
         let mut defaults: toml::Table = self.defaults.parse().map_err(|error| {
             WorkloadError::usage(format_args!(

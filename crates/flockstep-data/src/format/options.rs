@@ -7,7 +7,6 @@ use super::TokenType;
 /// How the bytes of a file become samples.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "format", rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Format {
     /// Each line of text that is not blank.
     Lines,

@@ -8,7 +8,6 @@ use crate::error::Flaw;
 /// The integers in a token file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum TokenType {
     /// Bytes, which make any file a token file.
     U8,

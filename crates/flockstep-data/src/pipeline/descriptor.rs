@@ -6,7 +6,6 @@ use serde::Serialize;
 /// Where a pipeline's samples come from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Kind {
     /// Files, cut into microshards.
     Sharded,

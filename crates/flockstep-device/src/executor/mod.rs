@@ -1,10 +1,7 @@
-//! Runs jobs on a workload. It is the only code that calls one.
+//! Carries out instructions on the compute thread. Only this and the holders call a workload.
 
-mod flat;
-mod job;
-mod local;
+mod instruction;
 mod lookahead;
-mod merger;
 mod patching;
 mod plain;
 mod process;
@@ -12,154 +9,148 @@ mod replica;
 mod soundness;
 mod subtree;
 mod transfer;
-mod update;
+pub(crate) mod update;
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flockstep_core::config::Mode;
 use flockstep_core::message::checkpoint::{Checkpoint, Restored};
 use flockstep_core::message::control::Answer;
 use flockstep_core::patch::{InForce, Patches};
-use flockstep_core::workload::{Built, Measure, Outbox, PendingSnapshot};
-use flockstep_core::{Config, Factory, Head, Pool, Prefix, Snapshot, WorkloadError};
-pub(crate) use job::{Activity, Computed, Description, Subtree};
-pub use job::{Done, Job};
-use local::{Bench, Local};
-pub use merger::{Gathered, Merger};
-pub(crate) use merger::{Slices, slices};
+use flockstep_core::workload::{Built, Measure, Outbox};
+use flockstep_core::{Config, Factory, Head, Pool, Prefix, WorkloadError};
+pub(crate) use instruction::{Activity, Computed, Description, Subtree};
+pub use instruction::{Done, Instruction};
 use patching::Builder;
-use replica::Replica;
-pub(crate) use subtree::Assignment;
+pub(crate) use replica::Replica;
+pub(crate) use subtree::LeasedMicroBatch;
+
+use crate::strategy::{self, Holder};
+
+/// What a holder works on and with.
+pub(crate) struct Tools<'a> {
+    pub(crate) replica: &'a mut Replica,
+    pub(crate) config: &'a Config,
+    pub(crate) pool: &'a Pool,
+}
 
 /// Owns a workload, and does what the device's machine asks of it.
 pub struct Executor {
     builder: Builder,
     pool: Pool,
     replica: Option<Replica>,
-    /// The canonical model, in the modes that train in windows.
-    local: Option<Local>,
+    holder: Option<Box<dyn Holder>>,
     /// How many of the run's patches the replica has had.
     patched: usize,
 }
 
 impl Executor {
-    /// An executor that builds its workload at its first job.
+    /// An executor that builds its workload at its first instruction.
     pub fn new(config: Config, factory: Factory, pool: Pool) -> Self {
-        Self { builder: Builder { config, factory }, pool, replica: None, local: None, patched: 0 }
+        Self { builder: Builder { config, factory }, pool, replica: None, holder: None, patched: 0 }
     }
 
-    /// Runs `job` to its end, under those of the run's `patches` that hold for it. The start of a
+    /// Runs `instruction` to its end, under those of the run's `patches` that hold for it. The start of a
     /// subtree may be `announce`d before that.
     pub fn run(
         &mut self,
-        job: Job,
+        instruction: Instruction,
         patches: &Patches,
         announce: &dyn Fn(Prefix),
     ) -> Result<Done, WorkloadError> {
-        if matches!(job, Job::Restore { restored: None, .. }) {
+        if matches!(instruction, Instruction::Restore { restored: None, .. }) {
             // Dropped before the new one is built, as the device may not have room for both.
             self.replica.take_if(|replica| !replica.pristine);
-            self.local = None;
+            self.holder = None;
         }
-        // Windows train on between the blocks of an evaluation, which must not undo their patches.
-        let beside_windows = self.local.is_some() && matches!(job, Job::Evaluate { .. });
-        let step = job.settings_of().filter(|_| !beside_windows);
+        // An evaluation must not undo the patches of training that goes on between its blocks.
+        let trains_on =
+            self.holder.as_ref().is_some_and(|holder| holder.trains_beside_evaluation());
+        let step = instruction
+            .settings_of()
+            .filter(|_| !(trains_on && matches!(instruction, Instruction::Evaluate { .. })));
         let patched = step.map_or(self.patched, |step| patches.count_before(step));
         let replica = match self.replica.take() {
             Some(replica) if patched == self.patched => replica,
             old => {
-                let loads = matches!(job, Job::Restore { .. } | Job::Assemble { .. });
+                let loads = matches!(
+                    instruction,
+                    Instruction::Restore { .. } | Instruction::Assemble { .. }
+                );
                 self.builder.refit(old, patches.in_force(step.unwrap_or(0)), !loads)?
             }
         };
         self.patched = patched;
         let replica = self.replica.insert(replica);
-        let config = &self.builder.config;
-        if config.mode != Mode::Sync && self.local.is_none() {
-            let Built { workload, spec, .. } = &mut replica.built;
-            self.local =
-                Some(Local::from_state(&mut workload.snapshot()?, &spec.layout, config.mode)?);
+        let (config, pool) = (&self.builder.config, &self.pool);
+        let holder =
+            self.holder.take().map_or_else(|| strategy::holder(config.mode, replica), Ok)?;
+        let holder = self.holder.insert(holder).as_mut();
+        if instruction.reads_the_model() {
+            holder.show_model(Tools { replica, config, pool })?;
         }
-        let job = match &mut self.local {
-            Some(local) => {
-                match run_in_windows(local, Bench { replica, config, pool: &self.pool }, job)? {
-                    ControlFlow::Break(done) => return Ok(done),
-                    ControlFlow::Continue(job) => job,
-                }
-            }
-            None => job,
-        };
         let Built { workload, spec, revision, .. } = &mut replica.built;
         let (workload, outbox) = (workload.as_mut(), Outbox { pool: &self.pool, announce });
-        Ok(match job {
-            Job::Build => {
+        Ok(match instruction {
+            Instruction::Build => {
                 let probe = workload.probe(&replica.order.micro_batch(&Head::START, 0))?;
                 let (outline, revision) = (spec.outline(), revision.clone());
                 let on_device = spec.on_device;
                 Done::Built(Box::new(Description { outline, revision, probe, on_device }))
             }
-            Job::Compute { head, assignment } => {
-                Done::Computed(replica.compute(head, &assignment, outbox)?)
+            Instruction::Compute { head, leased } => {
+                Done::Computed(replica.compute(head, &leased, outbox)?)
             }
-            Job::Unload => Done::Unloaded(replica.unload(outbox)?),
-            Job::Apply { commit, sum } => {
+            Instruction::Unload => Done::Unloaded(replica.unload(outbox)?),
+            Instruction::Apply { commit, sum } => {
                 replica.apply(&commit, sum, &self.pool, config.on_non_finite)?;
                 Done::Applied
             }
-            Job::Check { round } => Done::Answered(round, Answer::Checked(workload.digest()?)),
-            Job::Evaluate { round, split, start, end } => {
+            Instruction::Check { round } => {
+                Done::Answered(round, Answer::Checked(holder.shared_digest(replica)?))
+            }
+            Instruction::Evaluate { round, split, start, end } => {
                 let mut total = Measure::default();
                 for batch in replica.order.eval_batches(split, start..end) {
                     total.add(&workload.evaluate(&batch)?);
                 }
                 Done::Answered(round, Answer::Evaluated(total))
             }
-            Job::Save { round, constants } => {
-                let pending: PendingSnapshot = match &self.local {
-                    Some(local) => local.state(replica).map(|state| Box::new(move || Ok(state)))?,
-                    None => workload.begin_snapshot()?,
-                };
+            Instruction::Save { round, constants } => {
+                let pending = holder.begin_snapshot(replica)?;
                 Done::Captured(round, replica.capture(pending, round.step, constants)?)
             }
-            Job::Vet { round, patch } => {
+            Instruction::Vet { round, patch } => {
                 Done::Answered(round, Answer::Vetted(self.builder.vet(replica, patches, *patch)))
             }
-            Job::Restore { round, restored: None } => {
+            Instruction::Restore { round, restored: None } => {
                 Done::Answered(round, Answer::Restored { head: Head::START, skipped: Vec::new() })
             }
-            Job::Restore { round, restored: Some(restored) } => {
-                Done::Answered(round, restore(replica, &mut self.local, config.mode, *restored)?)
+            Instruction::Restore { round, restored: Some(restored) } => {
+                Done::Answered(round, restore(holder, Tools { replica, config, pool }, *restored)?)
             }
-            Job::Donate { tag, to, part, parts } => {
-                let state = match &self.local {
-                    Some(local) => local.state(replica)?,
-                    None => workload.snapshot()?,
-                };
-                let data = transfer::encode(&state, part, parts, &self.pool)?;
+            Instruction::Donate { tag, to, part, parts } => {
+                let data = transfer::encode(&holder.state(replica)?, part, parts, pool)?;
                 Done::Donation { tag, to, data: Arc::new(data) }
             }
-            Job::Assemble { round, parts, .. } => {
-                load(replica, &mut self.local, config.mode, transfer::decode(parts)?)?;
+            Instruction::Assemble { round, parts, .. } => {
+                holder.load(Tools { replica, config, pool }, transfer::decode(parts)?)?;
                 Done::Answered(round, Answer::Fetched)
             }
-            Job::Export { round } => Done::Weights(round, workload.weights()?),
-            Job::Finish { round } => {
+            Instruction::Export { round } => Done::Weights(round, workload.weights()?),
+            Instruction::Finish { round } => {
                 let note = workload.hooks().map_or(Ok(None), |it| it.finish(&config.run_dir))?;
                 Done::Answered(round, Answer::Finished(Ok(note)))
             }
-            Job::Process { round, batch } => {
+            Instruction::Process { round, batch } => {
                 Done::Answered(round, Answer::Processed(process::run(workload, &batch)?))
             }
-            Job::Train { .. }
-            | Job::Absorb { .. }
-            | Job::Undo { .. }
-            | Job::Offer { .. }
-            | Job::Mix { .. } => {
-                return Err(WorkloadError::failed(
-                    "the scheduler trains in windows, and this worker does not",
-                ));
+            Instruction::Train { .. }
+            | Instruction::Absorb { .. }
+            | Instruction::Undo { .. }
+            | Instruction::Offer { .. }
+            | Instruction::Mix { .. } => {
+                holder.run(Tools { replica, config, pool }, instruction)?
             }
         })
     }
@@ -180,57 +171,14 @@ pub fn time_a_micro_batch(config: Config, factory: Factory) -> Result<Duration, 
     )
 }
 
-/// Does the jobs that differ when a run trains in windows, and prepares for the others.
-fn run_in_windows(
-    local: &mut Local,
-    bench: Bench<'_>,
-    job: Job,
-) -> Result<ControlFlow<Done, Job>, WorkloadError> {
-    Ok(ControlFlow::Break(match job {
-        Job::Train { lease, number, head } => {
-            Done::Trained(lease.round, local.train(bench, &lease, number, head)?)
-        }
-        Job::Absorb { merged, age, .. } => {
-            local.absorb(bench, &merged, age).map(|()| Done::Applied)?
-        }
-        Job::Undo { delta } => local.undo(bench, &delta).map(|()| Done::Applied)?,
-        Job::Offer { round } => Done::Offered(round, Arc::new(local.offer(bench)?)),
-        Job::Mix { round, offered, mean } => {
-            local.mix(bench, offered.as_slice(), mean.as_slice())?;
-            Done::Answered(round, Answer::Mixed)
-        }
-        Job::Check { round } => Done::Answered(round, Answer::Checked(local.digest())),
-        Job::Evaluate { .. } | Job::Export { .. } | Job::Finish { .. } | Job::Process { .. } => {
-            return local.show_canonical(bench).map(|()| ControlFlow::Continue(job));
-        }
-        job => return Ok(ControlFlow::Continue(job)),
-    }))
-}
-
-fn load(
-    replica: &mut Replica,
-    local: &mut Option<Local>,
-    mode: Mode,
-    mut state: Snapshot,
-) -> Result<(), WorkloadError> {
-    if let Some(local) = local {
-        *local = Local::from_state(&mut state, &replica.built.spec.layout, mode)?;
-    }
-    replica.load(state)
-}
-
 fn restore(
-    replica: &mut Replica,
-    local: &mut Option<Local>,
-    mode: Mode,
+    holder: &mut dyn Holder,
+    tools: Tools<'_>,
     restored: Restored,
 ) -> Result<Answer, WorkloadError> {
     let Checkpoint { head, digest, snapshot, .. } = restored.checkpoint;
-    load(replica, local, mode, snapshot)?;
-    let loaded = match local {
-        Some(local) => local.state(replica)?.digest(),
-        None => replica.built.workload.digest()?,
-    };
+    holder.load(Tools { replica: tools.replica, ..tools }, snapshot)?;
+    let loaded = holder.digest(tools.replica)?;
     if loaded != digest {
         return Err(WorkloadError::failed(format_args!(
             "the checkpoint of step {} has digest {digest:.16}, but the state has {loaded:.16} \

@@ -15,28 +15,28 @@ use flockstep_core::{
 use flockstep_data::SampleOrder;
 
 use super::plain::{Partial, with_gradients};
-use super::subtree::Step;
-use super::{Assignment, Computed, Subtree, lookahead, soundness};
+use super::subtree::Passes;
+use super::{Computed, LeasedMicroBatch, Subtree, lookahead, soundness};
 
 /// The micro-batches that a workload may prepare for: so many of each of so many first steps.
 const PREPARED: (u32, usize) = (4, 2);
 
-pub(super) struct Replica {
-    pub(super) built: Built,
-    pub(super) order: SampleOrder,
+pub(crate) struct Replica {
+    pub(crate) built: Built,
+    pub(crate) order: SampleOrder,
     batching: Batching,
     partial: Partial,
     /// Whether the state is still as the factory built it.
-    pub(super) pristine: bool,
+    pub(crate) pristine: bool,
     /// The patches that it follows, and the warm ones among them, with which it was built.
-    pub(super) in_force: InForce,
-    pub(super) warm: Settings,
-    pub(super) rate: Option<f64>,
-    pub(super) clip_norm: Option<f32>,
+    pub(crate) in_force: InForce,
+    pub(crate) warm: Settings,
+    pub(crate) rate: Option<f64>,
+    pub(crate) clip_norm: Option<f32>,
 }
 
 impl Replica {
-    pub(super) fn new(
+    pub(crate) fn new(
         mut built: Built,
         config: &Config,
         in_force: InForce,
@@ -57,32 +57,32 @@ impl Replica {
     }
 
     /// Computes a micro-batch of the step after `head`.
-    pub(super) fn compute(
+    pub(crate) fn compute(
         &mut self,
         mut head: Head,
-        assignment: &Assignment,
+        leased: &LeasedMicroBatch,
         outbox: Outbox<'_>,
     ) -> Result<Computed, WorkloadError> {
         // A workload counts steps from its own start.
         head.step -= self.in_force.start();
         let Self { built, order, partial, .. } = self;
         if let Some(prefetcher) = built.workload.prefetcher() {
-            let Assignment { lease, index, .. } = assignment;
+            let LeasedMicroBatch { lease, index, .. } = leased;
             let upcoming = lookahead::upcoming(self.batching, head, lease, *index);
             let upcoming = upcoming.map(|(head, index)| order.micro_batch(&head, index));
             prefetcher.prefetch(&Vec::from_iter(upcoming.take(prefetcher.lookahead())))?;
         }
         let batch = &|index| order.micro_batch(&head, index);
         with_gradients(built, partial, outbox.pool, |gradients| {
-            Step { gradients, batch, outbox }.compute(assignment)
+            Passes { gradients, batch, outbox }.compute(leased)
         })
     }
 
-    pub(super) fn unload(&mut self, outbox: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError> {
+    pub(crate) fn unload(&mut self, outbox: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError> {
         with_gradients(&mut self.built, &mut self.partial, outbox.pool, |it| it.unload(outbox))
     }
 
-    pub(super) fn apply(
+    pub(crate) fn apply(
         &mut self,
         commit: &Commit,
         sum: Option<Sum>,
@@ -104,7 +104,7 @@ impl Replica {
 
     /// Makes an optimizer step of one micro-batch, at `step` of the schedule, and returns its sums.
     /// One that is not finite has none, and changes nothing.
-    pub(super) fn train_on(
+    pub(crate) fn train_on(
         &mut self,
         batch: &MicroBatch,
         step: u64,
@@ -113,7 +113,7 @@ impl Replica {
         let outbox = Outbox { pool, announce: &drop };
         let Subtree { tally, sum, .. } =
             with_gradients(&mut self.built, &mut self.partial, pool, |gradients| {
-                Step { gradients, batch: &|_| batch.clone(), outbox }.alone()
+                Passes { gradients, batch: &|_| batch.clone(), outbox }.alone()
             })?;
         if tally.culprit.is_some() {
             return Ok(None);
@@ -151,7 +151,7 @@ impl Replica {
 
     /// Makes the `pending` snapshot that of the checkpoint of `step`. The store's thread waits for
     /// it and checks it.
-    pub(super) fn capture(
+    pub(crate) fn capture(
         &mut self,
         pending: PendingSnapshot,
         step: u64,
@@ -168,13 +168,13 @@ impl Replica {
         Ok(Capture::new(snapshot, constants))
     }
 
-    pub(super) fn load(&mut self, snapshot: Snapshot) -> Result<(), WorkloadError> {
+    pub(crate) fn load(&mut self, snapshot: Snapshot) -> Result<(), WorkloadError> {
         self.pristine = false;
         self.built.workload.load(snapshot)
     }
 
     /// Takes those of another workload's `weights` that have the name, shape and type of its own.
-    pub(super) fn inherit(&mut self, mut weights: Tensors) -> Result<(), WorkloadError> {
+    pub(crate) fn inherit(&mut self, mut weights: Tensors) -> Result<(), WorkloadError> {
         let mut snapshot = self.built.workload.snapshot()?;
         for (name, own) in &mut snapshot.model {
             if let Some(theirs) = weights.remove(name)

@@ -13,7 +13,7 @@ use super::{Computed, Subtree};
 
 /// One micro-batch of a lease.
 #[derive(Debug, Clone)]
-pub struct Assignment {
+pub struct LeasedMicroBatch {
     pub(crate) leaves: Leaves,
     /// The whole lease, as a hint of what comes next.
     pub(crate) lease: Arc<[Node]>,
@@ -26,17 +26,17 @@ pub struct Assignment {
 }
 
 /// What computing any part of one step needs.
-pub(super) struct Step<'a> {
+pub(super) struct Passes<'a> {
     pub(super) gradients: &'a mut dyn Gradients,
     pub(super) batch: &'a dyn Fn(u32) -> MicroBatch,
     pub(super) outbox: Outbox<'a>,
 }
 
-impl Step<'_> {
-    pub(super) fn compute(&mut self, assignment: &Assignment) -> Result<Computed, WorkloadError> {
-        let &Assignment { leaves, node, index, exports, .. } = assignment;
+impl Passes<'_> {
+    pub(super) fn compute(&mut self, leased: &LeasedMicroBatch) -> Result<Computed, WorkloadError> {
+        let &LeasedMicroBatch { leaves, node, index, exports, .. } = leased;
         let mut pass = pass(leaves, node, index, (self.batch)(index));
-        pass.interrupt = Arc::clone(&assignment.interrupt);
+        pass.interrupt = Arc::clone(&leased.interrupt);
         Ok(match (self.gradients.pass(&pass, exports.then_some(self.outbox))?, pass.last) {
             (Passed::Partway, false) => Computed::Partway,
             (Passed::Summed(summed), true) => Computed::Whole(self.seal(leaves, node, summed)?),

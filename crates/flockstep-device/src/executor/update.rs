@@ -10,7 +10,7 @@ const NOT_FINITE: u32 = 1 << 31;
 
 /// Turns the parameters' sums into the clipped mean gradient, and the buffers' into their means.
 /// Returns false if any value is not finite, and `values` is then of no use.
-pub(super) fn to_means(values: &mut [f32], layout: &Layout, means: Means) -> bool {
+pub(crate) fn to_means(values: &mut [f32], layout: &Layout, means: Means) -> bool {
     let parameters = layout.elements() - layout.buffer_elements();
     let (gradient, buffers) = values.split_at_mut(parameters);
     let count = means.weight;
@@ -30,7 +30,7 @@ pub(super) fn to_means(values: &mut [f32], layout: &Layout, means: Means) -> boo
     marks < NOT_FINITE && all_finite(buffers)
 }
 
-pub(super) fn all_finite(values: &[f32]) -> bool {
+pub(crate) fn all_finite(values: &[f32]) -> bool {
     // No early exit, so that the loop vectorises.
     values.iter().fold(0, |marks, value| marks | mark(*value)) < NOT_FINITE
 }
@@ -41,7 +41,7 @@ fn mark(value: f32) -> u32 {
     (value.to_bits() & 0x7f80_0000) + 0x0080_0000
 }
 
-pub(super) fn norm(values: &[f32]) -> f64 {
+pub(crate) fn norm(values: &[f32]) -> f64 {
     let square = |value: &f32| f64::from(*value) * f64::from(*value);
     let (chunks, rest) = values.as_chunks::<LANES>();
     let mut lanes = [0.0; LANES];

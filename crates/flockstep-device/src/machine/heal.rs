@@ -11,8 +11,9 @@ use flockstep_core::message::control::Answer;
 use flockstep_core::{Buffer, Head, Round};
 
 use super::io::Channel;
-use super::{Action, Machine, link_failure};
-use crate::executor::Job;
+use super::worker::link_failure;
+use super::{Action, Machine};
+use crate::executor::Instruction;
 
 #[derive(Debug, Default)]
 pub(super) struct Heal {
@@ -28,7 +29,7 @@ struct Fetch {
     /// The history that the backlog leads to.
     head: Head,
     parts: Vec<(Tag, Option<Arc<Buffer>>)>,
-    backlog: Vec<Job>,
+    backlog: Vec<Instruction>,
 }
 
 impl Heal {
@@ -43,11 +44,11 @@ impl Heal {
         (parts.count() + self.donations.len() + self.probe.iter().len()) as u32
     }
 
-    /// Keeps the job of the commit that made `head` for later, or returns it if nothing is fetched.
-    pub(super) fn defer(&mut self, head: Head, job: Job) -> Option<Job> {
-        let Some(fetch) = &mut self.fetch else { return Some(job) };
+    /// Keeps the instruction of the commit that made `head` for later, or returns it if nothing is fetched.
+    pub(super) fn defer(&mut self, head: Head, instruction: Instruction) -> Option<Instruction> {
+        let Some(fetch) = &mut self.fetch else { return Some(instruction) };
         fetch.head = head;
-        fetch.backlog.push(job);
+        fetch.backlog.push(instruction);
         None
     }
 }
@@ -56,17 +57,17 @@ impl Machine {
     /// Gives up the state, and all that was to be done with it.
     pub(super) fn abandon_state(&mut self) {
         self.drop_orders();
-        self.work.retain(|_| false);
+        self.worker.compute.retain(|_| false);
         self.set_head(None);
     }
 
     pub(super) fn fetch(&mut self, round: Round, head: Head, donors: Vec<Peer>) {
         self.drop_orders();
-        self.set_head(self.head);
+        self.set_head(self.worker.head);
         let mut parts = Vec::new();
         for (part, from) in (0..).zip(donors) {
             let tag = Channel::State(part).tag(round);
-            self.actions.push(Action::Submit(Task::new(
+            self.worker.actions.push(Action::Submit(Task::new(
                 tag,
                 Operation::Receive { from },
                 Priority::Low,
@@ -79,13 +80,13 @@ impl Machine {
     pub(super) fn donate(&mut self, fetch: Round, to: Peer, part: u32, parts: u32) {
         let tag = Channel::State(part).tag(fetch);
         self.heal.donations.push((fetch, tag));
-        self.work.push(Job::Donate { tag, to, part, parts });
+        self.worker.compute.push(Instruction::Donate { tag, to, part, parts });
     }
 
     pub(super) fn send_donation(&mut self, tag: Tag, to: Peer, data: Arc<Buffer>) {
         if self.heal.donations.iter().any(|donation| donation.1 == tag) {
             metrics::counter!("flockstep_device_donated_bytes_total").increment(data.len() as u64);
-            self.actions.push(Action::Submit(Task::new(
+            self.worker.actions.push(Action::Submit(Task::new(
                 tag,
                 Operation::Send { to, data },
                 Priority::Low,
@@ -99,8 +100,8 @@ impl Machine {
             return;
         };
         let (_, revoked) = self.heal.donations.swap_remove(index);
-        self.work.retain(|job| !matches!(job, Job::Donate { tag, .. } if *tag == revoked));
-        self.cancel(revoked);
+        self.worker.compute.retain(|instruction| !matches!(instruction, Instruction::Donate { tag, .. } if *tag == revoked));
+        self.worker.cancel(revoked);
     }
 
     pub(super) fn probe(&mut self, round: Round, peers: Arc<[Peer]>) {
@@ -108,7 +109,7 @@ impl Machine {
         self.heal.probe = Some(round);
         let task =
             Task::new(Channel::Probe.tag(round), Operation::Probe { peers }, Priority::Critical);
-        self.actions.push(Action::Submit(task));
+        self.worker.actions.push(Action::Submit(task));
     }
 
     /// Takes the result of any task but the current reduction. A stale one matches nothing.
@@ -118,13 +119,13 @@ impl Machine {
                 .unwrap_or_else(|error| Answer::TransferFailed { cause: error.to_string() })
         };
         if let Some(round) = self.heal.probe.take_if(|round| Channel::Probe.tag(*round) == tag) {
-            self.answer(round, result.map_or_else(failure, |_| Answer::Reached));
+            self.worker.answer(round, result.map_or_else(failure, |_| Answer::Reached));
         } else if let Some(index) =
             self.heal.donations.iter().position(|donation| donation.1 == tag)
         {
             // The joiner may not see a failure at this end, so it is reported from here too.
             let (fetch, _) = self.heal.donations.swap_remove(index);
-            result.err().into_iter().for_each(|error| self.answer(fetch, failure(error)));
+            result.err().into_iter().for_each(|error| self.worker.answer(fetch, failure(error)));
         } else if let Some(fetch) = &mut self.heal.fetch
             && let Some((_, part)) = fetch.parts.iter_mut().find(|part| part.0 == tag)
         {
@@ -136,7 +137,7 @@ impl Machine {
                 // The fetch stays, and keeps commits, until the scheduler orders another.
                 Err(error) => {
                     let round = fetch.round;
-                    self.answer(round, failure(error));
+                    self.worker.answer(round, failure(error));
                 }
             }
         }
@@ -148,10 +149,10 @@ impl Machine {
             return;
         };
         let parts = parts.into_iter().filter_map(|part| part.1).collect();
-        self.work.push(Job::Assemble { round, step: round.step, parts });
-        backlog.into_iter().for_each(|job| self.work.push(job));
+        self.worker.compute.push(Instruction::Assemble { round, step: round.step, parts });
+        backlog.into_iter().for_each(|instruction| self.worker.compute.push(instruction));
         // Not `set_head`: the attempt in hand is for this very head, and there are no subtrees.
-        self.head = Some(head);
+        self.worker.head = Some(head);
     }
 
     pub(super) fn drop_transfers(&mut self) {
@@ -160,6 +161,7 @@ impl Machine {
             fetch.into_iter().flat_map(|fetch| fetch.parts).filter(|part| part.1.is_none());
         let tags =
             receiving.map(|part| part.0).chain(donations.into_iter().map(|donation| donation.1));
-        tags.chain(probe.map(|round| Channel::Probe.tag(round))).for_each(|tag| self.cancel(tag));
+        tags.chain(probe.map(|round| Channel::Probe.tag(round)))
+            .for_each(|tag| self.worker.cancel(tag));
     }
 }

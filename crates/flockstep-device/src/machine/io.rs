@@ -8,7 +8,8 @@ use flockstep_core::message::control::{DeviceMsg, Ending, Report};
 use flockstep_core::patch::Patches;
 use flockstep_core::{Buffer, Prefix, Round, RunId, SessionId, Tensors, WorkloadError};
 
-use crate::executor::{Done, Gathered, Job};
+use crate::executor::{Done, Instruction};
+use crate::strategy::windows::Gathered;
 
 /// Who a device is.
 #[derive(Debug, Clone, Copy)]
@@ -30,9 +31,9 @@ pub struct Identity {
 pub enum Input {
     /// A message from the scheduler or the supervisor.
     Message(DeviceMsg),
-    /// The job in hand has brought the start of its subtree to host memory.
+    /// The instruction in hand has brought the start of its subtree to host memory.
     Exported(Prefix),
-    /// The job in hand has ended.
+    /// The instruction in hand has ended.
     Done(Result<Done, WorkloadError>),
     /// A communication task has ended.
     Communicated(Tag, Result<Arc<Buffer>, CommError>),
@@ -53,9 +54,9 @@ pub enum Action {
     Report(SessionId, Report),
     /// Close a session.
     Disconnect(SessionId),
-    /// Run a job, under the patches that hold for it. There is no other until it is [done](Input::Done).
-    Run(Job, Patches),
-    /// Merge a slice, beside any job.
+    /// Run an instruction, under the patches that hold for it. There is no other until it is [done](Input::Done).
+    Run(Instruction, Patches),
+    /// Merge a slice, beside any instruction.
     Merge(Round, usize, Gathered),
     /// Start a communication task.
     Submit(Task),
@@ -87,7 +88,7 @@ pub enum StoreReply {
 
 /// The device's channels, far from those that a program would pick for tasks of its own.
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Channel {
+pub(crate) enum Channel {
     Gradient,
     Probe,
     /// One for each part of a state transfer, as a joiner receives them all at once.
@@ -101,7 +102,7 @@ pub(super) enum Channel {
 }
 
 impl Channel {
-    pub(super) fn tag(self, round: Round) -> Tag {
+    pub(crate) fn tag(self, round: Round) -> Tag {
         let offset = match self {
             Self::Gradient => 0,
             Self::Probe => 1,

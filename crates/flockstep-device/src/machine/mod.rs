@@ -1,61 +1,54 @@
 //! The device's decisions, with no I/O and no clock: `input, now -> actions`.
 //!
+//! It is public for a simulator that supplies the clock and the network, and changes from release
+//! to release.
+//!
 //! # Invariants
 //!
 //! - **Fenced.** A command is obeyed only on the open session, and only if its round is greater
 //!   than every round obeyed before, in any session.
-//! - **In order.** Jobs run in the order of their commands, and a micro-batch only when no other
-//!   job waits. So `head` is the state that the next job queued will see, however far behind the
+//! - **In order.** Instructions run in the order of their commands, and a micro-batch only when no other
+//!   instruction waits. So `head` is the state that the next instruction queued will see, however far behind the
 //!   compute thread is, and it is what the device tells a new scheduler.
 //! - **Only a commit changes the model**, other than loading a whole state.
 //! - **Subtrees belong to one state.** They are kept over attempts and sessions, and dropped when
 //!   `head` is set.
 
+mod compute;
 mod heal;
+mod instructions;
 mod io;
-mod merge;
 mod pace;
+mod registration;
 mod session;
-mod step;
 mod store;
-mod windows;
-mod work;
+mod worker;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
-use flockstep_core::message::comm::{CommError, CommMsg, Tag};
-use flockstep_core::message::control::{Answer, Command, DeviceMsg, Ending, Order, Report};
+use flockstep_core::message::control::{Command, Commit, DeviceMsg, Ending, Order, Report};
 use flockstep_core::patch::Patches;
 use flockstep_core::time::AwakeTime;
 use flockstep_core::{Config, Head, Round, SessionId};
+pub(crate) use io::Channel;
 pub use io::{Action, Identity, Input, StoreReply, StoreRequest};
+pub(crate) use worker::Worker;
 
-use crate::executor::{Description, Job};
+pub use crate::executor::{Done, Executor, Instruction};
+pub use crate::strategy::windows::{Gathered, Merger};
+use crate::strategy::{self, Strategy};
 
 /// A device's state machine.
 #[derive(Debug)]
 pub struct Machine {
-    config: Config,
-    identity: Identity,
+    worker: Worker,
+    strategy: Box<dyn Strategy>,
     clock: AwakeTime,
-    now: Duration,
-    actions: Vec<Action>,
     ended: bool,
-
-    /// What the workload is, once it is built.
-    built: Option<Description>,
-    link: session::Link,
     /// The greatest round obeyed.
     round: Round,
-    /// The history after every job queued. `None` while there is no whole state.
-    head: Option<Head>,
-    patches: Patches,
-
-    work: work::Work,
-    step: step::Step,
-    windows: windows::Windows,
-    merge: Option<merge::Merge>,
     heal: heal::Heal,
     /// The requests that the store has yet to answer, in order.
     storing: VecDeque<store::Asked>,
@@ -67,22 +60,23 @@ pub struct Machine {
 impl Machine {
     /// A device that builds its workload at its first input.
     pub fn new(config: &Config, identity: Identity, now: Duration) -> Self {
-        Self {
+        let worker = Worker {
             config: config.clone(),
             identity,
-            clock: AwakeTime::new(now, config.heartbeat_interval()),
             now: Duration::ZERO,
             actions: Vec::new(),
-            ended: false,
             built: None,
-            link: session::Link::new(SessionId(identity.first_session)),
-            round: Round::default(),
             head: Some(Head::START),
             patches: Patches::default(),
-            work: work::Work::starting_with(Job::Build),
-            step: step::Step::default(),
-            windows: windows::Windows::default(),
-            merge: None,
+            compute: compute::ComputeQueue::starting_with(Instruction::Build),
+            session: session::Session::new(SessionId(identity.first_session)),
+        };
+        Self {
+            worker,
+            strategy: strategy::for_mode(config.mode),
+            clock: AwakeTime::new(now, config.heartbeat_interval()),
+            ended: false,
+            round: Round::default(),
             heal: heal::Heal::default(),
             storing: VecDeque::new(),
             saving: None,
@@ -95,16 +89,16 @@ impl Machine {
         if self.ended {
             return Vec::new();
         }
-        self.now = self.clock.advance(now);
+        self.worker.now = self.clock.advance(now);
         if let Err(ending) = self.react(input) {
             self.end(ending);
         }
-        std::mem::take(&mut self.actions)
+        std::mem::take(&mut self.worker.actions)
     }
 
     /// The clock reading by which the machine wants an [`Input::Tick`].
     pub fn deadline(&self) -> Duration {
-        self.clock.reading_at(self.link_deadline())
+        self.clock.reading_at(self.session_deadline())
     }
 
     /// An `Err` anywhere below is the end of this worker.
@@ -119,26 +113,23 @@ impl Machine {
                 self.lose(session, cause)?
             }
             Input::Message(DeviceMsg::Drain) => self.leave()?,
-            Input::Message(other) => tracing::warn!(?other, "the device ignores a message"),
-            Input::Exported(start) => self.exported(start),
-            Input::Done(result) => self.job_done(result)?,
-            Input::Communicated(tag, result) if self.step.awaits(tag) => self.reduced(result)?,
-            Input::Communicated(tag, result) if self.windows.awaits(tag) => self.exchanged(result),
-            Input::Communicated(tag, result)
-                if self.merge.as_ref().is_some_and(|merge| merge.awaits(tag)) =>
-            {
-                self.slice_moved(tag, result)?
+            Input::Exported(start) => self.strategy.exported(&mut self.worker, start),
+            Input::Done(result) => self.instruction_done(result)?,
+            Input::Merged(round, slice, result) => {
+                self.strategy.merged(&mut self.worker, round, slice, result)?
             }
-            Input::Merged(round, slice, result) => self.merged(round, slice, result)?,
+            Input::Communicated(tag, result) if self.strategy.awaits(tag) => {
+                self.strategy.communicated(&mut self.worker, tag, result)?;
+            }
             Input::Communicated(tag, result) => self.transferred(tag, result),
             Input::Stored(round, reply) => self.stored(round, reply)?,
             Input::Tick => {
                 self.watch_compute()?;
                 self.watch_store()?;
-                self.tend_link()?;
+                self.tend_session()?;
             }
         }
-        self.start_next_job();
+        self.start_next_instruction();
         Ok(())
     }
 
@@ -153,21 +144,24 @@ impl Machine {
             self.commit(commit)?;
         }
         match order {
-            Order::Heartbeat { members } => self.link.members = members,
-            Order::Step(reduction) => self.begin_attempt(round, reduction)?,
-            Order::Windows(leases) => self.set_leases(leases),
-            Order::Merge(plan) => self.begin_merge(round, plan)?,
-            Order::Mix { group } => self.mix(round, group),
-            Order::Unmix => self.unmix(),
+            Order::Heartbeat { members } => self.worker.session.members = members,
+            Order::Step(_)
+            | Order::Windows(_)
+            | Order::Merge(_)
+            | Order::Mix { .. }
+            | Order::Unmix => {
+                let head = self.head_at(round);
+                self.strategy.obey(&mut self.worker, round, head, order)?;
+            }
             Order::Check => {
                 // A check is only ever made between steps, so any attempt has been given up.
-                self.drop_attempt();
-                self.work.push(Job::Check { round });
+                self.strategy.drop_attempt(&mut self.worker);
+                self.worker.compute.push(Instruction::Check { round });
             }
             Order::Evaluate { split, start, end } => {
                 // It may need the settings of before a patch, and a rebuild loses partial sums.
-                self.set_head(self.head);
-                self.work.push(Job::Evaluate { round, split, start, end })
+                self.set_head(self.worker.head);
+                self.worker.compute.push(Instruction::Evaluate { round, split, start, end })
             }
             Order::Save { share, constants } => {
                 self.head_at(round)?;
@@ -175,28 +169,47 @@ impl Machine {
             }
             Order::Write { share } => self.write(round, share),
             Order::Release => self.release(),
-            Order::Patches(patches) => self.patches = patches,
-            Order::Vet(patch) => self.work.push(Job::Vet { round, patch: Box::new(patch) }),
+            Order::Patches(patches) => self.worker.patches = patches,
+            Order::Vet(patch) => {
+                self.worker.compute.push(Instruction::Vet { round, patch: Box::new(patch) })
+            }
             Order::Restore => self.restore(round),
             Order::Discard => self.abandon_state(),
             Order::Fetch { head, donors } => self.fetch(round, head, donors),
             Order::Donate { fetch, to, part, parts } => self.donate(fetch, to, part, parts),
             Order::Revoke { fetch } => self.revoke(fetch),
             Order::Probe { peers } => self.probe(round, peers),
-            Order::Finish => self.work.push(Job::Export { round }),
-            Order::Process(batch) => self.work.push(Job::Process { round, batch }),
+            Order::Finish => self.worker.compute.push(Instruction::Export { round }),
+            Order::Process(batch) => {
+                self.worker.compute.push(Instruction::Process { round, batch })
+            }
             Order::Dismiss(ending) => {
                 self.close_session();
                 return Err(ending);
             }
-            other => return Err(Ending::Failed(format!("the order {other:?} is unknown here"))),
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self, commit: Arc<Commit>) -> Result<(), Ending> {
+        let head = commit.head;
+        let instruction = self.strategy.commit(commit).ok_or_else(|| {
+            Ending::Failed(format!(
+                "step {} was committed, but this worker lacks its gradient",
+                head.step
+            ))
+        })?;
+        self.strategy.drop_attempt(&mut self.worker);
+        if let Some(instruction) = self.heal.defer(head, instruction) {
+            self.set_head(Some(head));
+            self.worker.compute.push(instruction);
         }
         Ok(())
     }
 
     /// The head, which an order of `round` assumes to be the scheduler's.
     fn head_at(&self, round: Round) -> Result<Head, Ending> {
-        let head = self.heal.head().or(self.head);
+        let head = self.heal.head().or(self.worker.head);
         head.filter(|head| head.step == round.step).ok_or_else(|| {
             let step = head.map(|head| head.step);
             Ending::Failed(format!(
@@ -208,53 +221,36 @@ impl Machine {
 
     /// Subtrees belong to one state.
     fn set_head(&mut self, head: Option<Head>) {
-        self.head = head;
-        self.drop_attempt();
-        self.step.forget_subtrees();
-        self.work.disown_compute();
+        self.worker.head = head;
+        self.strategy.drop_attempt(&mut self.worker);
+        self.strategy.forget_gradients();
+        self.worker.compute.disown_compute();
     }
 
     /// Gives up every order in hand. Commits still apply, and subtrees are kept, but not windows.
     fn drop_orders(&mut self) {
-        self.drop_attempt();
+        self.strategy.drop_attempt(&mut self.worker);
         self.drop_transfers();
         self.release();
-        self.unmix();
-        self.set_leases(Vec::new());
+        self.strategy.drop_leases(&mut self.worker);
         self.restoring = None;
-        self.work.retain(|job| job.reaches().is_some() || matches!(job, Job::Undo { .. }));
-    }
-
-    fn answer(&mut self, round: Round, answer: Answer) {
-        self.report(Report::Answer { round, answer });
-    }
-
-    fn cancel(&mut self, tag: Tag) {
-        self.actions.push(Action::Comm(CommMsg::Cancel { tag }));
+        self.worker.compute.retain(|instruction| {
+            instruction.reaches().is_some() || matches!(instruction, Instruction::Undo { .. })
+        });
     }
 
     fn end(&mut self, ending: Ending) {
-        match (ending.clone(), self.work.failed_micro_batch) {
-            (Ending::Refused(cause), _) => self.report(Report::Refused { cause }),
+        match (ending.clone(), self.worker.compute.failed_micro_batch) {
+            (Ending::Refused(cause), _) => self.worker.report(Report::Refused { cause }),
             (Ending::Failed(cause), Some(micro_batch)) => {
-                self.report(Report::ComputeFailed { micro_batch, cause })
+                self.worker.report(Report::ComputeFailed { micro_batch, cause })
             }
-            (Ending::Failed(cause), None) => self.report(Report::Failed { cause }),
-            _ => {}
+            (Ending::Failed(cause), None) => self.worker.report(Report::Failed { cause }),
+            (Ending::Finished | Ending::Drained, _) => {}
         }
         self.close_session();
         self.drop_orders();
         self.ended = true;
-        self.actions.push(Action::End(ending));
-    }
-}
-
-/// The answer for a task that failed on a link. Any other error is given back.
-fn link_failure(error: CommError) -> Result<Answer, CommError> {
-    match error {
-        CommError::Unreachable { from, peer, cause } => {
-            Ok(Answer::Unreachable { from, peer, cause })
-        }
-        other => Err(other),
+        self.worker.actions.push(Action::End(ending));
     }
 }

@@ -8,14 +8,14 @@ use std::time::Duration;
 const WINDOW: usize = 16;
 
 #[derive(Debug, Default)]
-pub(super) struct Pace {
+pub(crate) struct Pace {
     recent: VecDeque<Duration>,
     /// The micro-batches that the device may not have finished, and the time of their calls.
     queued: (u32, Duration),
 }
 
 impl Pace {
-    pub(super) fn usual(&self) -> Option<Duration> {
+    pub(crate) fn usual(&self) -> Option<Duration> {
         let mut times = Vec::from(self.recent.clone());
         times.sort_unstable();
         times.get(times.len().saturating_sub(1) / 2).copied()
@@ -23,7 +23,7 @@ impl Pace {
 
     /// Notes the `time` of one micro-batch's call. A GPU runs behind its calls, so those up to one
     /// that has `waited` for the device share their time.
-    pub(super) fn record(&mut self, time: Duration, waited: bool) {
+    pub(crate) fn record(&mut self, time: Duration, waited: bool) {
         self.queued = (self.queued.0 + 1, self.queued.1 + time);
         if waited {
             let (count, time) = std::mem::take(&mut self.queued);
@@ -33,7 +33,7 @@ impl Pace {
     }
 
     /// Forgets the calls of a subtree that was given up.
-    pub(super) fn restart(&mut self) {
+    pub(crate) fn restart(&mut self) {
         self.queued = Default::default();
     }
 }

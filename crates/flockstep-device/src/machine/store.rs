@@ -7,7 +7,7 @@ use flockstep_core::message::control::{Answer, Ending};
 use flockstep_core::{Head, Round};
 
 use super::{Action, Machine, StoreReply, StoreRequest};
-use crate::executor::Job;
+use crate::executor::Instruction;
 
 /// This worker's part in a save. It holds the whole state, so that it can take over any share.
 #[derive(Debug)]
@@ -29,14 +29,14 @@ pub(super) struct Asked {
 impl Machine {
     pub(super) fn ask_store(&mut self, round: Round, request: StoreRequest) {
         let is_write = matches!(request, StoreRequest::Write(..));
-        self.storing.push_back(Asked { round, at: self.now, is_write });
-        self.actions.push(Action::Store(round, request));
+        self.storing.push_back(Asked { round, at: self.worker.now, is_write });
+        self.worker.actions.push(Action::Store(round, request));
     }
 
     pub(super) fn save(&mut self, round: Round, share: Share, constants: bool) {
         self.release();
         self.saving = Some(Saving { round, state: None, shares: vec![(round, share)] });
-        self.work.push(Job::Save { round, constants });
+        self.worker.compute.push(Instruction::Save { round, constants });
     }
 
     pub(super) fn write(&mut self, round: Round, share: Share) {
@@ -46,7 +46,7 @@ impl Machine {
                 self.ask_store(round, request);
             }
             Some(saving) => saving.shares.push((round, share)),
-            None => self.answer(round, Answer::Written(Err(CheckpointError::Abandoned))),
+            None => self.worker.answer(round, Answer::Written(Err(CheckpointError::Abandoned))),
         }
     }
 
@@ -62,7 +62,7 @@ impl Machine {
 
     pub(super) fn release(&mut self) {
         self.saving.take().and_then(|saving| saving.state).inspect(Capture::abandon);
-        self.work.retain(|job| !matches!(job, Job::Save { .. }));
+        self.worker.compute.retain(|instruction| !matches!(instruction, Instruction::Save { .. }));
     }
 
     pub(super) fn restore(&mut self, round: Round) {
@@ -77,19 +77,23 @@ impl Machine {
             StoreReply::Written(Err(error @ CheckpointError::Snapshot { .. })) => {
                 return Err(Ending::Failed(error.to_string()));
             }
-            StoreReply::Written(result) => self.answer(round, Answer::Written(result)),
-            StoreReply::Exported(Ok(())) => self.work.push(Job::Finish { round }),
-            StoreReply::Exported(Err(error)) => self.answer(round, Answer::Finished(Err(error))),
+            StoreReply::Written(result) => self.worker.answer(round, Answer::Written(result)),
+            StoreReply::Exported(Ok(())) => self.worker.compute.push(Instruction::Finish { round }),
+            StoreReply::Exported(Err(error)) => {
+                self.worker.answer(round, Answer::Finished(Err(error)))
+            }
             StoreReply::Restored(_) if self.restoring != Some(round) => {}
             StoreReply::Restored(result) => match *result {
                 Ok(restored) => {
                     self.set_head(Some(
                         restored.as_ref().map_or(Head::START, |r| r.checkpoint.head),
                     ));
-                    self.work.push(Job::Restore { round, restored: restored.map(Box::new) });
+                    self.worker
+                        .compute
+                        .push(Instruction::Restore { round, restored: restored.map(Box::new) });
                 }
                 Err(error) => {
-                    self.answer(round, Answer::RestoreFailed { cause: error.to_string() })
+                    self.worker.answer(round, Answer::RestoreFailed { cause: error.to_string() })
                 }
             },
         }
@@ -99,18 +103,17 @@ impl Machine {
     /// A write that hangs keeps this worker out of later saves, but training goes on. Any other
     /// request that hangs ends the worker.
     pub(super) fn watch_store(&mut self) -> Result<(), Ending> {
-        let limit = self.config.compute_timeout;
-        if self.storing.iter().any(|asked| !asked.is_write && self.now - asked.at > limit) {
+        let limit = self.worker.config.compute_timeout;
+        if self.storing.iter().any(|asked| !asked.is_write && self.worker.now - asked.at > limit) {
             return Err(Ending::Failed(format!(
                 "the checkpoint store has not answered after {limit:?} (--compute-timeout)"
             )));
         }
-        let stuck = self
-            .storing
-            .front()
-            .is_some_and(|asked| self.now - asked.at > self.config.checkpoint_timeout);
+        let stuck = self.storing.front().is_some_and(|asked| {
+            self.worker.now - asked.at > self.worker.config.checkpoint_timeout
+        });
         if let Some(Saving { round, state: None, .. }) = self.saving.as_ref().filter(|_| stuck) {
-            self.answer(*round, Answer::Written(Err(CheckpointError::Stuck)));
+            self.worker.answer(*round, Answer::Written(Err(CheckpointError::Stuck)));
             self.release();
         }
         Ok(())

@@ -6,27 +6,24 @@ use std::process::Command;
 use flockstep_security::{Secret, Security};
 
 use crate::server::await_journal;
-use crate::{Run, commit, skip};
+use crate::{Run, commit};
 
 const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync \
     --disable-background-networking --disable-component-update --no-proxy-server \
     --virtual-time-budget=900 --dump-dom";
 
 /// The page at `url`, without its scripts, once they have run.
-fn open(run: &Run, url: &str) -> Option<String> {
+fn open(run: &Run, url: &str) -> String {
     let mut chromium = Command::new(std::env::var_os("TEST_CHROMIUM").unwrap_or("chromium".into()));
     chromium.args(FLAGS.split_whitespace());
     chromium.arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1");
     chromium.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
     chromium.arg(format!("--user-data-dir={}", run.folder.path().join("profile").display()));
-    let Ok(output) = chromium.arg(url).output() else {
-        skip("the page in a browser. Put chromium on the PATH, or set TEST_CHROMIUM");
-        return None;
-    };
+    let output = chromium.arg(url).output().expect("chromium is on the PATH, or in TEST_CHROMIUM");
     assert!(output.status.success(), "{output:?}");
     let page = String::from_utf8_lossy(&output.stdout);
     assert!(!page.contains("id=\"made\""), "a user's text became an element");
-    Some(page.split("<script").next().unwrap().into())
+    page.split("<script").next().unwrap().into()
 }
 
 #[track_caller]
@@ -52,40 +49,44 @@ fn assert_drawn(page: &str, more: &str) {
 }
 
 #[test]
+#[ignore = "needs chromium"]
 fn a_live_run_is_drawn_with_its_fault_and_says_what_it_waits_for() {
     let run = Run::new();
     let (_served, address) = run.serve("127.0.0.1", &Security::default());
     await_journal(address, "");
-    let Some(page) = open(&run, &format!("http://{address}/")) else { return };
+    let page = open(&run, &format!("http://{address}/"));
     assert_drawn(&page, "The run is waiting for worker 0.");
     assert!(page.contains(">silent<"), "{page}");
 }
 
 #[test]
+#[ignore = "needs chromium"]
 fn a_report_is_the_same_page_in_one_file() {
     let run = Run::new();
     let (file, html) = (run.folder.path().join("report.html"), run.report());
     assert!(!html.contains(" src=\"") && !html.contains("stylesheet"));
     fs::write(&file, html).unwrap();
-    let Some(page) = open(&run, &format!("file://{}", file.display())) else { return };
+    let page = open(&run, &format!("file://{}", file.display()));
     assert_drawn(&page, ">unfinished<");
 }
 
 #[test]
+#[ignore = "needs chromium"]
 fn a_long_run_whose_first_loss_is_merged_away_still_gets_a_log_scale() {
     let run = Run::of((1..=2000).map(|step| commit(step, if step == 1 { 200.0 } else { 1.0 })));
     let file = run.folder.path().join("report.html");
     fs::write(&file, run.report()).unwrap();
-    let Some(page) = open(&run, &format!("file://{}", file.display())) else { return };
+    let page = open(&run, &format!("file://{}", file.display()));
     assert!(page.contains("aria-pressed=\"true\""), "{page}");
 }
 
 #[test]
+#[ignore = "needs chromium"]
 fn with_a_secret_the_page_asks_for_the_token_and_shows_nothing() {
     let (run, secret) = (Run::new(), Secret::generate().unwrap());
     let (_served, address) = run.serve("127.0.0.1", &Security::with_secret(secret.clone()));
     await_journal(address, &secret.viewing_token());
-    let Some(page) = open(&run, &format!("http://{address}/")) else { return };
+    let page = open(&run, &format!("http://{address}/"));
     assert!(
         page.contains("<form id=\"login\" class=\"card\">") && !page.contains("bold"),
         "{page}"

@@ -9,7 +9,7 @@ use std::sync::mpsc;
 use flockstep_core::Port;
 use flockstep_observe::Files;
 
-use crate::{Run, no_warnings, skip};
+use crate::{Run, no_warnings};
 
 const READER: &str = "
 import sys
@@ -39,12 +39,16 @@ async fn tensorboard_gets_the_surviving_history_whatever_a_crash_left_of_its_fil
         fs::write(&file, left).unwrap();
         assert!(write().await.0 == whole);
     }
+}
 
-    let python = || Command::new(std::env::var_os("TEST_TENSORBOARD").unwrap_or("python3".into()));
-    if !python().args(["-c", "import tensorboard"]).output().is_ok_and(|it| it.status.success()) {
-        return skip("TensorBoard's reader. Set TEST_TENSORBOARD to a Python that has it");
-    }
-    let read = python().args(["-c", READER]).arg(&folder).output().unwrap();
+#[tokio::test]
+#[ignore = "needs a Python with TensorBoard, in TEST_TENSORBOARD"]
+async fn tensorboards_own_reader_gets_that_history() {
+    let run = Run::new();
+    let folder = run.folder.path().join("tensorboard");
+    run.monitor(files(Some(&folder), None), no_warnings()).finish().await;
+    let mut python = Command::new(std::env::var_os("TEST_TENSORBOARD").unwrap_or("python3".into()));
+    let read = python.args(["-c", READER]).arg(&folder).output().unwrap();
     assert_eq!(String::from_utf8_lossy(&read.stdout), "True 950.0 0.5 8.0\n", "{read:?}");
 }
 

@@ -7,7 +7,6 @@ mod report;
 mod server;
 
 use std::fs;
-use std::io::Write;
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -121,9 +120,4 @@ impl Run {
         let dashboard = Dashboard::start(listener, security, &monitor, scheduler).unwrap();
         ((monitor, dashboard), address)
     }
-}
-
-/// Says so past the capture of a test's output.
-fn skip(what: &str) {
-    std::io::stderr().write_all(format!("SKIPPED: {what}\n").as_bytes()).ok();
 }

@@ -9,10 +9,10 @@ use flockstep_security::Security;
 use metrics::{counter, gauge, histogram, with_local_recorder};
 
 use crate::server::{await_journal, await_words};
-use crate::{Run, data_in, joined, no_warnings, scheduler_started, skip};
+use crate::{Run, data_in, joined, no_warnings, scheduler_started};
 
-#[test]
-fn workers_share_a_family_and_text_from_users_cannot_break_a_line() {
+/// `/metrics` of two workers whose names and values are awkward.
+fn scraped() -> String {
     let (run, registry) = (Run::new(), Registry::default());
     with_local_recorder(&registry, || {
         counter!("1.total", "set" => "a\"\\\nb").increment(2);
@@ -22,7 +22,12 @@ fn workers_share_a_family_and_text_from_users_cannot_break_a_line() {
     let ((monitor, _dashboard), address) = run.serve("127.0.0.1", &Security::default());
     (3..=4).for_each(|id| monitor.inbox().send(WorkerId(id), registry.take()));
     await_journal(address, "");
-    let text = await_words(address, "/metrics", "", "worker=\"4\"");
+    await_words(address, "/metrics", "", "worker=\"4\"")
+}
+
+#[test]
+fn workers_share_a_family_and_text_from_users_cannot_break_a_line() {
+    let text = scraped();
     for expected in [
         "counter\n_1_total{worker=\"3\",set=\"a\\\"\\\\\\nb\"} 2\n_1_total{worker=\"4\",",
         "ceiling{worker=\"3\"} +Inf\n",
@@ -35,11 +40,14 @@ fn workers_share_a_family_and_text_from_users_cannot_break_a_line() {
         assert!(text.contains(expected), "no {expected} in {text}");
     }
     assert_eq!(text.matches("# TYPE own_seconds").count(), 1);
+}
 
-    let mut promtool = Command::new("promtool");
-    let Ok(mut promtool) = promtool.args(["check", "metrics"]).stdin(Stdio::piped()).spawn() else {
-        return skip("Prometheus's reader. Put promtool on the PATH");
-    };
+#[test]
+#[ignore = "needs promtool"]
+fn prometheus_accepts_that_text() {
+    let (text, mut promtool) = (scraped(), Command::new("promtool"));
+    promtool.args(["check", "metrics"]).stdin(Stdio::piped());
+    let mut promtool = promtool.spawn().expect("promtool is on the PATH");
     promtool.stdin.take().unwrap().write_all(text.as_bytes()).unwrap();
     assert!(promtool.wait().unwrap().success(), "{text}");
 }

@@ -57,7 +57,6 @@ impl Drop for Server {
 
 /// If a Python outside any run started this process to read its data, serves it until it ends.
 /// It is public only for the `flockstep` command.
-#[doc(hidden)]
 pub fn serve_data() -> Option<ExitCode> {
     std::env::var_os(STANDALONE)?;
     let served = Server::start().and_then(|server| {

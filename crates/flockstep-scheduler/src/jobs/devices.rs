@@ -1,31 +1,26 @@
-//! Devices coming and going.
+//! What a scheduler that serves jobs keeps about each device, and how a device gets the model.
 
 use std::time::Duration;
 
 use flockstep_core::job::DeviceStatus;
 use flockstep_core::message::admin::MemberStatus;
-use flockstep_core::message::comm::Peer;
 use flockstep_core::message::control::{Ending, Order, Registration};
 use flockstep_core::workload::Probe;
 use flockstep_core::{Event, Head, Round, SessionId, WorkerId};
 
 use super::ledger::Stretch;
 use super::speed::History;
-use super::{Action, Machine, Serial};
-use crate::entry;
+use super::{Machine, Serial};
+use crate::cluster::Member;
 
-#[derive(Debug)]
-pub(super) struct Device {
-    pub(super) session: SessionId,
-    peer: Peer,
-    pid: u32,
-    rank: u32,
+pub(super) type Device = Member<DeviceState>;
+
+#[derive(Debug, Default)]
+pub(super) struct DeviceState {
     pub(super) probe: Option<Probe>,
-    pub(super) heard: Duration,
-    pub(super) leaving: bool,
-    pub(super) errand: Option<Errand>,
+    pub(super) pending: Option<Pending>,
     /// A second batch, which waits on the device so that it works through the round trip.
-    pub(super) next: Option<Errand>,
+    pub(super) next: Option<Pending>,
     pub(super) history: History,
     /// The job of its latest batch. Jobs take turns.
     pub(super) served: Serial,
@@ -33,7 +28,7 @@ pub(super) struct Device {
 
 /// The order that a device has yet to answer.
 #[derive(Debug)]
-pub(super) struct Errand {
+pub(super) struct Pending {
     pub(super) round: Round,
     /// When it was sent, or when the batch that it waited behind was answered.
     pub(super) since: Duration,
@@ -52,13 +47,13 @@ pub(super) enum Purpose {
 
 impl Device {
     pub(super) fn awaits(&self, round: Round) -> bool {
-        self.errand.as_ref().is_some_and(|errand| errand.round == round)
+        self.pending.as_ref().is_some_and(|pending| pending.round == round)
     }
 
     /// Whether it may be given items.
     pub(super) fn is_ready(&self) -> bool {
-        let is_batch = |errand: &Errand| matches!(errand.purpose, Purpose::Batch(..));
-        !self.leaving && self.errand.as_ref().is_none_or(is_batch)
+        let is_batch = |pending: &Pending| matches!(pending.purpose, Purpose::Batch(..));
+        !self.leaving && self.pending.as_ref().is_none_or(is_batch)
     }
 
     pub(super) fn memory(&self) -> Option<u64> {
@@ -78,7 +73,7 @@ impl Device {
     pub(super) fn member_status(&self, step: u64, now: Duration) -> MemberStatus {
         let mut status = MemberStatus::new(self.peer, self.rank);
         (status.step, status.last_seen, status.active) = (step, now - self.heard, self.is_ready());
-        status.queues.compute = self.errand.iter().chain(&self.next).count() as u32;
+        status.queues.compute = self.pending.iter().chain(&self.next).count() as u32;
         status
     }
 }
@@ -87,52 +82,31 @@ impl Machine {
     pub(super) fn register(&mut self, session: SessionId, registration: Registration) {
         let worker = registration.peer.id;
         if let Some(reason) = self.objection(&registration) {
-            self.emit(Event::WorkerRefused { worker, reason: reason.clone() });
-            self.send(session, Order::Dismiss(Ending::Refused(reason)));
-            return self.actions.push(Action::Close(session, "the worker was turned away".into()));
+            return self.cluster.refuse(session, worker, reason);
         }
         self.remove(worker, "it opened a new connection".into());
-
-        let Registration { peer, pid, probe, revision, head, .. } = registration;
-        let rank = self.joins;
-        (self.revision, self.joins) = (Some(revision), rank.saturating_add(1));
-        let device = Device {
-            session,
-            peer,
-            pid,
-            rank,
-            probe,
-            heard: self.now,
-            leaving: false,
-            errand: None,
-            next: None,
-            history: History::default(),
-            served: 0,
-        };
-        self.devices.insert(worker, device);
-        self.sessions.insert(session, worker);
-        self.emit(Event::WorkerJoined { worker, pid, rank });
-        self.order(worker, Order::Patches(self.patches.clone()));
-        match self.is_the_model(head) {
+        let state = DeviceState { probe: registration.probe.clone(), ..DeviceState::default() };
+        self.cluster.admit(session, &registration, state);
+        self.cluster.announce(worker);
+        self.cluster.order(worker, Order::Patches(self.patches.clone()));
+        match self.is_the_model(registration.head) {
             true => self.greet(worker),
             false => self.ask(worker, Order::Restore, Purpose::Restore),
         }
     }
 
-    /// One model: why this worker cannot be a member, if it cannot.
+    /// Why this worker cannot be a member, if it cannot.
     fn objection(&self, new: &Registration) -> Option<String> {
-        let namesake = self.devices.get(&new.peer.id).map(|old| (old.peer, old.pid));
-        if let Some(reason) = entry::stranger(new, self.run, namesake) {
+        if let Some(reason) = self.cluster.stranger(new) {
             return Some(reason);
         }
-        if new.round.term > self.round.term {
+        if new.round.term > self.cluster.term() {
             return Some(format!("it has had a scheduler of the later term {}", new.round.term));
         }
         if !self.restores && !self.is_the_model(new.head) {
             return Some("it has trained, and this cluster serves the model as it is built".into());
         }
-        let allowed = if self.joins == 0 { &self.config.allow_change[..] } else { &[] };
-        let differences = entry::differences(new, self.revision.as_ref(), allowed);
+        let differences = self.cluster.differences(new, &self.config.allow_change);
         (!differences.is_empty()).then(|| differences.join("; "))
     }
 
@@ -141,13 +115,13 @@ impl Machine {
     }
 
     pub(super) fn restored(&mut self, worker: WorkerId, head: Head, skipped: Vec<String>) {
-        self.devices.entry(worker).and_modify(|device| device.errand = None);
+        self.cluster.members[worker].pending = None;
         if self.head.is_none() {
             if head.step == 0 {
                 return self.refuse(worker, "its store has no checkpoint".into());
             }
             self.head = Some(head);
-            self.emit(Event::CheckpointRestored { step: head.step, skipped });
+            self.cluster.emit(Event::CheckpointRestored { step: head.step, skipped });
         }
         match self.head.filter(|ours| !ours.same_history(&head)) {
             None => self.greet(worker),
@@ -167,49 +141,40 @@ impl Machine {
     }
 
     pub(super) fn ask(&mut self, worker: WorkerId, order: Order, purpose: Purpose) {
-        let round = self.order(worker, order);
-        let Some(device) = self.devices.get_mut(&worker) else { return };
-        let waited = device.errand.is_some();
-        let place = if waited { &mut device.next } else { &mut device.errand };
-        *place = Some(Errand { round, since: self.now, waited, purpose });
+        let (round, since) = (self.cluster.order(worker, order).round, self.cluster.now());
+        let device = &mut self.cluster.members[worker];
+        let waited = device.pending.is_some();
+        let place = if waited { &mut device.next } else { &mut device.pending };
+        *place = Some(Pending { round, since, waited, purpose });
     }
 
     pub(super) fn refuse(&mut self, worker: WorkerId, reason: String) {
-        self.order(worker, Order::Dismiss(Ending::Refused(reason.clone())));
+        self.cluster.order(worker, Order::Dismiss(Ending::Refused(reason.clone())));
         self.remove(worker, reason);
     }
 
     /// A device that was asked to stop finishes the batches in hand, and others take the rest.
     pub(super) fn leave(&mut self, worker: WorkerId) {
-        let Some(device) = self.devices.get_mut(&worker) else { return };
+        let device = &mut self.cluster.members[worker];
         device.leaving = true;
         self.running.values_mut().for_each(|job| job.ledger.disown(worker));
-        if !matches!(device.errand, Some(Errand { purpose: Purpose::Batch(..), .. })) {
-            self.order(worker, Order::Dismiss(Ending::Drained));
+        if !matches!(device.pending, Some(Pending { purpose: Purpose::Batch(..), .. })) {
+            self.cluster.order(worker, Order::Dismiss(Ending::Drained));
             self.remove(worker, "it was asked to stop".into());
         }
     }
 
     /// Forgets a device, and takes back its items. If it lives, it may register again.
     pub(super) fn remove(&mut self, worker: WorkerId, reason: String) {
-        let Some(device) = self.devices.remove(&worker) else { return };
-        self.sessions.remove(&device.session);
-        self.emit(Event::WorkerLeft { worker, reason: reason.clone() });
-        self.actions.push(Action::Close(device.session, reason.clone()));
+        let Some(device) = self.cluster.close(worker, reason.clone()) else { return };
+        self.cluster.emit(Event::WorkerLeft { worker, reason: reason.clone() });
         self.last_loss = Some(format!("{worker}: {reason}"));
         self.running.values_mut().for_each(|job| job.ledger.disown(worker));
         // Either batch may be what ended it, as the first one's answer may have been lost with it.
-        for errand in device.errand.into_iter().chain(device.next) {
-            if let Purpose::Batch(serial, batch) = errand.purpose {
+        for pending in device.state.pending.into_iter().chain(device.state.next) {
+            if let Purpose::Batch(serial, batch) = pending.purpose {
                 self.retry(serial, batch, worker, reason.clone());
             }
-        }
-    }
-
-    pub(super) fn evict_silent(&mut self) {
-        let timeout = self.config.heartbeat_timeout;
-        for worker in self.workers(|device| self.now - device.heard > timeout) {
-            self.remove(worker, entry::silence(timeout));
         }
     }
 }

@@ -7,7 +7,7 @@ use flockstep_core::message::control::Order;
 use flockstep_core::message::job::Processed;
 use flockstep_core::{Event, WorkerId};
 
-use super::devices::{Device, Errand, Purpose};
+use super::devices::{Device, Pending, Purpose};
 use super::requests::Running;
 use super::{Machine, Serial};
 
@@ -25,7 +25,7 @@ enum Source {
 impl Machine {
     pub(super) fn dispatch(&mut self) {
         // Every device gets a first batch before any gets a second.
-        for worker in self.workers(|device| device.is_ready() && device.errand.is_none()) {
+        for worker in self.workers(|device| device.is_ready() && device.pending.is_none()) {
             if let Some((serial, source)) = self.next_for(worker) {
                 self.hand_out(worker, serial, source);
             }
@@ -42,7 +42,7 @@ impl Machine {
 
     /// Jobs take turns, so that a short one does not wait for the end of a long one.
     fn next_for(&self, worker: WorkerId) -> Option<(Serial, Source)> {
-        let served = self.devices[&worker].served;
+        let served = self.cluster.members[worker].served;
         let later = self.running.range((Excluded(served), Unbounded));
         let mut turns = later.chain(self.running.range(..=served));
         turns.find_map(|(&serial, job)| Some((serial, self.source(job, worker)?)))
@@ -51,11 +51,11 @@ impl Machine {
     /// Whether `worker` would stand idle for a noticeable time after the batch in hand. One that has
     /// failed is tried alone, so that no other is blamed for it.
     fn wants_second(&self, worker: WorkerId) -> bool {
-        let device = &self.devices[&worker];
+        let device = &self.cluster.members[worker];
         let idle = device.history.round_trip.as_secs_f64();
-        device.errand.as_ref().is_some_and(|errand| {
-            matches!(&errand.purpose, Purpose::Batch(_, batch) if batch.tries == 0)
-                && self.expected(device, errand).is_some_and(|work| idle > NOTICEABLE * work)
+        device.pending.as_ref().is_some_and(|pending| {
+            matches!(&pending.purpose, Purpose::Batch(_, batch) if batch.tries == 0)
+                && self.expected(device, pending).is_some_and(|work| idle > NOTICEABLE * work)
         })
     }
 
@@ -72,10 +72,10 @@ impl Machine {
             _ => {}
         }
         let speeds = self.speeds(&job.job.task);
-        let ready = self.devices.values().filter(|device| device.is_ready());
+        let ready = self.cluster.members.by_id().filter(|device| device.is_ready());
         let rate: f64 = ready.map(|device| 1.0 / speeds.pace(device, size)).sum();
         let left = ledger.waiting().div_ceil(size) as f64 / rate;
-        self.busy_for(worker) + speeds.pace(&self.devices[&worker], size) < left
+        self.busy_for(worker) + speeds.pace(&self.cluster.members[worker], size) < left
     }
 
     fn source(&self, job: &Running, worker: WorkerId) -> Option<Source> {
@@ -92,16 +92,16 @@ impl Machine {
     /// Orphans go to those of the devices with enough `memory` that have failed this job least.
     fn may_adopt(&self, job: &Running, worker: WorkerId, memory: Option<u64>) -> bool {
         let failures = job.failures_of(worker);
-        let is_better = |(&other, device): (&WorkerId, &Device)| {
-            device.is_ready() && device.holds(memory) && job.failures_of(other) < failures
+        let is_better = |device: &Device| {
+            device.is_ready() && device.holds(memory) && job.failures_of(device.id()) < failures
         };
-        self.devices[&worker].holds(memory)
-            && (failures == 0 || !self.devices.iter().any(is_better))
+        self.cluster.members[worker].holds(memory)
+            && (failures == 0 || !self.cluster.members.iter().any(is_better))
     }
 
     /// The device that would finish an adaptive job last, if `thief` can do a batch before that.
     fn laggard(&self, job: &Running, thief: WorkerId) -> Option<WorkerId> {
-        let (device, size) = (&self.devices[&thief], job.ledger.batch_size);
+        let (device, size) = (&self.cluster.members[thief], job.ledger.batch_size);
         if !job.adapts() || job.failures_of(thief) > 0 || !device.holds(job.job.memory) {
             return None;
         }
@@ -109,9 +109,9 @@ impl Machine {
         backlogs.peek()?;
         let speeds = self.speeds(&job.job.task);
         let finish = |(worker, items): (WorkerId, u64)| {
-            let device = &self.devices[&worker];
+            let device = &self.cluster.members[worker];
             // A batch that is overdue shows the device to be slower than its history.
-            let waited = device.errand.as_ref().map(|errand| self.now - errand.since);
+            let waited = device.pending.as_ref().map(|pending| self.cluster.now() - pending.since);
             let pace = speeds.pace(device, size).max(waited.unwrap_or_default().as_secs_f64());
             (worker, self.busy_for(worker) + pace * items.div_ceil(size) as f64)
         };
@@ -121,17 +121,17 @@ impl Machine {
 
     /// The seconds until `worker` should have done the batches that it has in hand.
     pub(super) fn busy_for(&self, worker: WorkerId) -> f64 {
-        let device = &self.devices[&worker];
-        let Some(errand) = &device.errand else { return 0.0 };
-        let waited = (self.now - errand.since).as_secs_f64();
+        let device = &self.cluster.members[worker];
+        let Some(pending) = &device.pending else { return 0.0 };
+        let waited = (self.cluster.now() - pending.since).as_secs_f64();
         // One that is overdue may take as long again.
-        let first = self.expected(device, errand).map_or(waited, |work| (work - waited).abs());
+        let first = self.expected(device, pending).map_or(waited, |work| (work - waited).abs());
         first + device.next.as_ref().and_then(|next| self.expected(device, next)).unwrap_or(0.0)
     }
 
-    /// The seconds of work in an errand, by the device's own history.
-    fn expected(&self, device: &Device, errand: &Errand) -> Option<f64> {
-        let Purpose::Batch(serial, batch) = &errand.purpose else { return None };
+    /// The seconds of work in a pending order, by the device's own history.
+    fn expected(&self, device: &Device, pending: &Pending) -> Option<f64> {
+        let Purpose::Batch(serial, batch) = &pending.purpose else { return None };
         let item = device.history.seconds_per_item(&self.running.get(serial)?.job.task)?;
         Some(item * batch.len() as f64)
     }
@@ -147,18 +147,21 @@ impl Machine {
         let mut batch = JobBatch::default();
         (batch.task, batch.input) = (job.task.clone(), job.input.clone());
         batch.items = stretch.items.clone();
-        self.devices.entry(worker).and_modify(|device| device.served = serial);
+        self.cluster.members[worker].served = serial;
         self.ask(worker, Order::Process(Box::new(batch)), Purpose::Batch(serial, stretch));
     }
 
     pub(super) fn processed(&mut self, worker: WorkerId, processed: Processed) {
-        let Some(device) = self.devices.get_mut(&worker) else { return };
-        let Some(Errand { since, waited, purpose, .. }) = device.errand.take() else { return };
-        device.errand = device.next.take().map(|next| Errand { since: self.now, ..next });
-        let (elapsed, leaving) = (self.now - since, device.leaving);
+        let now = self.cluster.now();
+        let device = &mut self.cluster.members[worker];
+        let Some(Pending { since, waited, purpose, .. }) = device.pending.take() else { return };
+        device.pending = device.next.take().map(|next| Pending { since: now, ..next });
+        let (elapsed, leaving) = (now - since, device.leaving);
         let Purpose::Batch(serial, batch) = purpose else {
             device.history.round_trip = elapsed;
-            return self.emit(Event::WorkerReady { worker, step: self.head.map_or(0, |h| h.step) });
+            return self
+                .cluster
+                .emit(Event::WorkerReady { worker, step: self.head.map_or(0, |h| h.step) });
         };
         // Fenced: the job may have ended meanwhile.
         if let Some(running) = self.running.get_mut(&serial) {
@@ -180,7 +183,6 @@ impl Machine {
                     let error = JobError::Invalid { id: running.job.id.clone(), reason };
                     self.end(serial, Some(error));
                 }
-                other => self.retry(serial, batch, worker, format!("it answered {other:?}")),
             }
         }
         if leaving {

@@ -34,10 +34,14 @@ impl Machine {
     pub(super) fn fail_stranded(&mut self) {
         let mut overdue = Vec::new();
         for (&serial, job) in &mut self.running {
-            let fits = |memory| self.devices.values().any(|it| it.is_ready() && it.holds(memory));
+            let fits =
+                |memory| self.cluster.members.by_id().any(|it| it.is_ready() && it.holds(memory));
             let unmet = job.ledger.orphans().map(|(_, memory)| memory).find(|&need| !fits(need));
-            job.stranded = unmet.map(|_| job.stranded.unwrap_or(self.now));
-            if job.stranded.is_some_and(|since| self.now - since >= self.config.join_timeout) {
+            job.stranded = unmet.map(|_| job.stranded.unwrap_or(self.cluster.now()));
+            if job
+                .stranded
+                .is_some_and(|since| self.cluster.now() - since >= self.config.join_timeout)
+            {
                 overdue.push((serial, job.job.id.clone(), unmet.flatten()));
             }
         }

@@ -27,15 +27,15 @@ mod tests;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use devices::Device;
+use devices::{Device, DeviceState};
 use flockstep_core::job::{JobError, Limits};
 use flockstep_core::message::control::{Answer, Ending, Order, Report};
 use flockstep_core::patch::Patches;
-use flockstep_core::time::AwakeTime;
-use flockstep_core::{Config, Event, Head, Port, Revision, Round, RunId, SessionId, WorkerId};
+use flockstep_core::{Config, Head, SessionId, WorkerId};
 use requests::{Ended, Running};
 
-use crate::machine::{Action, Input, Start};
+use crate::cluster::Cluster;
+use crate::io::{Action, Input, Start};
 
 /// Counts submissions, as a job's id may be used again.
 type Serial = u64;
@@ -45,23 +45,14 @@ type Serial = u64;
 pub(crate) struct Machine {
     config: Config,
     limits: Limits,
-    run: RunId,
-    clock: AwakeTime,
-    now: Duration,
-    actions: Vec<Action>,
-    /// The latest round given out.
-    round: Round,
-    next_beat: Duration,
+    cluster: Cluster<DeviceState>,
     stopped: bool,
 
-    revision: Option<Revision>,
     patches: Patches,
+    /// Whether the devices load a checkpoint.
     restores: bool,
     /// What the devices hold, once the first is known to.
     head: Option<Head>,
-    devices: BTreeMap<WorkerId, Device>,
-    sessions: BTreeMap<SessionId, WorkerId>,
-    joins: u32,
     /// Why the latest device left.
     last_loss: Option<String>,
 
@@ -76,20 +67,11 @@ impl Machine {
         Self {
             config: config.clone(),
             limits,
-            run: start.run,
-            clock: AwakeTime::new(now, config.heartbeat_interval()),
-            now: Duration::ZERO,
-            actions: Vec::new(),
-            round: Round { term: start.term, attempt: 0, step: 0 },
-            next_beat: Duration::ZERO,
+            cluster: Cluster::new(config, &start, now),
             stopped: false,
-            revision: start.revision,
             patches: start.patches,
             restores: start.checkpoint.is_some(),
             head: start.checkpoint.is_none().then_some(Head::START),
-            devices: BTreeMap::new(),
-            sessions: BTreeMap::new(),
-            joins: 0,
             last_loss: None,
             submissions: 0,
             running: BTreeMap::new(),
@@ -102,12 +84,12 @@ impl Machine {
         if self.stopped {
             return Vec::new();
         }
-        self.now = self.clock.advance(now);
+        self.cluster.set_clock(now);
         let is_routine = matches!(input, Input::Report(_, Report::Heartbeat(_)));
         match input {
             Input::Report(session, report) => self.report(session, report),
             Input::Closed(session) => {
-                if let Some(&worker) = self.sessions.get(&session) {
+                if let Some(worker) = self.cluster.members.of_session(session) {
                     self.remove(worker, "its connection closed".into());
                 }
             }
@@ -119,51 +101,52 @@ impl Machine {
         if !is_routine {
             self.dispatch();
         }
-        std::mem::take(&mut self.actions)
+        self.cluster.take_actions()
     }
 
     /// The clock reading by which the machine wants an [`Input::Tick`].
     pub(crate) fn deadline(&self) -> Duration {
-        let waits = self.running.values().filter_map(Running::deadline);
-        self.clock.reading_at(waits.fold(self.next_beat, Duration::min))
+        self.cluster.wake_by(self.running.values().filter_map(Running::deadline).min())
     }
 
     fn report(&mut self, session: SessionId, report: Report) {
-        let Some(&worker) = self.sessions.get(&session) else {
+        let Some(worker) = self.cluster.hear(session) else {
             if let Report::Register(registration) = report {
                 self.register(session, *registration);
             }
             return;
         };
-        let Some(device) = self.devices.get_mut(&worker) else { return };
-        device.heard = self.now;
         match report {
-            // Fenced.
-            Report::Answer { round, answer } if device.awaits(round) => match answer {
-                Answer::Restored { head, skipped } => self.restored(worker, head, skipped),
-                Answer::RestoreFailed { cause } => self.refuse(worker, cause),
-                Answer::Processed(processed) => self.processed(worker, processed),
-                _ => {}
-            },
-            Report::Leaving => self.leave(worker),
+            Report::Answer { round, answer } if self.cluster.members[worker].awaits(round) => {
+                match answer {
+                    Answer::Restored { head, skipped } => self.restored(worker, head, skipped),
+                    Answer::RestoreFailed { cause } => self.refuse(worker, cause),
+                    Answer::Processed(processed) => self.processed(worker, processed),
+                    other => {
+                        self.refuse(worker, format!("it answered {other:?}, as if it trained"))
+                    }
+                }
+            }
+            Report::Leaving | Report::Unable { .. } => self.leave(worker),
             Report::Failed { cause }
             | Report::Refused { cause }
             | Report::ComputeFailed { cause, .. } => self.remove(worker, cause),
-            _ => {}
+            Report::Answer { .. }
+            | Report::Register(_)
+            | Report::Heartbeat(_)
+            | Report::MemoryPeaked(_) => {}
         }
     }
 
     fn tick(&mut self) {
         self.end_waits();
-        if self.now < self.next_beat {
-            return;
-        }
-        self.next_beat = self.now + self.config.heartbeat_interval();
-        self.evict_silent();
-        self.fail_stranded();
-        self.ended.retain(|_, ended| self.now - ended.at <= self.limits.keep);
-        for worker in self.workers(|_| true) {
-            self.order(worker, Order::Heartbeat { members: self.devices.len() as u32 });
+        if self.cluster.heartbeat_is_due() {
+            for (worker, reason) in self.cluster.silent() {
+                self.remove(worker, reason);
+            }
+            self.fail_stranded();
+            self.ended.retain(|_, ended| self.cluster.now() - ended.at <= self.limits.keep);
+            self.cluster.send_heartbeats(|_| true);
         }
     }
 
@@ -171,33 +154,13 @@ impl Machine {
         for serial in Vec::from_iter(self.running.keys().copied()) {
             self.end(serial, Some(JobError::Stopped));
         }
-        for worker in self.workers(|_| true) {
-            self.order(worker, Order::Dismiss(Ending::Finished));
-        }
-        self.devices.clear();
+        self.cluster.order_all(&Order::Dismiss(Ending::Finished));
+        self.cluster.act(Action::Stop);
         self.stopped = true;
-        self.actions.push(Action::Stop);
     }
 
-    fn workers(&self, such: impl Fn(&Device) -> bool) -> Vec<WorkerId> {
-        self.devices.iter().filter(|(_, device)| such(device)).map(|(&id, _)| id).collect()
-    }
-
-    fn order(&mut self, worker: WorkerId, order: Order) -> Round {
-        self.send(self.devices[&worker].session, order)
-    }
-
-    fn send(&mut self, session: SessionId, order: Order) -> Round {
-        self.round.attempt += 1;
-        self.actions.push(Action::order(session, self.round, order));
-        self.round
-    }
-
-    fn reply<T: Send + 'static>(&mut self, port: Port<T>, answer: T) {
-        self.actions.push(Action::reply(port, answer));
-    }
-
-    fn emit(&mut self, event: Event) {
-        self.actions.push(Action::Emit(event));
+    /// The `wanted` devices, in the order of their ids.
+    fn workers(&self, wanted: impl Fn(&Device) -> bool) -> Vec<WorkerId> {
+        self.cluster.members.by_id().filter(|device| wanted(device)).map(Device::id).collect()
     }
 }

@@ -16,7 +16,7 @@ const FRACTION_TOLERANCE: f64 = 0.01;
 
 impl Machine {
     pub(super) fn speeds<'a>(&self, task: &'a str) -> Speeds<'a> {
-        Speeds::new(&self.devices, task, self.config.micro_batch_size)
+        Speeds::new(&self.cluster.members, task, self.config.micro_batch_size)
     }
 
     /// Assignments to ready devices that cover the items of `job`, each once.
@@ -38,8 +38,11 @@ impl Machine {
             let items = start..start + len;
             start += len;
             let mut assignment = Assignment::new(worker, len as f64 / total as f64, items);
-            let time =
-                Duration::try_from_secs_f64(speeds.stretch(&self.devices[&worker], len, size));
+            let time = Duration::try_from_secs_f64(speeds.stretch(
+                &self.cluster.members[worker],
+                len,
+                size,
+            ));
             assignment.estimated_time = time.ok().filter(|_| speeds.are_known());
             assignment.memory = job.memory;
             assignment
@@ -56,15 +59,20 @@ impl Machine {
     ) -> Result<Vec<f64>, JobError> {
         let each = |lack: &str, weigh: &dyn Fn(&Device) -> Option<f64>| {
             let lacks = |worker| invalid(job, format!("{worker} {lack}: choose another strategy"));
-            able.iter().map(|id| weigh(&self.devices[id]).ok_or_else(|| lacks(id))).collect()
+            able.iter()
+                .map(|id| weigh(&self.cluster.members[*id]).ok_or_else(|| lacks(id)))
+                .collect()
         };
         let total = job.items.end - job.items.start;
         let size = size.min(total);
         match &job.strategy {
-            Strategy::Adaptive if speeds.are_known() => {
-                Ok(able.iter().map(|id| 1.0 / speeds.pace(&self.devices[id], size)).collect())
+            Strategy::Adaptive if speeds.are_known() => Ok(able
+                .iter()
+                .map(|id| 1.0 / speeds.pace(&self.cluster.members[*id], size))
+                .collect()),
+            Strategy::Adaptive | Strategy::Equal | Strategy::Explicit(_) => {
+                Ok(vec![1.0; able.len()])
             }
-            Strategy::Adaptive | Strategy::Equal => Ok(vec![1.0; able.len()]),
             Strategy::ByCapability => {
                 each("has not measured its speed", &|device| Some(1.0 / probed(device)?))
             }
@@ -74,12 +82,11 @@ impl Machine {
             Strategy::LowestLatency => {
                 let delays = self.delays(able, total.div_ceil(size));
                 let latency = |&index: &usize| {
-                    speeds.stretch(&self.devices[&able[index]], total, size) + delays[index]
+                    speeds.stretch(&self.cluster.members[able[index]], total, size) + delays[index]
                 };
                 let best = (0..able.len()).min_by(|a, b| latency(a).total_cmp(&latency(b)));
                 Ok((0..able.len()).map(|index| f64::from(Some(index) == best)).collect())
             }
-            other => Err(invalid(job, format!("the strategy {other:?} is unknown here"))),
         }
     }
 
@@ -92,7 +99,7 @@ impl Machine {
             for (worker, items) in other.ledger.backlogs() {
                 let Ok(index) = workers.binary_search(&worker) else { continue };
                 let turns = items.div_ceil(size).min(batches);
-                delays[index] += speeds.pace(&self.devices[&worker], size) * turns as f64;
+                delays[index] += speeds.pace(&self.cluster.members[worker], size) * turns as f64;
             }
         }
         delays
@@ -102,7 +109,8 @@ impl Machine {
         check_cover(job, given).map_err(|reason| invalid(job, reason))?;
         let mut assignments = given.to_vec();
         for (index, Assignment { device, memory, .. }) in assignments.iter_mut().enumerate() {
-            let Some(found) = self.devices.get(device).filter(|found| found.is_ready()) else {
+            let Some(found) = self.cluster.members.get(*device).filter(|found| found.is_ready())
+            else {
                 let known = self.workers(Device::is_ready);
                 return Err(JobError::UnknownDevice { device: *device, known });
             };
@@ -121,7 +129,7 @@ impl Machine {
 
     /// The error for a job that needs `memory`, which no ready device has.
     pub(super) fn no_device(&self, id: &str, memory: Option<u64>) -> JobError {
-        let ready = self.devices.values().filter(|device| device.is_ready());
+        let ready = self.cluster.members.by_id().filter(|device| device.is_ready());
         let mut reason = match memory.zip(ready.filter_map(Device::memory).max()) {
             Some((needed, most)) => {
                 format!("it needs {needed} bytes of memory, and the largest has {most}")

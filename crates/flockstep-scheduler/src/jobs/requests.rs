@@ -57,24 +57,27 @@ impl Machine {
     pub(super) fn serve(&mut self, request: Request) {
         match request {
             Request::Job(JobRequest::Devices { reply }) => {
-                let ready = self.devices.values().filter(|device| device.is_ready());
-                self.reply(reply, Ok(ready.map(Device::status).collect()));
+                let ready = self.cluster.members.by_id().filter(|device| device.is_ready());
+                let ready = ready.map(Device::status).collect();
+                self.cluster.reply(reply, Ok(ready));
             }
             Request::Job(JobRequest::Submit { job, reply }) => {
                 let verdict = self.submit(*job);
-                self.reply(reply, verdict);
+                self.cluster.reply(reply, verdict);
             }
             Request::Job(JobRequest::Wait { id, timeout, reply }) => self.wait(id, timeout, reply),
             Request::Job(JobRequest::Cancel { id, reply }) => {
                 let verdict = self.cancel(id);
-                self.reply(reply, verdict);
+                self.cluster.reply(reply, verdict);
             }
-            Request::Status(reply) => self.reply(reply, self.status()),
-            Request::Save(reply) => self.reply(reply, Err(DOES_NOT_TRAIN.into())),
+            Request::Status(reply) => {
+                let status = self.status();
+                self.cluster.reply(reply, status);
+            }
+            Request::Save(reply) => self.cluster.reply(reply, Err(DOES_NOT_TRAIN.into())),
             Request::Patch { reply, .. } => {
-                self.reply(reply, Err(Refusal::Rejected(DOES_NOT_TRAIN.into())))
+                self.cluster.reply(reply, Err(Refusal::Rejected(DOES_NOT_TRAIN.into())))
             }
-            other => tracing::warn!(?other, "the scheduler ignores a request"),
         }
     }
 
@@ -102,26 +105,27 @@ impl Machine {
         let running = self.running.values_mut().find(|running| running.job.id == id);
         let answer = match (running, self.ended.remove(&id)) {
             (Some(Running { waiter: waiter @ None, .. }), _) => {
-                let deadline = self.now.saturating_add(timeout);
+                let deadline = self.cluster.now().saturating_add(timeout);
                 return *waiter = Some(Waiter { timeout, deadline, reply });
             }
             (Some(_), _) => Err(JobError::Awaited { id }),
             (None, Some(ended)) => ended.result,
             (None, None) => Err(JobError::UnknownId { id }),
         };
-        self.reply(reply, answer);
+        self.cluster.reply(reply, answer);
     }
 
     pub(super) fn end_waits(&mut self) {
         let mut answers = Vec::new();
         for Running { job, ledger, waiter, .. } in self.running.values_mut() {
-            if let Some(Waiter { timeout, reply, .. }) = waiter.take_if(|w| w.deadline <= self.now)
+            if let Some(Waiter { timeout, reply, .. }) =
+                waiter.take_if(|w| w.deadline <= self.cluster.now())
             {
                 let (id, done, total) = (job.id.clone(), ledger.done, ledger.total);
                 answers.push((reply, JobError::Timeout { id, timeout, done, total }));
             }
         }
-        answers.into_iter().for_each(|(reply, error)| self.reply(reply, Err(error)));
+        answers.into_iter().for_each(|(reply, error)| self.cluster.reply(reply, Err(error)));
     }
 
     fn cancel(&mut self, id: String) -> Result<(), JobError> {
@@ -159,8 +163,10 @@ impl Machine {
         };
         metrics::counter!("flockstep_scheduler_jobs_total", "outcome" => outcome).increment(1);
         match waiter {
-            Some(waiter) => self.reply(waiter.reply, result),
-            None => drop(self.ended.insert(job.id, Ended { at: self.now, bytes, result })),
+            Some(waiter) => self.cluster.reply(waiter.reply, result),
+            None => {
+                drop(self.ended.insert(job.id, Ended { at: self.cluster.now(), bytes, result }))
+            }
         }
     }
 
@@ -172,11 +178,10 @@ impl Machine {
         let (mut status, running, ended) =
             (Status::default(), self.running.len(), self.ended.len());
         status.state = format!("serving jobs ({running} running, {ended} to be collected)");
-        (status.term, status.step) = (self.round.term, self.head.map_or(0, |head| head.step));
+        (status.term, status.step) = (self.cluster.term(), self.head.map_or(0, |head| head.step));
         status.checkpoint = Some(status.step).filter(|&step| step > 0);
-        let member = |device: &Device| device.member_status(status.step, self.now);
-        status.workers = self.devices.values().map(member).collect();
-        status.workers.sort_by_key(|member| member.rank);
+        let member = |device: &Device| device.member_status(status.step, self.cluster.now());
+        status.workers = self.cluster.members.iter().map(member).collect();
         status.patches = self.patches.clone();
         status
     }

@@ -1,11 +1,10 @@
 //! How fast each device is, as far as that has been measured.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use flockstep_core::WorkerId;
-
-use super::devices::Device;
+use super::devices::{Device, DeviceState};
+use crate::cluster::Members;
 
 /// The tasks whose speeds a device remembers.
 const TASKS: usize = 64;
@@ -69,17 +68,13 @@ pub(super) struct Speeds<'a> {
 
 impl<'a> Speeds<'a> {
     /// A probe has timed `probed_items`.
-    pub(super) fn new(
-        devices: &BTreeMap<WorkerId, Device>,
-        task: &'a str,
-        probed_items: u32,
-    ) -> Self {
+    pub(super) fn new(devices: &Members<DeviceState>, task: &'a str, probed_items: u32) -> Self {
         let ratio =
             |device: &Device| Some(device.history.seconds_per_item(task)? / probed(device)?);
-        let scale = mean(devices.values().filter_map(ratio));
+        let scale = mean(devices.by_id().filter_map(ratio));
         let scale = scale.unwrap_or(1.0 / f64::from(probed_items));
         let speeds = Self { task, scale, usual: None };
-        let usual = mean(devices.values().filter_map(|device| speeds.seconds_per_item(device)));
+        let usual = mean(devices.by_id().filter_map(|device| speeds.seconds_per_item(device)));
         Self { usual, ..speeds }
     }
 

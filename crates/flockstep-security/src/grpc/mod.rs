@@ -24,3 +24,13 @@ use crate::Protocol;
 
 /// Messages are not self-describing, so both ends must be of one release.
 const PROTOCOL: Protocol = Protocol::new("control", concat!("1/", env!("CARGO_PKG_VERSION")));
+
+/// The innermost cause of `error`. The outer ones only say which library passed it on.
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    match (error.source(), error.downcast_ref::<tonic::Status>()) {
+        (Some(source), _) => root_cause(source),
+        (None, Some(status)) if status.message().is_empty() => status.code().to_string(),
+        (None, Some(status)) => status.message().into(),
+        (None, None) => error.to_string(),
+    }
+}

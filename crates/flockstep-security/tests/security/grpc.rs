@@ -105,7 +105,8 @@ async fn strangers_make_way_for_newcomers() {
     call(&member, None).await.unwrap();
     let (oldest, newest) = strangers.split_at_mut(300 + 1 - MAX_STRANGERS);
     for stranger in oldest {
-        assert!(is_closed(stranger, AUTHENTICATE_WITHIN).await);
+        // The deadline would close them too, but not so soon.
+        assert!(is_closed(stranger, AUTHENTICATE_WITHIN / 2).await);
     }
     assert!(!is_closed(newest.last_mut().unwrap(), Duration::ZERO).await);
 }

@@ -11,7 +11,7 @@ use flockstep_core::message::checkpoint::Checkpoint;
 use flockstep_core::message::control::Ending;
 use flockstep_core::patch::Patches;
 use flockstep_core::{Config, Digest, Event, Round, WorkerId};
-use flockstep_scheduler::internal::Action;
+use flockstep_scheduler::machine::Action;
 
 use crate::scenario::{Kind, Scenario};
 use crate::workload;

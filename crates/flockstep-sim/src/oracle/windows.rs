@@ -11,8 +11,8 @@ use flockstep_core::message::control::{Answer, Order};
 use flockstep_core::patch::Patches;
 use flockstep_core::window::Contribution;
 use flockstep_core::{Digest, Event, Head, Pool, Round, SessionId, WorkerId};
-use flockstep_device::internal::{Done, Executor, Job};
-use flockstep_scheduler::internal::Action;
+use flockstep_device::machine::{Done, Executor, Instruction};
+use flockstep_scheduler::machine::Action;
 
 use super::{Violation, require};
 use crate::scenario::Scenario;
@@ -236,12 +236,13 @@ impl<'a> Histories<'a> {
         let mut executor = Executor::new(self.scenario.config.clone(), factory, Pool::new());
         let restored = Restored::new(checkpoint.clone());
         let round = Round::default();
-        let jobs = [
-            Job::Restore { round, restored: Some(Box::new(restored)) },
-            Job::Check { round },
-            Job::Evaluate { round, split: 0, start: 0, end: workload::VALIDATION_SAMPLES },
+        let instructions = [
+            Instruction::Restore { round, restored: Some(Box::new(restored)) },
+            Instruction::Check { round },
+            Instruction::Evaluate { round, split: 0, start: 0, end: workload::VALIDATION_SAMPLES },
         ];
-        match jobs.map(|job| executor.run(job, &Patches::default(), &drop)) {
+        match instructions.map(|instruction| executor.run(instruction, &Patches::default(), &drop))
+        {
             [
                 Ok(_),
                 Ok(Done::Answered(_, Answer::Checked(digest))),

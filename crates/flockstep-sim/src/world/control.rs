@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use flockstep_core::message::control::{Command, DeviceMsg, Report};
 use flockstep_core::{SessionId, WorkerId};
-use flockstep_device::internal as device;
-use flockstep_scheduler::internal::Input;
+use flockstep_device::machine as device;
+use flockstep_scheduler::machine::Input;
 
 use super::{Happening, ToScheduler, ToWorker, World};
 

@@ -14,7 +14,7 @@ use flockstep_core::message::comm::{
 };
 use flockstep_core::tree::{Node, TreeSum};
 use flockstep_core::{Buffer, Prefix, WorkerId};
-use flockstep_device::internal::Input;
+use flockstep_device::machine::Input;
 
 use super::{Happening, ToWorker, World};
 
@@ -63,7 +63,6 @@ fn partners(operation: &Operation) -> &[Peer] {
             std::slice::from_ref(peer)
         }
         Operation::Collective(collective) => &collective.group,
-        _ => &[],
     }
 }
 

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering;
 use flockstep_core::message::admin::Request;
 use flockstep_core::message::control::DeviceMsg;
 use flockstep_core::{Port, WorkerId};
-use flockstep_device::internal as device;
-use flockstep_scheduler::internal::Input;
+use flockstep_device::machine as device;
+use flockstep_scheduler::machine::Input;
 
 use super::{Happening, ToScheduler, ToWorker, World};
 use crate::scenario::{Fault, Kind};

@@ -14,8 +14,8 @@ use flockstep_core::message::checkpoint::{Descriptor, Receipt};
 use flockstep_core::message::comm::Tag;
 use flockstep_core::patch::Patches;
 use flockstep_core::{Event, Pool, Round, RunId, SessionId, WorkerId};
-use flockstep_device::internal as device;
-use flockstep_scheduler::internal::Input;
+use flockstep_device::machine as device;
+use flockstep_scheduler::machine::Input;
 
 use crate::Trace;
 use crate::oracle::{Oracle, Reference, Violation};
@@ -57,7 +57,7 @@ enum Happening {
 enum ToWorker {
     Input(device::Input),
     Tick,
-    JobEnds(device::Job, Patches),
+    InstructionEnds(device::Instruction, Patches),
     StoreAnswers(Round, device::StoreRequest),
 }
 

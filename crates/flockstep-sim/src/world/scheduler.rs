@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use flockstep_core::Event;
-use flockstep_scheduler::internal::{Action, Input, Machine, Start, StoreRequest};
+use flockstep_scheduler::machine::{Action, Input, Machine, Start, StoreRequest};
 
 use super::{Happening, RUN, ToScheduler, World};
 use crate::oracle::Violation;

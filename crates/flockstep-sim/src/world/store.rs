@@ -6,7 +6,7 @@ use flockstep_core::message::checkpoint::{
     Checkpoint, CheckpointError, Descriptor, Receipt, Restored, Share,
 };
 use flockstep_core::{Digest, Snapshot};
-use flockstep_device::internal::{StoreReply, StoreRequest};
+use flockstep_device::machine::{StoreReply, StoreRequest};
 
 use super::World;
 use crate::oracle::Violation;

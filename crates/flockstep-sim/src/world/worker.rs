@@ -11,7 +11,9 @@ use flockstep_core::message::comm::Peer;
 use flockstep_core::message::control::{Answer, Command, DeviceMsg, Order};
 use flockstep_core::patch::Patches;
 use flockstep_core::{Digest, Round, WorkerId};
-use flockstep_device::internal::{Action, Done, Executor, Identity, Input, Job, Machine, Merger};
+use flockstep_device::machine::{
+    Action, Done, Executor, Identity, Input, Instruction, Machine, Merger,
+};
 
 use super::{Happening, RUN, ToWorker, World};
 use crate::oracle::{Oracle, Violation};
@@ -29,7 +31,7 @@ pub(super) struct Worker {
     pub(super) frozen_until: Duration,
     pub(super) isolated_until: Duration,
     pub(super) slowness: u32,
-    /// Added to its next job.
+    /// Added to its next instruction.
     pub(super) stall: Duration,
     stalled: bool,
     pub(super) sabotage: Arc<Sabotage>,
@@ -128,7 +130,9 @@ impl World<'_> {
             }
             ToWorker::Tick => Input::Tick,
             ToWorker::Input(input) => input,
-            ToWorker::JobEnds(job, patches) => self.finish_job(id, job, &patches)?,
+            ToWorker::InstructionEnds(instruction, patches) => {
+                self.finish_instruction(id, instruction, &patches)?
+            }
             ToWorker::StoreAnswers(round, request) => {
                 Input::Stored(round, self.serve_worker(request)?)
             }
@@ -151,7 +155,7 @@ impl World<'_> {
             Action::Connect(session) => self.connect(id, session),
             Action::Report(session, report) => self.send_report(session, report),
             Action::Disconnect(session) => self.hang_up_on_scheduler(session),
-            Action::Run(job, patches) => self.start_job(id, job, patches),
+            Action::Run(instruction, patches) => self.start_instruction(id, instruction, patches),
             Action::Merge(round, slice, gathered) => {
                 let merged = Input::Merged(round, slice, self.workers[&id].merger.run(&gathered));
                 self.after(self.scenario.latency, Happening::Worker(id, ToWorker::Input(merged)));
@@ -170,43 +174,45 @@ impl World<'_> {
         Ok(())
     }
 
-    fn start_job(&mut self, id: WorkerId, job: Job, patches: Patches) {
+    fn start_instruction(&mut self, id: WorkerId, instruction: Instruction, patches: Patches) {
         let Some(worker) = self.workers.get_mut(&id) else { return };
-        let usual = match &job {
-            Job::Train { lease, .. } if !lease.micro_batches.is_empty() => {
+        let usual = match &instruction {
+            Instruction::Train { lease, .. } if !lease.micro_batches.is_empty() => {
                 self.scenario.pace * worker.slowness
             }
-            Job::Compute { .. } | Job::Evaluate { .. } => self.scenario.pace * worker.slowness,
+            Instruction::Compute { .. } | Instruction::Evaluate { .. } => {
+                self.scenario.pace * worker.slowness
+            }
             _ => self.scenario.pace * worker.slowness / 8,
         };
-        // A slow job alone must stay within the compute timeout, even with jitter.
+        // A slow instruction alone must stay within the compute timeout, even with jitter.
         let (usual, stall) = (
             usual.min(self.scenario.config.compute_timeout / 10),
             std::mem::take(&mut worker.stall),
         );
         worker.stalled |= !stall.is_zero();
         let end = self.now + stall + self.jitter(usual);
-        self.at(end, Happening::Worker(id, ToWorker::JobEnds(job, patches)));
+        self.at(end, Happening::Worker(id, ToWorker::InstructionEnds(instruction, patches)));
     }
 
-    fn finish_job(
+    fn finish_instruction(
         &mut self,
         id: WorkerId,
-        mut job: Job,
+        mut instruction: Instruction,
         patches: &Patches,
     ) -> Result<Input, Violation> {
         let Some(worker) = self.workers.get_mut(&id) else { return Ok(Input::Tick) };
         let corrupt = &worker.sabotage.corrupt;
-        let (applied, is_damaged) = match &mut job {
-            Job::Apply { commit, sum } => {
+        let (applied, is_damaged) = match &mut instruction {
+            Instruction::Apply { commit, sum } => {
                 (Some(commit.head.step), sum.is_some() && corrupt.load(Ordering::Relaxed))
             }
             // The canonical model is out of the workload's reach.
-            Job::Absorb { step, merged, .. } if corrupt.swap(false, Ordering::Relaxed) => {
+            Instruction::Absorb { step, merged, .. } if corrupt.swap(false, Ordering::Relaxed) => {
                 merged[0] = Arc::new(workload::damaged(&merged[0], &self.pool));
                 (Some(*step), true)
             }
-            Job::Absorb { step, .. } => (Some(*step), false),
+            Instruction::Absorb { step, .. } => (Some(*step), false),
             _ => (None, false),
         };
         if let Some(step) = applied {
@@ -217,7 +223,8 @@ impl World<'_> {
         }
         self.oracle.corrupt.extend(is_damaged.then_some(id));
         let announced = RefCell::new(Vec::new());
-        let done = worker.executor.run(job, patches, &|start| announced.borrow_mut().push(start));
+        let done =
+            worker.executor.run(instruction, patches, &|start| announced.borrow_mut().push(start));
         if let Ok(Done::Answered(_, Answer::Restored { head, .. })) = &done {
             worker.reached = worker.reached.max(head.step);
         }

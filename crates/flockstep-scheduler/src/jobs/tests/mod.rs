@@ -20,7 +20,7 @@ use flockstep_core::workload::{Dataset, Layout, Probe, Spec};
 use flockstep_core::{Config, Head, Port, Revision, Round, RunId, SessionId, WorkerId};
 
 use super::Machine;
-use crate::machine::{Action, Input, Start};
+use crate::io::{Action, Input, Start};
 
 const RUN: RunId = RunId(7);
 const FOREVER: Duration = Duration::MAX;

@@ -1,0 +1,273 @@
+//! A local cluster: the scheduler and each worker are children of this process.
+//!
+//! Invariants:
+//! - The launcher holds the run's lock and the listening socket for the whole run. A new scheduler
+//!   therefore has the old one's address, and workers that reconnect early wait in the backlog.
+//! - A scheduler is reaped before the next is started, so only one writes the run directory.
+//! - No child outlives the launcher. Linux ties that to the *thread* that spawned the child, so
+//!   [`launch`] must run on a thread that lasts as long as the run.
+//! - However the run ends, the journal gets a last event, unless the launcher is killed.
+
+mod growth;
+mod process;
+mod remote_host;
+mod scheduler;
+mod uplink;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use flockstep_buffer::{free_memory, peak_memory};
+use flockstep_core::{Config, Event, Port, Summary, WorkerId};
+use flockstep_rpc as rpc;
+use flockstep_run::run_dir::Journal;
+use flockstep_run::{Cause, Error, Notice, newest_checkpoint, os, outcome, step_of};
+pub use growth::Growth;
+use growth::Room;
+use process::Process;
+pub use process::{LAUNCHED_BY, die_with};
+pub use remote_host::{Join, LOCAL_RANK, RemoteHost};
+use rustix::process::Signal;
+use scheduler::SchedulerProcess;
+pub use scheduler::{EXPECTED_WORKERS, SETTINGS_VARIABLE};
+use tokio::signal::unix::{SignalKind, signal};
+pub use uplink::Uplink;
+
+use crate::restarts::{Action, Exit, Restarts, until};
+use crate::signals::{Request, Signals};
+use crate::site::Site;
+
+/// The hidden flag that gives a worker its id.
+pub const WORKER_ID: &str = "id";
+/// How long dismissed workers get to exit by themselves. A frozen one is then killed.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Runs a local cluster to its end, in a run directory that the caller has locked. It expects
+/// some workers from `elsewhere`, and starts more of its own if `growth` finds them of use.
+pub async fn launch(
+    config: Config,
+    site: Site,
+    elsewhere: u32,
+    growth: Option<Growth>,
+    signals: Signals,
+    notices: Port<Notice>,
+) -> Result<Summary, Error> {
+    let exits = signal(SignalKind::child()).map_err(os("watch child processes"))?;
+    let scheduler = SchedulerProcess::spawn(&config, &site, config.workers + elsewhere)
+        .map_err(os("start the scheduler"))?;
+    let mut launcher = Launcher {
+        restarts: Restarts::new(&config),
+        step: newest_checkpoint(&config)?.unwrap_or(0),
+        config,
+        site,
+        scheduler,
+        workers: BTreeMap::new(),
+        members: BTreeSet::new(),
+        growth,
+        exits,
+        signals,
+        notices,
+        drain_by: None,
+    };
+    match launcher.supervise().await {
+        End::Announced(result) => {
+            launcher.see_off().await;
+            result
+        }
+        End::Stopped => launcher.cut_short(None).await,
+        End::Failed(error) => launcher.cut_short(Some(error)).await,
+    }
+}
+
+/// How a run comes to its end.
+enum End {
+    /// By the scheduler's last event.
+    Announced(Result<Summary, Error>),
+    /// By the launcher, which does not wait for a drain any longer.
+    Stopped,
+    /// By the launcher, which has given up.
+    Failed(Error),
+}
+
+struct Launcher {
+    config: Config,
+    site: Site,
+    scheduler: SchedulerProcess,
+    workers: BTreeMap<WorkerId, Process>,
+    /// The workers that the scheduler will dismiss at the end.
+    members: BTreeSet<WorkerId>,
+    restarts: Restarts,
+    /// Until it has decided.
+    growth: Option<Growth>,
+    exits: tokio::signal::unix::Signal,
+    signals: Signals,
+    notices: Port<Notice>,
+    step: u64,
+    drain_by: Option<Instant>,
+}
+
+impl Launcher {
+    async fn supervise(&mut self) -> End {
+        loop {
+            while let Some(action) = self.restarts.poll(Instant::now()) {
+                match action {
+                    Action::Start(id) => self.start_worker(id),
+                    Action::Warn(warning) => self.notices.send(Notice::Warning(warning)),
+                    Action::Drain => self.drain(),
+                    Action::Fail(cause) => return End::Failed(cause.into()),
+                }
+            }
+            tokio::select! {
+                // Notices come before exits, so that a dismissed worker is not taken for dead.
+                biased;
+                request = self.signals.next() => match request {
+                    Request::Drain => self.drain(),
+                    Request::Abort => return End::Stopped,
+                },
+                () = until(self.drain_by) => {
+                    self.notices.send(Notice::overdue(self.config.drain_timeout));
+                    return End::Stopped;
+                }
+                notice = self.scheduler.next() => match notice.map(|notice| self.hear(notice)) {
+                    Ok(Some(result)) => return End::Announced(result),
+                    Ok(None) => {}
+                    Err(_) if self.drain_by.is_some() && self.workers.is_empty() => return End::Stopped,
+                    Err(cause) => if let Err(error) = self.restart_scheduler(&cause) {
+                        return End::Failed(error);
+                    },
+                },
+                _ = self.exits.recv() => self.reap(),
+                () = until(self.restarts.deadline()) => {}
+            }
+        }
+    }
+
+    /// Takes note of `notice`, shows it, and gives the run's result if it is the last.
+    fn hear(&mut self, notice: Notice) -> Option<Result<Summary, Error>> {
+        let mut result = None;
+        if notice == Notice::Draining {
+            self.drain();
+        }
+        if let Notice::Event(event) = &notice {
+            match event {
+                Event::SchedulerStarted { .. } => self.members.clear(),
+                Event::WorkerJoined { worker, .. } => drop(self.members.insert(*worker)),
+                Event::WorkerLeft { worker, .. } => drop(self.members.remove(worker)),
+                _ => self.step = step_of(event).unwrap_or(self.step),
+            }
+            self.restarts.observe(event);
+            self.grow(event);
+            result = outcome(event);
+        }
+        self.notices.send(notice);
+        result
+    }
+
+    fn grow(&mut self, event: &Event) {
+        let room = || Room {
+            cores: std::thread::available_parallelism().map_or(1, usize::from) as u32,
+            free_bytes: free_memory().unwrap_or(0),
+            worker_bytes: self.workers.values().filter_map(|it| peak_memory(it.id())).sum(),
+        };
+        let decided = self.growth.as_mut().and_then(|it| it.observe(event, Instant::now(), room));
+        let Some(workers) = decided else { return };
+        self.growth = None;
+        if workers > 1 {
+            self.restarts.grow(&self.config, workers);
+            let note = format!("growing to {workers} workers; --workers sets their number");
+            self.notices.send(Notice::Note(note));
+        }
+    }
+
+    fn start_worker(&mut self, id: WorkerId) {
+        let name = format!("worker-{}", id.0);
+        let timeout = humantime::format_duration(self.config.join_timeout);
+        let device = self.config.device.of_worker(self.restarts.slot(id));
+        let Site { bound, advertised, access, .. } = &self.site;
+        let (command, address) = (process::command("worker", access), rpc::reachable(*bound));
+        let spawned = Process::spawn(&self.config.run_dir, &name, command, |command| {
+            command.args(advertised.map(|advertised| format!("--advertise={}", advertised.ip)));
+            command.arg(format!("--{WORKER_ID}={}", id.0));
+            command.arg(format!("--device={device}"));
+            command.args([format!("--join={address}"), format!("--join-timeout={timeout}")])
+        });
+        match spawned {
+            Ok(process) => drop(self.workers.insert(id, process)),
+            Err(error) => {
+                let exit = Exit::Failed(format!("its process cannot be started: {error}"));
+                self.restarts.worker_exited(id, exit, Instant::now());
+            }
+        }
+    }
+
+    fn reap(&mut self) {
+        self.workers.retain(|&id, process| match process.exit() {
+            Some(exit) => {
+                self.restarts.worker_exited(id, exit, Instant::now());
+                false
+            }
+            None => true,
+        });
+    }
+
+    fn restart_scheduler(&mut self, cause: &str) -> Result<(), Error> {
+        self.restarts.scheduler_exited(cause)?;
+        let expected = self.restarts.expected_workers();
+        self.scheduler = SchedulerProcess::spawn(&self.config, &self.site, expected)
+            .map_err(os("restart the scheduler"))?;
+        if self.drain_by.is_some() {
+            self.scheduler.drain();
+        }
+        Ok(())
+    }
+
+    fn drain(&mut self) {
+        if self.drain_by.is_none() {
+            self.drain_by = Some(Instant::now() + self.config.drain_timeout);
+            self.restarts.end();
+            self.scheduler.drain();
+        }
+    }
+
+    /// Gives the members of a run that has ended time to exit, and the scheduler to dismiss them.
+    async fn see_off(&mut self) {
+        self.workers.retain(|id, _| self.members.contains(id));
+        let exited = async {
+            while self.scheduler.next().await.is_ok() {}
+            loop {
+                self.workers.retain(|_, process| process.exit().is_none());
+                if self.workers.is_empty() || self.exits.recv().await.is_none() {
+                    break;
+                }
+            }
+        };
+        drop(tokio::time::timeout(EXIT_TIMEOUT, exited).await);
+    }
+
+    /// Kills the run and records its end, unless the scheduler had just done so.
+    async fn cut_short(&mut self, failure: Option<Error>) -> Result<Summary, Error> {
+        self.workers.values_mut().for_each(|process| process.signal(Signal::KILL));
+        self.scheduler.kill();
+        self.workers.clear();
+        while let Ok(notice) = self.scheduler.next().await {
+            if let Some(result) = self.hear(notice) {
+                return result;
+            }
+        }
+        let (error, event) = match failure {
+            None => {
+                let (step, checkpoint) = (self.step, newest_checkpoint(&self.config)?);
+                (Cause::Stopped { step, checkpoint }.into(), Event::RunStopped { step, checkpoint })
+            }
+            Some(error) => {
+                let cause = error.to_string();
+                (error, Event::RunFailed { cause })
+            }
+        };
+        if let Err(lost) = Journal::open(&self.config.run_dir).and_then(|mut j| j.append(&event)) {
+            self.notices.send(Notice::Warning(lost.to_string()));
+        }
+        self.notices.send(Notice::Event(event));
+        Err(error)
+    }
+}

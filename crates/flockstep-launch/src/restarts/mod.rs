@@ -1,0 +1,235 @@
+//! When a local cluster replaces a process, and when it gives up. No I/O and no clock.
+//!
+//! Invariants:
+//! - Each worker slot, and the scheduler, may be restarted `--max-restarts` times in a row. Only a
+//!   commit beyond the highest step so far ends a row, so a run that keeps falling back to a
+//!   checkpoint and failing at the same step ends.
+//! - A worker that drained or was refused is not replaced, and nothing is during a drain.
+//! - No id is used twice.
+//! - The run does not wait for workers that were given up.
+
+mod row;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Instant;
+
+use flockstep_core::{Config, Event, WorkerId};
+use flockstep_run::Cause;
+pub use row::Row;
+use row::Spent;
+pub(crate) use row::{FIRST_PAUSE, LONGEST_PAUSE};
+
+/// Workers that number themselves pick ids from here up. Those below are a launcher's.
+pub const FIRST_OUTSIDE_ID: u32 = 1_000_001;
+
+/// How a worker ended while its run went on.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Exit {
+    Drained,
+    Refused(String),
+    /// It gave up by itself.
+    Failed(String),
+    /// A signal ended it.
+    Killed(String),
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Start(WorkerId),
+    Warn(String),
+    /// Every worker was asked to stop, so the run should too.
+    Drain,
+    Fail(Cause),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Occupant {
+    Due(Option<Instant>),
+    Running { id: WorkerId, stage: Stage },
+    Nobody,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Starting,
+    Ready,
+    /// A step was committed while it was ready.
+    Proven,
+}
+
+#[derive(Debug, Clone)]
+struct Slot {
+    occupant: Occupant,
+    row: Row,
+}
+
+#[derive(Debug)]
+pub struct Restarts {
+    min_workers: usize,
+    slots: Vec<Slot>,
+    scheduler: Row,
+    next_id: u32,
+    highest_step: u64,
+    /// The members that someone else started. They still count while a scheduler is restarted.
+    outsiders: BTreeSet<WorkerId>,
+    /// Why a slot was last given up.
+    failure: Option<Cause>,
+    warnings: VecDeque<String>,
+    ending: bool,
+}
+
+impl Restarts {
+    pub fn new(config: &Config) -> Self {
+        let mut restarts = Self {
+            min_workers: config.min_workers as usize,
+            slots: Vec::new(),
+            scheduler: Row::new(config),
+            next_id: 0,
+            highest_step: 0,
+            outsiders: BTreeSet::new(),
+            failure: None,
+            warnings: VecDeque::new(),
+            ending: false,
+        };
+        restarts.grow(config, config.workers);
+        restarts
+    }
+
+    /// Starts more workers, up to so many in all.
+    pub(crate) fn grow(&mut self, config: &Config, workers: u32) {
+        let slot = Slot { occupant: Occupant::Due(None), row: Row::new(config) };
+        self.slots.resize(self.slots.len().max(workers as usize), slot);
+    }
+
+    /// The workers that are running, or will be.
+    pub fn expected_workers(&self) -> u32 {
+        self.slots.iter().filter(|slot| slot.occupant != Occupant::Nobody).count() as u32
+    }
+
+    /// The slot of worker `id`, which its replacements share, and with it their device.
+    pub(crate) fn slot(&self, id: WorkerId) -> usize {
+        let holds =
+            |slot: &Slot| matches!(slot.occupant, Occupant::Running { id: its, .. } if its == id);
+        self.slots.iter().position(holds).unwrap_or(0)
+    }
+
+    /// The run is draining or over, so nobody is replaced or missed any more.
+    pub fn end(&mut self) {
+        self.ending = true;
+    }
+
+    pub fn observe(&mut self, event: &Event) {
+        if let Event::StepCommitted { .. } = event {
+            for slot in &mut self.slots {
+                if let Occupant::Running { stage: stage @ Stage::Ready, .. } = &mut slot.occupant {
+                    *stage = Stage::Proven;
+                }
+            }
+        }
+        match *event {
+            Event::StepCommitted { step, .. } if step > self.highest_step => {
+                self.highest_step = step;
+                self.scheduler.end();
+                self.slots.iter_mut().for_each(|slot| slot.row.end());
+            }
+            Event::WorkerJoined { worker, .. } if worker.0 >= FIRST_OUTSIDE_ID => {
+                self.outsiders.insert(worker);
+            }
+            Event::WorkerLeft { worker, .. } => drop(self.outsiders.remove(&worker)),
+            Event::WorkerReady { worker, .. } => {
+                let starting = Occupant::Running { id: worker, stage: Stage::Starting };
+                if let Some(slot) = self.slots.iter_mut().find(|slot| slot.occupant == starting) {
+                    slot.occupant = Occupant::Running { id: worker, stage: Stage::Ready };
+                }
+            }
+            Event::RunFinished { .. } | Event::RunStopped { .. } | Event::RunFailed { .. } => {
+                self.end();
+            }
+            _ => {}
+        }
+    }
+
+    pub(crate) fn worker_exited(&mut self, id: WorkerId, exit: Exit, now: Instant) {
+        let Some(slot) = slot_of(&mut self.slots, id) else { return };
+        let unready = slot.occupant == Occupant::Running { id, stage: Stage::Starting };
+        let proven = slot.occupant == Occupant::Running { id, stage: Stage::Proven };
+        slot.occupant = Occupant::Nobody;
+        let failure = match exit {
+            Exit::Drained => return,
+            _ if self.ending => return,
+            Exit::Refused(cause) => Cause::Refused(format!("{id} was refused: {cause}")),
+            Exit::Failed(cause) | Exit::Killed(cause) => match slot.row.extend() {
+                Err(spent) => given_up(&id.to_string(), &spent, &cause),
+                Ok(()) => {
+                    slot.occupant = Occupant::Due(Some(now + slot.row.pause(proven)));
+                    // The scheduler says why a member left, and cannot know of these.
+                    if unready {
+                        self.warnings.push_back(format!("{id} failed, and is replaced: {cause}"));
+                    }
+                    return;
+                }
+            },
+        };
+        let warning = format!("the run goes on with one worker less: {failure}");
+        self.failure = Some(failure);
+        if !self.is_stranded() {
+            self.warnings.push_back(warning);
+        }
+    }
+
+    /// Allows another scheduler after one that ended for `cause`, or says why the run ends.
+    pub(crate) fn scheduler_exited(&mut self, cause: &str) -> Result<(), Cause> {
+        self.scheduler.extend().map_err(|spent| given_up("the scheduler", &spent, cause))?;
+        self.warnings.push_back(format!("the scheduler failed, and is restarted: {cause}"));
+        Ok(())
+    }
+
+    /// The next thing to do. Call it until it gives `None`.
+    pub fn poll(&mut self, now: Instant) -> Option<Action> {
+        if let Some(warning) = self.warnings.pop_front() {
+            return Some(Action::Warn(warning));
+        }
+        if self.ending {
+            return None;
+        }
+        if self.is_stranded() {
+            self.end();
+            return Some(self.failure.take().map_or(Action::Drain, Action::Fail));
+        }
+        let due = |slot: &&mut Slot| matches!(slot.occupant, Occupant::Due(at) if at <= Some(now));
+        let id = WorkerId(self.next_id);
+        self.slots.iter_mut().find(due)?.occupant =
+            Occupant::Running { id, stage: Stage::Starting };
+        self.next_id += 1;
+        Some(Action::Start(id))
+    }
+
+    /// When [`poll`](Self::poll) has something new even if nothing happens.
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        let due = |slot: &Slot| if let Occupant::Due(at) = slot.occupant { at } else { None };
+        self.slots.iter().filter_map(due).min().filter(|_| !self.ending)
+    }
+
+    fn is_stranded(&self) -> bool {
+        let needed = if self.failure.is_some() { self.min_workers } else { 1 };
+        self.expected_workers() as usize + self.outsiders.len() < needed
+    }
+}
+
+fn given_up(who: &str, spent: &Spent, cause: &str) -> Cause {
+    Cause::Failed(format!("{who} failed, with {spent}: {cause}"))
+}
+
+fn slot_of(slots: &mut [Slot], worker: WorkerId) -> Option<&mut Slot> {
+    slots.iter_mut().find(|s| matches!(s.occupant, Occupant::Running { id, .. } if id == worker))
+}
+
+/// Sleeps until `deadline`, or for ever if there is none.
+pub async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
+    }
+}

@@ -1,0 +1,217 @@
+//! The parts that every phase and every strategy works with, and what takes two of them at once.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use flockstep_core::message::control::{Commit, Ending, Order};
+use flockstep_core::workload::Measure;
+use flockstep_core::{Config, Event, Head, WorkerId};
+
+use super::checks::Checks;
+use super::evaluation::{Evaluation, Evaluations};
+use super::history::History;
+use super::replica::Cluster;
+use super::saves::Saves;
+use super::shutdown::{Dismissal, Shutdown};
+use super::transfers;
+use crate::io::Start;
+
+#[derive(Debug)]
+pub(super) struct Run {
+    pub(super) cluster: Cluster,
+    pub(super) history: History,
+    pub(super) checks: Checks,
+    pub(super) evaluations: Evaluations,
+    pub(super) saves: Saves,
+    pub(super) shutdown: Shutdown,
+    /// Whether all replicas hold the same whole state, so that each can supply a part of it.
+    pub(super) equal_replicas: bool,
+    /// What the run last said that it waits for, until it trains again.
+    pub(super) waiting_for: Option<String>,
+}
+
+impl Run {
+    pub(super) fn new(config: &Config, start: Start, equal_replicas: bool, now: Duration) -> Self {
+        Self {
+            cluster: Cluster::new(config, &start, now),
+            history: History::new(config, start.patches, start.committed),
+            checks: Checks::default(),
+            evaluations: Evaluations::default(),
+            saves: Saves::new(config.store_location(), start.checkpoint),
+            shutdown: Shutdown::default(),
+            equal_replicas,
+            waiting_for: None,
+        }
+    }
+
+    pub(super) fn now(&self) -> Duration {
+        self.cluster.now()
+    }
+
+    pub(super) fn config(&self) -> &Config {
+        self.history.config()
+    }
+
+    /// Whether the run, or every worker that holds its state, has been asked to stop.
+    pub(super) fn must_wind_down(&self) -> bool {
+        let mut current = self.cluster.members.iter().filter(|member| member.is_current());
+        self.shutdown.is_draining() || current.all(|member| member.leaving)
+    }
+
+    pub(super) fn lacks_workers(&self) -> bool {
+        self.cluster.members.current_count() < self.config().min_workers
+    }
+
+    /// Says why the run stands still, unless that was the last thing said.
+    pub(super) fn wait_for(&mut self, reason: String) {
+        if self.waiting_for.replace(reason.clone()).as_ref() != Some(&reason) {
+            self.cluster.emit(Event::Waiting { reason });
+        }
+    }
+
+    pub(super) fn wait_for_workers(&mut self) {
+        let (have, need) = (self.cluster.members.current_count(), self.config().min_workers);
+        self.wait_for(format!("workers: {have} of {need} are ready (--min-workers)"));
+    }
+
+    /// Makes `head` the run's history, though this scheduler did not commit it.
+    pub(super) fn adopt(&mut self, head: Head) {
+        self.history.move_to(head);
+        self.cluster.set_step(head.step);
+        let now = self.now();
+        self.saves.adopt(&self.history, now);
+        self.checks.adopt(now);
+        self.evaluations.adopt(&self.history, self.saves.latest().unwrap_or(0), now);
+    }
+
+    /// Makes `head` the next commit. A new step wipes out the count of failures, except for those
+    /// in micro-batches that the run has `yet_to_train`.
+    pub(super) fn commit(&mut self, head: Head, yet_to_train: impl Fn(u64) -> bool) {
+        if self.history.move_to(head) {
+            self.shutdown.forget_failures(yet_to_train);
+        }
+        self.cluster.set_step(head.step);
+    }
+
+    /// Tells the user of the new head, which trained on `samples` of `epoch` with these sums.
+    pub(super) fn announce_commit(&mut self, epoch: u64, samples: u64, measure: &Measure) {
+        let (step, workers) = (self.history.step(), self.cluster.members.current_count());
+        let (loss, count, metrics) = (measure.mean_loss(), measure.count, measure.mean_metrics());
+        self.cluster.emit(Event::StepCommitted {
+            step,
+            epoch,
+            loss,
+            count,
+            samples,
+            workers,
+            metrics,
+        });
+    }
+
+    /// Gives the followers the `commit` of the head, whose step was `started` then, and notes what
+    /// is due after it.
+    pub(super) fn publish(
+        &mut self,
+        commit: Commit,
+        started: Duration,
+        contributed: impl Fn(WorkerId) -> bool,
+    ) {
+        let commit = Arc::new(commit);
+        for member in self.cluster.members.iter_mut().filter(|member| member.follows()) {
+            member.unsent_commit = Some(Arc::clone(&commit));
+            let leased = contributed(member.id());
+            member.updates += u64::from(leased);
+            member.steps_unleased =
+                if leased { 0 } else { member.steps_unleased.saturating_add(1) };
+        }
+        self.cluster.record_time("step", started);
+        self.checks.after_commit(&self.history, self.cluster.now());
+        self.evaluations.after_commit(&self.history, self.cluster.now());
+        self.saves.after_commit(&self.history, &self.cluster);
+    }
+
+    /// Sends the commits that no order has carried.
+    pub(super) fn send_commits(&mut self) {
+        self.cluster.send_heartbeats(|member| member.unsent_commit.is_some());
+    }
+
+    /// Stops relying on a worker's compute thread until it reports idle.
+    pub(super) fn mark_late(&mut self, worker: WorkerId) {
+        self.cluster.members[worker].set_late();
+        transfers::abort_from(&mut self.cluster, worker);
+        self.saves.relieve_late(&mut self.cluster, worker);
+    }
+
+    /// Starts a transfer to each worker that waits for one, and says whether there were any.
+    pub(super) fn start_transfers(&mut self) -> bool {
+        transfers::start(&mut self.cluster, self.history.head(), self.equal_replicas)
+    }
+
+    pub(super) fn start_save(&mut self) {
+        let (mut writers, metrics) = (self.saves.writers(&self.cluster), self.evaluations.result());
+        let mut digest = self.checks.digest();
+        if !self.equal_replicas {
+            // A check has then covered only the part of the state that the replicas share.
+            writers.truncate(1);
+            digest = None;
+        }
+        let metrics = metrics.cloned().unwrap_or_default();
+        self.saves.start(&mut self.cluster, &self.history, writers, digest, metrics);
+    }
+
+    pub(super) fn review_save(&mut self, evaluating: bool) {
+        let writers_differ = self.saves.review(&mut self.cluster, &self.history, evaluating);
+        if writers_differ {
+            self.checks.doubt();
+        }
+    }
+
+    /// Keeps the workers busy with `evaluation`, and says whether it is over.
+    pub(super) fn review_evaluation(&mut self, evaluation: &mut Evaluation) -> bool {
+        if self.must_wind_down() {
+            return true;
+        }
+        if !evaluation.is_complete() {
+            // The deadline is for the oldest block in hand, so it is set again after any change.
+            loop {
+                let (idle, late) = evaluation.plan(&self.cluster);
+                late.into_iter().for_each(|worker| self.mark_late(worker));
+                idle.iter().for_each(|&worker| _ = evaluation.assign(&mut self.cluster, worker));
+                if idle.is_empty() {
+                    return false;
+                }
+            }
+        }
+        if let Err(cause) = self.evaluations.conclude(evaluation, &mut self.cluster, &self.history)
+        {
+            self.shutdown.refuse(&cause);
+        }
+        let metrics = self.evaluations.result().cloned().unwrap_or_default();
+        self.saves.note_evaluation(self.history.step(), metrics);
+        true
+    }
+
+    /// Ends a run that has drained.
+    pub(super) fn stop(&mut self) -> Dismissal {
+        if let Some(cause) = self.shutdown.take_failure() {
+            return self.fail(cause);
+        }
+        let checkpoint = self.saves.latest();
+        let step = self.history.step().max(checkpoint.unwrap_or(0));
+        self.end(Event::RunStopped { step, checkpoint }, Ending::Drained)
+    }
+
+    /// Ends the run for `cause`, or for the earlier one that it was draining for.
+    pub(super) fn fail(&mut self, cause: String) -> Dismissal {
+        let cause = self.shutdown.take_failure().unwrap_or(cause);
+        let ending = Ending::Failed(format!("the run failed: {cause}"));
+        self.end(Event::RunFailed { cause }, ending)
+    }
+
+    pub(super) fn end(&mut self, event: Event, ending: Ending) -> Dismissal {
+        self.saves.abort(&mut self.cluster, "the run has ended".into());
+        self.cluster.emit(event);
+        self.cluster.order_all(&Order::Dismiss(ending.clone()));
+        Dismissal::new(ending, self.now())
+    }
+}

@@ -1,0 +1,362 @@
+//! Checkpoints, one at a time and behind training: when one is wanted, and who waits for it.
+//!
+//! Each current member holds the state of the step, and writes one share of it. The save is
+//! committed only if all shares come from equal states, so it is also a check of the replicas, and
+//! one for which the run does not stand still.
+
+mod save;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use flockstep_core::config::Interval;
+use flockstep_core::message::admin::{SaveState, SaveStatus};
+use flockstep_core::message::checkpoint::{CheckpointError, Receipt};
+use flockstep_core::{Digest, Event, Port, Round, WorkerId};
+use save::Save;
+
+use super::history::History;
+use super::replica::{Cluster, Member};
+use crate::cluster::OrderId;
+use crate::io::{Action, StoreRequest};
+
+/// The most users that may wait for a checkpoint at once.
+const MOST_WAITERS: usize = 64;
+/// The least and the most time between two tries of a save that the run cannot do without.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(15));
+
+/// A user who has asked for a checkpoint, and is told its step or why there is none.
+type Waiter = Port<Result<u64, String>>;
+
+#[derive(Debug, Default)]
+pub(super) struct Saves {
+    /// The store's folder or URL.
+    location: String,
+    /// The step of the newest checkpoint.
+    latest: Option<u64>,
+    /// Whether an interval has passed, a user has asked, or a save was lost with its writers.
+    due: bool,
+    last_started: Duration,
+    under_way: Option<Save>,
+    /// The last save that has ended.
+    ended: Option<SaveStatus>,
+    failed: Option<Failures>,
+    /// Whether the final model was written ahead of a last checkpoint that keeps failing.
+    model_is_written: bool,
+    /// The workload whose constants the store has from this scheduler, by the step of its start.
+    constants_of: Option<u64>,
+    /// Each comes with the least step that will do.
+    waiters: Vec<(u64, Waiter)>,
+}
+
+/// The failed saves of one step.
+#[derive(Debug)]
+struct Failures {
+    step: u64,
+    count: u32,
+    first: Duration,
+    /// The pauses double: the next try comes after as long again as the tries have taken so far.
+    retry_at: Duration,
+    cause: String,
+}
+
+/// Why a save that is wanted cannot start.
+#[derive(Debug)]
+pub(super) enum Obstacle {
+    /// The run must wait for this.
+    Passing(String),
+    /// The run must fail, for this cause.
+    Lasting(String),
+}
+
+impl Saves {
+    pub(super) fn new(location: String, latest: Option<u64>) -> Self {
+        Self { location, latest, ..Self::default() }
+    }
+
+    pub(super) fn latest(&self) -> Option<u64> {
+        self.latest
+    }
+
+    pub(super) fn retry_at(&self) -> Option<Duration> {
+        self.failed.as_ref().map(|failed| failed.retry_at)
+    }
+
+    pub(super) fn is_under_way(&self) -> bool {
+        self.under_way.is_some()
+    }
+
+    pub(super) fn is_writing(&self, worker: WorkerId) -> bool {
+        self.under_way.as_ref().is_some_and(|save| save.awaits(worker))
+    }
+
+    /// The save that is under way, or else the last one.
+    pub(super) fn status(&self) -> Option<SaveStatus> {
+        self.under_way
+            .as_ref()
+            .map(|save| save.status(&self.location))
+            .or_else(|| self.ended.clone())
+    }
+
+    /// Whether `step` has neither the checkpoint that is being made nor the newest.
+    fn lacks(&self, step: u64) -> bool {
+        self.under_way.as_ref().map(Save::step).or(self.latest) != Some(step)
+    }
+
+    /// Whether `step` has no checkpoint, though one was tried, and none is being made.
+    pub(super) fn is_failing(&self, step: u64) -> bool {
+        self.failed.as_ref().is_some_and(|failed| failed.step == step) && self.lacks(step)
+    }
+
+    pub(super) fn model_should_go_first(&self, step: u64) -> bool {
+        self.is_failing(step) && !self.model_is_written
+    }
+
+    pub(super) fn note_model_written(&mut self) {
+        self.model_is_written = true;
+    }
+
+    pub(super) fn note_restored(&mut self, step: u64) {
+        self.latest = Some(step);
+    }
+
+    pub(super) fn note_evaluation(&mut self, step: u64, metrics: BTreeMap<String, f64>) {
+        if let Some(save) = self.under_way.as_mut().filter(|save| save.step() == step) {
+            save.set_metrics(metrics);
+        }
+    }
+
+    /// Nobody knows how old the newest checkpoint of an adopted head is. So with a timed interval
+    /// one is due at once, or a scheduler that keeps dying would put it off for ever.
+    pub(super) fn adopt(&mut self, history: &History, now: Duration) {
+        let step = history.step();
+        // Behind a damaged checkpoint there is an intact one, whose step is not known here.
+        self.latest = self.latest.map(|saved| if saved > step { 0 } else { saved });
+        let saved = self.latest.unwrap_or(0);
+        self.due = match history.config().checkpoint_every {
+            Interval::Steps(steps) => step / steps > saved / steps,
+            Interval::Time(_) => step > saved,
+        };
+        (self.last_started, self.model_is_written) = (now, false);
+    }
+
+    pub(super) fn after_commit(&mut self, history: &History, cluster: &Cluster) {
+        let (config, elapsed) = (history.config(), cluster.now() - self.last_started);
+        // Not every workload can leave a micro-batch, and a stop would not wait for one so long.
+        let is_slow = |member: &Member| member.progress.pace > Some(config.drain_timeout);
+        let is_timed = matches!(config.checkpoint_every, Interval::Time(_));
+        self.due |= config.checkpoint_every.is_due(history.step(), elapsed)
+            || (is_timed && cluster.members.iter().any(is_slow));
+        self.model_is_written = false;
+    }
+
+    /// Makes a save due, unless `step` has one or needs none.
+    pub(super) fn want(&mut self, step: u64) {
+        self.due |= step > 0 && self.lacks(step);
+    }
+
+    /// Whether a save of the head should start. One that is `required` is wanted though not due.
+    pub(super) fn is_wanted(&self, history: &History, required: bool) -> bool {
+        let (config, step) = (history.config(), history.step());
+        // While one save is under way, one that is due by the clock can as well be of a later step.
+        let is_timed = matches!(config.checkpoint_every, Interval::Time(_));
+        let can_wait = self.is_under_way() && is_timed && config.keep_best.is_none();
+        (required || (self.due && !can_wait)) && step > 0 && self.lacks(step)
+    }
+
+    pub(super) fn obstacle(
+        &self,
+        history: &History,
+        required: bool,
+        winding_down: bool,
+        now: Duration,
+    ) -> Option<Obstacle> {
+        let (config, step) = (history.config(), history.step());
+        // One at a time keeps the snapshots in memory to one.
+        if let Some(save) = &self.under_way {
+            let reason = format!("the checkpoint of step {} to be written", save.step());
+            return Some(Obstacle::Passing(reason));
+        }
+        let keeps_failing = |it: &&Failures| it.step == step && it.count > config.max_restarts;
+        let Failures { first, retry_at, cause, .. } =
+            self.failed.as_ref().filter(|failed| required && keeps_failing(failed))?;
+        // A stop must say why it has no checkpoint before it is cut short.
+        let limit = if winding_down { config.drain_timeout * 3 / 4 } else { Duration::MAX };
+        if now >= *first + config.checkpoint_timeout.min(limit) {
+            let cause = format!("the last checkpoint, of step {step}, cannot be saved: {cause}");
+            return Some(Obstacle::Lasting(cause));
+        }
+        let reason = format!("the store, to try the checkpoint of step {step} again");
+        (now < *retry_at).then_some(Obstacle::Passing(reason))
+    }
+
+    /// The workers that could write the next save, in the order of preference. A sole writer stays
+    /// first until it fails. It may do so every time, so the next one then follows it.
+    pub(super) fn writers(&self, cluster: &Cluster) -> Vec<WorkerId> {
+        let mut writers = cluster.members.able();
+        if let Some(SaveStatus { state, workers, .. }) = &self.ended
+            && let [last] = &workers[..]
+            && let Some(at) = writers.iter().position(|&writer| writer == last.worker)
+        {
+            writers.rotate_left(at + usize::from(*state == SaveState::Aborted));
+        }
+        writers
+    }
+
+    /// Starts a save of the head. Its state must have the `checked` digest, if there is one.
+    pub(super) fn start(
+        &mut self,
+        cluster: &mut Cluster,
+        history: &History,
+        writers: Vec<WorkerId>,
+        checked: Option<Digest>,
+        metrics: BTreeMap<String, f64>,
+    ) {
+        let constants =
+            self.constants_of != Some(history.patches().in_force(history.step()).start());
+        let mut save = Save::start(cluster, history.head(), writers, checked, constants);
+        save.set_metrics(metrics);
+        (self.under_way, self.due, self.last_started) = (Some(save), false, cluster.now());
+    }
+
+    /// Takes a writer's answer, and says whether the save has no more to wait for.
+    pub(super) fn written(
+        &mut self,
+        cluster: &mut Cluster,
+        from: OrderId,
+        result: Result<Receipt, CheckpointError>,
+    ) -> bool {
+        let Some(save) = self.under_way.as_mut().filter(|save| save.awaits_order(from)) else {
+            return false;
+        };
+        match result {
+            Ok(receipt) => save.add_receipt(from, receipt),
+            Err(CheckpointError::Stuck) if save.has_other_holders() => {
+                self.relieve(cluster, from.worker);
+                false
+            }
+            Err(error) => {
+                self.fail(cluster, format!("{}: {error}", from.worker));
+                true
+            }
+        }
+    }
+
+    /// Gives the shares that `worker` owes to the other holders of the state. With no other holder,
+    /// the save starts again at a later step.
+    pub(super) fn relieve(&mut self, cluster: &mut Cluster, worker: WorkerId) {
+        if self.under_way.as_mut().is_some_and(|save| !save.relieve(cluster, worker)) {
+            self.due = true;
+            self.abort(cluster, "all who held its state are gone".into());
+        }
+    }
+
+    /// The same for a worker that is only late, and so keeps its shares if it is the last holder.
+    pub(super) fn relieve_late(&mut self, cluster: &mut Cluster, worker: WorkerId) {
+        if self.under_way.as_ref().is_some_and(Save::has_other_holders) {
+            self.relieve(cluster, worker);
+        }
+    }
+
+    /// Commits the save once it is whole, or gives it up once it is overdue. Says whether it has
+    /// shown that the writers' states differ.
+    pub(super) fn review(
+        &mut self,
+        cluster: &mut Cluster,
+        history: &History,
+        evaluating: bool,
+    ) -> bool {
+        let Some(save) = &mut self.under_way else { return false };
+        let config = history.config();
+        // The metric that decides whether a checkpoint is kept must be in its manifest.
+        if evaluating && config.keep_best.is_some() && history.step() == save.step() {
+            save.started = cluster.now();
+        } else if let Some(cause) = save.overdue(config.checkpoint_timeout, cluster.now()) {
+            self.fail(cluster, cause);
+        } else if save.is_written() && !save.commit(cluster, history) {
+            // A check finds out who is wrong, and the state that it confirms is saved.
+            self.due = true;
+            self.fail(cluster, "its writers' states differ".into());
+            return true;
+        }
+        false
+    }
+
+    /// Takes the store's answer to a commit, and says whether that was awaited.
+    pub(super) fn committed(
+        &mut self,
+        cluster: &mut Cluster,
+        history: &History,
+        id: Round,
+        result: Result<(), CheckpointError>,
+    ) -> bool {
+        let Some(save) = self.under_way.as_ref().filter(|save| save.id == id) else { return false };
+        if let Err(error) = result {
+            self.fail(cluster, error.to_string());
+            return true;
+        }
+        let step = save.step();
+        self.latest = self.latest.max(Some(step));
+        self.constants_of = Some(history.patches().in_force(step).start());
+        cluster.record_time("save", save.started);
+        cluster.emit(Event::CheckpointSaved { step });
+        self.close(SaveState::Complete);
+        self.answer_waiters(cluster, step, &Ok(step));
+        true
+    }
+
+    fn fail(&mut self, cluster: &mut Cluster, cause: String) {
+        let Some(step) = self.under_way.as_ref().map(Save::step) else { return };
+        let (earlier, now) = (self.failed.take().filter(|it| it.step == step), cluster.now());
+        let (count, first) = earlier.map_or((1, now), |it| (it.count + 1, it.first));
+        let retry_at = now + (now - first).clamp(PAUSES.0, PAUSES.1);
+        self.failed = Some(Failures { step, count, first, retry_at, cause: cause.clone() });
+        // The store may have lost the constants.
+        self.constants_of = None;
+        self.abort(cluster, cause);
+    }
+
+    /// Gives up the save under way, if there is one.
+    pub(super) fn abort(&mut self, cluster: &mut Cluster, cause: String) {
+        let Some(save) = &mut self.under_way else { return };
+        let step = save.step();
+        cluster.emit(Event::CheckpointFailed { step, cause: cause.clone() });
+        save.release_holders(cluster);
+        cluster.act(Action::Store(StoreRequest::Abort));
+        self.close(SaveState::Aborted);
+        self.answer_waiters(cluster, step, &Err(cause));
+    }
+
+    fn close(&mut self, state: SaveState) {
+        self.ended = self.under_way.take().map(|save| save.status(&self.location));
+        self.ended.iter_mut().for_each(|status| status.state = state);
+    }
+
+    /// A user wants a checkpoint of `step`, or of a later one. Says whether that user must wait.
+    pub(super) fn request(&mut self, cluster: &mut Cluster, step: u64, waiter: Waiter) -> bool {
+        let answer = if step > 0 && self.latest == Some(step) {
+            Ok(step)
+        } else if step == 0 || cluster.members.current_count() == 0 {
+            Err("no worker holds a trained state now".into())
+        } else if self.waiters.len() >= MOST_WAITERS {
+            Err(format!("{MOST_WAITERS} requests are waiting for a checkpoint already"))
+        } else {
+            self.want(step);
+            self.waiters.push((step, waiter));
+            return true;
+        };
+        cluster.reply(waiter, answer);
+        false
+    }
+
+    pub(super) fn disappoint_waiters(&mut self, cluster: &mut Cluster, cause: &str) {
+        self.answer_waiters(cluster, u64::MAX, &Err(cause.into()));
+    }
+
+    /// Answers those whom a checkpoint of `step` would satisfy.
+    fn answer_waiters(&mut self, cluster: &mut Cluster, step: u64, answer: &Result<u64, String>) {
+        for (_, waiter) in self.waiters.extract_if(.., |waiter| waiter.0 <= step) {
+            cluster.reply(waiter, answer.clone());
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! One synchronous step as the scheduler sees it, in order.
+//!
+//! 1. `start` leases the step's micro-batches out, as subtrees of one fixed tree.
+//! 2. `computed` takes each subtree's loss and counts. The workers add the gradients up themselves.
+//! 3. `review` makes another attempt if a worker is lost, late or new.
+//! 4. `commit` runs once every follower holds the sum. The commit is sent with the next lease.
+//!
+//! The worker's side is `strategy/sync/mod.rs` in `flockstep-device`.
+
+mod leases;
+mod orders;
+mod plan;
+mod stragglers;
+mod switch;
+mod totals;
+
+use std::time::Duration;
+
+use flockstep_core::config::Compression;
+use flockstep_core::message::control::Commit;
+use flockstep_core::tree::Node;
+use flockstep_core::{Event, Tally, WorkerId};
+use leases::Leases;
+use stragglers::Stragglers;
+
+use super::{Attempt, Phase, Run, Strategy};
+use crate::training::transfers;
+
+#[derive(Debug, Default)]
+pub(super) struct Synchronous {
+    leases: Leases,
+    stragglers: Stragglers,
+    /// The number of workers that were left without a lease, as the user was last told.
+    spares: u32,
+}
+
+impl Strategy for Synchronous {
+    fn start(&mut self, run: &mut Run) -> Option<Phase> {
+        self.note_spares(run);
+        if run.history.switch_is_next() {
+            switch::commit(run);
+            self.stragglers = Stragglers::default();
+            return Some(Phase::Boundary);
+        }
+        run.waiting_for = None;
+        self.leases.start_step(run.history.model().batching.leaves(run.history.position()));
+        self.stragglers.start_step();
+        Some(Phase::Training(self.attempt(run, run.now())))
+    }
+
+    fn computed(
+        &mut self,
+        run: &mut Run,
+        attempt: &Attempt,
+        worker: WorkerId,
+        node: Node,
+        tally: Tally,
+        pace: Duration,
+    ) -> bool {
+        let now = run.now();
+        let Some(lease) = self.leases.computed(worker, node, tally, now) else { return false };
+        let member = &mut run.cluster.members[worker];
+        (member.progress.applied, member.progress.pace) = (run.history.step(), Some(pace));
+        member.late = false;
+        lease.outstanding() == 0 && self.stragglers.time_first_lease(attempt.started(), now)
+    }
+
+    fn review(&mut self, run: &mut Run, attempt: &mut Attempt) -> Option<Phase> {
+        if run.must_wind_down() || run.lacks_workers() {
+            return Some(Phase::Boundary);
+        }
+        self.stragglers.take_over(run, attempt, &mut self.leases);
+        let joined = transfers::follow_those_on_head(&mut run.cluster, run.history.head())
+            | run.start_transfers();
+        if joined || attempt.retry_is_due(run.now()) {
+            *attempt = self.attempt(run, attempt.started());
+        }
+        None
+    }
+
+    fn commit(&mut self, run: &mut Run, attempt: &Attempt) -> Phase {
+        self.leases.time_reduction(&run.cluster, attempt.started());
+        let tally = match totals::of_step(run, &mut self.leases) {
+            Ok(tally) => tally,
+            Err(cause) => return Phase::Ended(run.fail(cause)),
+        };
+        let (at, batching) = (run.history.position(), run.history.model().batching);
+        let measure = tally.as_ref().map(|it| it.outcome.measure.clone()).unwrap_or_default();
+        let mut head =
+            run.history.head().next(run.cluster.term(), batching.after(at), measure.mean_loss());
+        head.reproducible &= run.config().compression == Compression::None
+            && !run.checks.is_mixed()
+            && tally.as_ref().is_none_or(|tally| tally.outcome.reproducible);
+        run.commit(head, |_| false);
+        run.announce_commit(at.epoch, batching.samples(at), &measure);
+
+        let mut commit = Commit::new(head);
+        (commit.attempt, commit.tally) = (Some(attempt.round()), tally);
+        run.publish(commit, attempt.started(), |worker| self.leases.has_work(worker));
+        self.stragglers.time_step(run.now() - attempt.started());
+        Phase::Boundary
+    }
+
+    fn computing(&self) -> Vec<WorkerId> {
+        self.leases.unfinished().map(|(worker, _)| worker).collect()
+    }
+
+    fn attempt_deadline(&self) -> Option<Duration> {
+        self.stragglers.review_at()
+    }
+
+    fn total_steps(&self, run: &Run) -> u64 {
+        run.history.steps_by_data()
+    }
+
+    fn has_equal_replicas(&self) -> bool {
+        true
+    }
+
+    fn can_switch_workload(&self) -> bool {
+        true
+    }
+}
+
+impl Synchronous {
+    /// Leases out what nobody has, and orders the step under a new round. Workers keep their leases
+    /// from an earlier attempt, so they compute nothing twice.
+    fn attempt(&mut self, run: &mut Run, started: Duration) -> Attempt {
+        let able = run.cluster.members.able();
+        self.leases.fill_gaps(&run.cluster, &able);
+        let attempt = orders::send(run, &self.leases, &able, started);
+        self.stragglers.watch(run, &attempt, &self.leases);
+        attempt
+    }
+
+    fn note_spares(&mut self, run: &mut Run) {
+        let micro_batches = run.config().micro_batches;
+        let spares = run.cluster.members.current_count().saturating_sub(run.config().leaves());
+        if std::mem::replace(&mut self.spares, spares) < spares {
+            run.cluster.emit(Event::SpareWorkers { spares, micro_batches });
+        }
+    }
+}
