@@ -15,7 +15,7 @@ use crate::draft::Target;
 use crate::error::{Fault, Result, cannot, split};
 use crate::manifest::Manifest;
 use crate::store::Reach;
-use crate::weights::{self, Slot};
+use crate::weights::{self, Outgoing};
 use crate::{Artifact, ArtifactId, Collected, Store, parallel, read};
 
 impl Store {
@@ -109,7 +109,7 @@ impl Store {
         let mut slots = Vec::new();
         for (name, entry) in model {
             let dtype = entry.dtype().map_err(|damage| explain(damage.into()))?;
-            slots.push(Slot { name, dtype, shape: &entry.shape, source: entry });
+            slots.push(Outgoing { name, dtype, shape: &entry.shape, source: entry });
         }
         let header = weights::header(&mut slots)?;
         let entries: Vec<_> = slots.iter().map(|slot| (slot.name, slot.source)).collect();

@@ -44,7 +44,7 @@ pub(crate) fn check(name: &str, tensor: &Tensor) -> Result<()> {
 }
 
 /// A tensor on its way to a file, whose size fits its type and shape.
-pub(crate) struct Slot<'a, T> {
+pub(crate) struct Outgoing<'a, T> {
     pub(crate) name: &'a String,
     pub(crate) dtype: DType,
     pub(crate) shape: &'a [usize],
@@ -52,10 +52,10 @@ pub(crate) struct Slot<'a, T> {
 }
 
 /// Sorts `slots` so that each is aligned, and returns what comes before their bytes.
-pub(crate) fn header<T>(slots: &mut [Slot<'_, T>]) -> Result<Vec<u8>> {
+pub(crate) fn header<T>(slots: &mut [Outgoing<'_, T>]) -> Result<Vec<u8>> {
     slots.sort_by_key(|slot| (Reverse(slot.dtype.size()), slot.name));
     let (mut infos, mut end) = (Vec::new(), 0);
-    for &Slot { name, dtype, shape, .. } in slots.iter() {
+    for &Outgoing { name, dtype, shape, .. } in slots.iter() {
         let bad =
             |cause: &str| CheckpointError::BadTensor { name: name.clone(), cause: cause.into() };
         if name == "__metadata__" {
@@ -83,7 +83,12 @@ pub(crate) fn write(weights: &Tensors, sink: &mut dyn FnMut(&[u8]) -> Result<()>
     let mut slots = Vec::new();
     for (name, tensor) in weights {
         check(name, tensor)?;
-        slots.push(Slot { name, dtype: tensor.dtype, shape: &tensor.shape, source: &tensor.bytes });
+        slots.push(Outgoing {
+            name,
+            dtype: tensor.dtype,
+            shape: &tensor.shape,
+            source: &tensor.bytes,
+        });
     }
     sink(&header(&mut slots)?)?;
     slots.iter().try_for_each(|slot| sink(slot.source))

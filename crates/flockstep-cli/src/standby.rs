@@ -4,11 +4,11 @@
 use std::time::Duration;
 
 use flockstep_core::{Config, Factory, Port};
-use flockstep_launch::node::{Office, Scheduler};
-use flockstep_launch::restarts::Row;
+use flockstep_launch::node::{Leadership, Scheduler};
+use flockstep_launch::restarts::RestartBudget;
 use flockstep_launch::signals::{Request, Signals};
 use flockstep_launch::site::Site;
-use flockstep_run::etcd::{Candidate, Etcd, Sight, Tenure};
+use flockstep_run::etcd::{Candidate, Election, Etcd, Tenure};
 use flockstep_run::run_dir::{Lock, Record};
 use flockstep_run::{Cause, Claim, Error, Notice, outcome};
 use tokio::sync::watch;
@@ -73,7 +73,7 @@ struct Standby<'a> {
 impl Standby<'_> {
     async fn run(&mut self, candidate: &mut Candidate) -> Result<(), Error> {
         // Terms in a row that ended before they could begin, as when etcd takes no more data.
-        let mut stillborn = Row::new(&self.config);
+        let mut stillborn = RestartBudget::new(&self.config);
         loop {
             let stop = self.asked_to(Request::Drain);
             let (tenure, sight) = tokio::select! {
@@ -90,8 +90,8 @@ impl Standby<'_> {
                 result => return result,
             };
             if began {
-                stillborn.end();
-            } else if stillborn.extend().is_err() {
+                stillborn.refill();
+            } else if stillborn.spend().is_err() {
                 return Err(error);
             }
             self.notices.send(Notice::Warning(error.to_string()));
@@ -102,7 +102,7 @@ impl Standby<'_> {
     async fn stand_by(
         &mut self,
         candidate: &mut Candidate,
-    ) -> Result<Option<(Tenure, Sight)>, Error> {
+    ) -> Result<Option<(Tenure, Election)>, Error> {
         let mut told = None;
         loop {
             let sight = candidate.look().await?;
@@ -138,7 +138,7 @@ impl Standby<'_> {
             Claim::elected(self.config.clone(), inherited, !self.has_seen_run, tenure.clone())?;
         let placed = claim.place(self.factory)?;
         placed.into_iter().for_each(|placed| self.notices.send(Notice::Note(placed)));
-        let office = Office { tenure: tenure.clone(), has_journal: claim.has_journal() };
+        let leadership = Leadership { tenure: tenure.clone(), has_journal: claim.has_journal() };
         tenure.check()?;
         let (lock, config) = claim.commit()?;
         (self.lock, self.has_seen_run) = (Some(lock), true);
@@ -146,7 +146,7 @@ impl Standby<'_> {
         warn_of_patches(&config, &self.notices)?;
         let (address, notices) = (self.site.address, self.notices.clone());
         let mut scheduler =
-            Scheduler::start_elected(&config, address, self.expected_workers, notices, office)
+            Scheduler::start_elected(&config, address, self.expected_workers, notices, leadership)
                 .await?;
         (*began, self.config.drop_patches_from) = (true, None);
 

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Flaw;
 use crate::format::{Dialect, Format, Input, Sample};
-use crate::upstream::Link;
+use crate::upstream::Client;
 use crate::{DataError, Plan};
 
 pub(crate) const VERSION: u32 = 1;
@@ -52,7 +52,7 @@ pub(crate) struct Microshard {
 impl Manifest {
     /// Reads `files`, which lie in `folder`, from start to end.
     pub(crate) fn scan(
-        link: &Link,
+        link: &Client,
         folder: &str,
         files: Vec<(String, u64)>,
         plan: Plan,
@@ -75,7 +75,7 @@ impl Manifest {
 }
 
 fn scan(
-    link: &Link,
+    link: &Client,
     path: &str,
     size: u64,
     plan: &Plan,

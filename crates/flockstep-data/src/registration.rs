@@ -10,7 +10,7 @@ use crate::error::Flaw;
 use crate::format::Input;
 use crate::manifest::{File, Manifest, VERSION};
 use crate::record::Origin;
-use crate::upstream::Link;
+use crate::upstream::Client;
 use crate::{DataError, Format, Record, Upstream};
 
 /// The requests that are made at once to check a registration's files.
@@ -50,7 +50,7 @@ impl<F: Into<Format>> From<F> for Plan {
 
 /// A dataset's upstream, the identity of its content, and the hash of each of its microshards.
 pub struct Registration {
-    link: Link,
+    link: Client,
     folder: String,
     manifest: Manifest,
     /// For each microshard, its file and its place among that file's.
@@ -117,7 +117,7 @@ impl Registration {
         table.map_or(&[], |table| &table.names)
     }
 
-    fn new(link: Link, folder: String, manifest: Manifest) -> Self {
+    fn new(link: Client, folder: String, manifest: Manifest) -> Self {
         let files = manifest.files.iter().enumerate();
         let shards = files.flat_map(|(at, file)| (0..file.shards.len()).map(move |n| (at, n)));
         Self { shards: shards.collect(), link, folder, manifest }
@@ -178,7 +178,7 @@ impl fmt::Debug for Registration {
     }
 }
 
-fn read_manifest(link: &Link, path: &str) -> Result<Manifest, DataError> {
+fn read_manifest(link: &Client, path: &str) -> Result<Manifest, DataError> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,

@@ -13,7 +13,7 @@ use flockstep_core::message::job::{JobReply, JobRequest};
 use flockstep_run::{Cause, Error, os};
 
 use super::host::Host;
-use super::roster::Roster;
+use super::readiness::Readiness;
 
 /// A scheduler that serves jobs, with this process's devices. It stops when it is dropped.
 ///
@@ -22,22 +22,22 @@ use super::roster::Roster;
 pub struct Cluster {
     scheduler: Port<SchedulerMsg>,
     address: Option<SocketAddr>,
-    roster: Arc<Roster>,
+    readiness: Arc<Readiness>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Cluster {
     pub(super) fn start(host: Host) -> Result<Self, Error> {
-        let (roster, devices) = (Arc::<Roster>::default(), host.devices.len() as u32);
-        let ((opened, opening), shared) = (mpsc::sync_channel(1), Arc::clone(&roster));
+        let (readiness, devices) = (Arc::<Readiness>::default(), host.devices.len() as u32);
+        let ((opened, opening), shared) = (mpsc::sync_channel(1), Arc::clone(&readiness));
         // The caller may be inside an async runtime, where another cannot be started.
         let thread = std::thread::Builder::new().name("flockstep-jobs".into());
         let thread =
             thread.spawn(move || host.run(shared, &opened)).map_err(os("start a thread"))?;
         let panicked = |_| Cause::Failed("the cluster's thread panicked".into());
         let (scheduler, address) = opening.recv().map_err(panicked)??;
-        let cluster = Self { scheduler, address, roster, thread: Some(thread) };
-        cluster.roster.await_start(devices)?;
+        let cluster = Self { scheduler, address, readiness, thread: Some(thread) };
+        cluster.readiness.await_start(devices)?;
         Ok(cluster)
     }
 
@@ -57,7 +57,7 @@ impl Cluster {
         count: usize,
         timeout: Duration,
     ) -> Result<Vec<DeviceStatus>, JobError> {
-        self.roster.await_devices(count, timeout)?;
+        self.readiness.await_devices(count, timeout)?;
         self.devices()
     }
 

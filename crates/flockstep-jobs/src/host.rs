@@ -15,7 +15,7 @@ use flockstep_core::message::job::Processed;
 use flockstep_core::patch::Patches;
 use flockstep_core::{Config, Factory, Port, Revision, RunId, WorkerId};
 use flockstep_launch::node::{Worker, block_on};
-use flockstep_launch::restarts::Row;
+use flockstep_launch::restarts::RestartBudget;
 use flockstep_rpc as rpc;
 use flockstep_rpc::network::Network;
 use flockstep_rpc::{Description, Served, Server};
@@ -26,10 +26,10 @@ use flockstep_security::Security;
 use ractor::Actor;
 use tokio::task::JoinSet;
 
-use super::roster::Roster;
+use super::readiness::Readiness;
 
 /// How long dismissed workers get to stop by themselves.
-const FAREWELL: Duration = Duration::from_secs(1);
+const DISMISSAL_TIME: Duration = Duration::from_secs(1);
 
 /// The scheduler's mailbox, and its address if it listens.
 type Opened = Result<(Port<SchedulerMsg>, Option<SocketAddr>), Error>;
@@ -55,21 +55,21 @@ pub(super) struct Host {
 
 impl Host {
     /// Runs the actors on this thread until the scheduler stops. `opened` is told once.
-    pub(super) fn run(self, roster: Arc<Roster>, opened: &mpsc::SyncSender<Opened>) {
-        let result = block_on(self.serve(roster, opened));
+    pub(super) fn run(self, readiness: Arc<Readiness>, opened: &mpsc::SyncSender<Opened>) {
+        let result = block_on(self.serve(readiness, opened));
         result.unwrap_or_else(|error| drop(opened.send(Err(error))));
     }
 
     async fn serve(
         self,
-        roster: Arc<Roster>,
+        readiness: Arc<Readiness>,
         opened: &mpsc::SyncSender<Opened>,
     ) -> Result<(), Error> {
         let Self { config, factory, trained, devices, listen, security, limits } = self;
         // A run of its own, so that no worker that trains can take this scheduler for its own.
         let run = RunId(fastrand::u64(..));
         let store = Store::open(&config).map_err(RunDirError::from)?.read_only();
-        let observer = Arc::clone(&roster);
+        let observer = Arc::clone(&readiness);
         let events = Port::new(move |event| observer.observe(event));
         let mut arguments = SchedulerArgs::new(config.clone(), run, 1, events, Port::new(drop));
         arguments.jobs = Some(limits);
@@ -87,15 +87,16 @@ impl Host {
         drop(opened.send(Ok((served.scheduler.clone(), address))));
 
         let next_id = AtomicU32::new(devices.len() as u32);
-        let keeper = Arc::new(Keeper { config, factory, security, served, roster, next_id });
-        let keep = |(id, device)| Arc::clone(&keeper).keep(WorkerId(id), device);
+        let local =
+            Arc::new(LocalWorkers { config, factory, security, served, readiness, next_id });
+        let keep = |(id, device)| Arc::clone(&local).keep(WorkerId(id), device);
         let workers = JoinSet::from_iter((0..).zip(devices).map(keep));
         drop(stopped.await);
-        keeper.roster.close();
+        local.readiness.close();
         if let Some(server) = server {
             server.flush().await;
         }
-        drop(tokio::time::timeout(FAREWELL, workers.join_all()).await);
+        drop(tokio::time::timeout(DISMISSAL_TIME, workers.join_all()).await);
         Ok(())
     }
 }
@@ -117,19 +118,19 @@ fn open(
 }
 
 /// Starts this process's workers, and replaces them.
-struct Keeper {
+struct LocalWorkers {
     config: Config,
     factory: Factory,
     security: Security,
     served: Served,
-    roster: Arc<Roster>,
+    readiness: Arc<Readiness>,
     next_id: AtomicU32,
 }
 
-impl Keeper {
+impl LocalWorkers {
     /// Keeps a worker on `device`, until more than `max_restarts` fail with no batch done between.
     async fn keep(self: Arc<Self>, mut id: WorkerId, device: Device) {
-        let mut row = Row::new(&self.config);
+        let mut budget = RestartBudget::new(&self.config);
         loop {
             let worked = Arc::new(AtomicBool::new(false));
             let cause = match self.worker(id, device, Arc::clone(&worked)).run(pending()).await {
@@ -137,14 +138,14 @@ impl Keeper {
                 Ending::Failed(cause) => Cause::Failed(format!("{id} on {device}: {cause}")),
                 _ => return,
             };
-            let Some(cause) = self.roster.fail_start(cause) else { return };
+            let Some(cause) = self.readiness.fail_start(cause) else { return };
             if worked.load(Ordering::Relaxed) {
-                row.end();
+                budget.refill();
             }
             if matches!(cause, Cause::Refused(_)) {
                 return tracing::warn!("{device} is given up: {cause}");
             }
-            if let Err(spent) = row.extend() {
+            if let Err(spent) = budget.spend() {
                 return tracing::warn!("{device} is given up, with {spent}: {cause}");
             }
             tracing::warn!("{device} gets a new worker: {cause}");

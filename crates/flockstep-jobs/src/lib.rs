@@ -5,7 +5,7 @@
 
 mod cluster;
 mod host;
-mod roster;
+mod readiness;
 mod setup;
 
 pub use cluster::Cluster;

@@ -170,7 +170,7 @@ async fn keep_workers(
             Some(Action::Start(id)) => {
                 let mut worker = worker(id);
                 worker.config.device =
-                    worker.config.device.of_worker(restarts.lock().slot(id)).into();
+                    worker.config.device.of_worker(restarts.lock().seat(id)).into();
                 workers.spawn(async move { (id, worker.run(pending()).await) });
             }
             Some(Action::Warn(warning)) => tracing::warn!("{warning}"),

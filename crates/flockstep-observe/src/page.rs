@@ -30,17 +30,17 @@ pub(crate) struct Data<'a> {
     pub usage: Usage,
     /// The time by the scheduler's clock, and what it says. A report has neither.
     pub now: Option<f64>,
-    pub status: Option<Said>,
+    pub status: Option<PublicStatus>,
 }
 
 /// All that a viewer is told of the scheduler's [`Status`], which also has addresses and paths.
 #[derive(Serialize)]
-pub(crate) struct Said {
+pub(crate) struct PublicStatus {
     state: String,
     silent: Vec<u32>,
 }
 
-impl From<Status> for Said {
+impl From<Status> for PublicStatus {
     fn from(status: Status) -> Self {
         let silent = status.workers.iter().filter(|member| member.last_seen >= SILENT_AFTER);
         Self { silent: silent.map(|member| member.peer.id.0).collect(), state: status.state }

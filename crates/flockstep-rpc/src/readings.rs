@@ -90,7 +90,7 @@ impl Reporter {
         registry.keep_spans(true);
         let task = tokio::spawn(async move {
             loop {
-                let link = Link { registry: &registry, run, id, stopped: stopped.clone() };
+                let link = Connection { registry: &registry, run, id, stopped: stopped.clone() };
                 target.while_it_leads(link.report(&target, &security)).await.ok();
                 if timeout(RETRY_AFTER, stopped.changed()).await.is_ok() {
                     return;
@@ -107,14 +107,14 @@ impl Reporter {
     }
 }
 
-struct Link<'a> {
+struct Connection<'a> {
     registry: &'a Registry,
     run: RunId,
     id: WorkerId,
     stopped: watch::Receiver<()>,
 }
 
-impl Link<'_> {
+impl Connection<'_> {
     /// Reports until the worker stops or the connection ends.
     async fn report(mut self, target: &Target, security: &Security) -> Option<()> {
         let mut client = ReadingsClient::new(channel(target, security).await.ok()?.0);

@@ -169,9 +169,12 @@ fn a_workload_that_cannot_be_built_creates_nothing() {
     config.set.insert("rl".into(), 1.into());
     assert!(refusal(&config, dir.path()).starts_with("--set rl"));
 
-    let panics = Factory::new("panics", |_: &Context| -> Result<testing::Mean, WorkloadError> {
-        panic!("no {}", "weights".to_owned())
-    });
+    let panics = Factory::new(
+        "panics",
+        |_: &Context| -> Result<testing::Weights<testing::Mean>, WorkloadError> {
+            panic!("no {}", "weights".to_owned())
+        },
+    );
     let error = Claim::new(config).unwrap().check_workload(&panics).unwrap_err();
     assert_eq!(error.to_string(), "building the workload panicked: no weights");
     assert_eq!((error.kind(), dir.path().read_dir().unwrap().count()), (ErrorKind::Failed, 0));

@@ -1,25 +1,21 @@
-//! What the unit tests of several crates share. It is not published.
+//! What the tests of several crates share. It is not published.
 
 #![allow(missing_docs, reason = "only Flockstep's own crates use this one")]
+
+mod weights;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use flockstep_core::config::Length;
-use flockstep_core::workload::{
-    Dataset, EvalBatch, Layout, Measure, MicroBatch, Outcome, Slot, Spec, Update,
-};
-use flockstep_core::{
-    Buffer, Config, Context, Event, Factory, Pool, Port, Snapshot, Tensor, Workload, WorkloadError,
-};
+use flockstep_core::workload::{Dataset, Measure, MicroBatch};
+use flockstep_core::{Config, Context, Event, Factory, Port, WorkloadError};
 use tokio::sync::mpsc;
+pub use weights::{Problem, Weights};
 
 /// Fits one weight to the mean of the numbers 0 to 9.
 pub struct Mean {
-    weight: f32,
-    rate: f32,
-    slots: BTreeMap<Slot, f32>,
     fails: Box<dyn Fn(&MicroBatch) -> bool>,
 }
 
@@ -27,7 +23,7 @@ pub struct Mean {
 pub fn failing(fails: impl Fn(&MicroBatch) -> bool + Clone + Send + Sync + 'static) -> Factory {
     Factory::new("mean", move |context: &Context| {
         let (rate, fails) = (context.get("lr", 0.25)?, Box::new(fails.clone()));
-        Ok(Mean { weight: 0.0, rate, slots: BTreeMap::new(), fails })
+        Ok(Weights::new(Mean { fails }, 1, rate))
     })
 }
 
@@ -35,46 +31,20 @@ pub fn factory() -> Factory {
     failing(|_| false)
 }
 
-impl Workload for Mean {
-    fn spec(&self) -> Spec {
-        Spec::new(Layout::new([("weight".into(), vec![1])], []), Dataset::new(10, "digits"))
+impl Problem for Mean {
+    fn data(&self) -> Dataset {
+        Dataset::new(10, "digits")
     }
 
-    fn compute(&mut self, batch: &MicroBatch, slot: Slot) -> Result<Outcome, WorkloadError> {
+    fn gradient(
+        &self,
+        weights: &[f32],
+        batch: &MicroBatch,
+    ) -> Result<(Measure, Vec<f32>), WorkloadError> {
         assert!(!(self.fails)(batch), "a scripted failure");
-        let errors = batch.samples.iter().map(|&sample| self.weight - sample as f32);
-        self.slots.insert(slot, errors.clone().sum());
-        let loss = errors.map(|error| f64::from(error * error)).sum();
-        Ok(Outcome::new(Measure::new(loss, batch.samples.len() as u64), [0].into_iter().collect()))
-    }
-
-    fn add(&mut self, into: Slot, from: Slot) -> Result<(), WorkloadError> {
-        self.slots.insert(into, self.slots[&into] + self.slots[&from]);
-        Ok(())
-    }
-
-    fn export(&mut self, slot: Slot, pool: &Pool) -> Result<Buffer, WorkloadError> {
-        Ok(pool.copy_of(&[self.slots[&slot]])?)
-    }
-
-    fn apply(&mut self, values: &Buffer, _: &Update) -> Result<(), WorkloadError> {
-        self.weight -= self.rate * values.as_slice::<f32>()[0];
-        Ok(())
-    }
-
-    fn snapshot(&mut self) -> Result<Snapshot, WorkloadError> {
-        let mut snapshot = Snapshot::default();
-        snapshot.model.insert("weight".into(), Tensor::from_f32([1], &[self.weight]));
-        Ok(snapshot)
-    }
-
-    fn load(&mut self, snapshot: Snapshot) -> Result<(), WorkloadError> {
-        self.weight = snapshot.model["weight"].to_f32().unwrap()[0];
-        Ok(())
-    }
-
-    fn evaluate(&mut self, _: &EvalBatch) -> Result<Measure, WorkloadError> {
-        Err(WorkloadError::failed("it has no validation data"))
+        let errors = batch.samples.iter().map(|&sample| weights[0] - sample as f32);
+        let loss = errors.clone().map(|error| f64::from(error * error)).sum();
+        Ok((Measure::new(loss, batch.samples.len() as u64), vec![errors.sum()]))
     }
 }
 

@@ -11,10 +11,8 @@ pub enum TextError {
     Io(#[from] std::io::Error),
     #[error("it is not a regular file, and each worker must be able to read it again")]
     NotAFile,
-    #[error("line {line} has the byte {byte:#04x}, which is not UTF-8: save the file as UTF-8")]
-    NotUtf8 { line: usize, byte: u8 },
-    #[error("it is marked as UTF-16, but is damaged: save the file as UTF-8")]
-    NotUtf16,
+    #[error("line {line} is not {encoding} text: save the file as UTF-8")]
+    Malformed { line: usize, encoding: &'static str },
     #[error("it has NUL bytes, so it is binary or in a wide encoding: give a text file in UTF-8")]
     Binary,
 }
@@ -39,14 +37,13 @@ impl Text {
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, TextError> {
-        let text = match bytes {
-            [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-            [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-            _ if bytes.contains(&0) => return Err(TextError::Binary),
-            [0xef, 0xbb, 0xbf, rest @ ..] | rest => utf8(rest)?.into(),
-        };
+        let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
         if text.contains('\0') {
             return Err(TextError::Binary);
+        }
+        if let Some((before, _)) = text.split_once('\u{fffd}').filter(|_| is_malformed) {
+            let line = 1 + before.matches('\n').count();
+            return Err(TextError::Malformed { line, encoding: encoding.name() });
         }
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let alphabet = Vec::from_iter(text.chars().collect::<BTreeSet<_>>());
@@ -58,20 +55,6 @@ impl Text {
     pub fn spell(&self, tokens: &[i32]) -> String {
         tokens.iter().map(|&token| self.alphabet[token as usize]).collect()
     }
-}
-
-fn utf8(bytes: &[u8]) -> Result<&str, TextError> {
-    str::from_utf8(bytes).map_err(|error| {
-        let (good, bad) = bytes.split_at(error.valid_up_to());
-        let line = 1 + good.iter().filter(|&&byte| byte == b'\n').count();
-        TextError::NotUtf8 { line, byte: bad[0] }
-    })
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, TextError> {
-    let (units, []) = bytes.as_chunks() else { return Err(TextError::NotUtf16) };
-    let text: Result<_, _> = char::decode_utf16(units.iter().copied().map(unit)).collect();
-    text.map_err(|_| TextError::NotUtf16)
 }
 
 #[cfg(test)]
@@ -99,9 +82,9 @@ mod tests {
     #[test]
     fn other_encodings_are_refused_and_not_guessed() {
         let error = |bytes: &[u8]| Text::decode(bytes).unwrap_err().to_string();
-        assert!(error(b"plain\nna\xefve").starts_with("line 2 has the byte 0xef"));
+        assert!(error(b"plain\nna\xefve").starts_with("line 2 is not UTF-8"));
         assert!(error(b"u\0n\0m\0a\0r\0k\0e\0d\0").contains("NUL"));
         assert!(error(b"\xff\xfe\0\0a\0\0\0").contains("NUL"));
-        assert!(error(b"\xff\xfea\0b").contains("damaged"));
+        assert!(error(b"\xff\xfea\0b").contains("not UTF-16LE"));
     }
 }

@@ -10,13 +10,13 @@ use flockstep_core::Digest;
 use flockstep_core::message::checkpoint::CheckpointError;
 
 use super::retention::Holdings;
-use super::{Books, Keeper, first_damage};
+use super::{Keeper, Ownership, first_damage};
 use crate::backend::{Area, Key, Listing};
 use crate::catalog::{self, Catalog};
 use crate::error::{Result, cannot, split};
 use crate::{ArtifactId, Collected, parallel};
 
-/// Files that no manifest names. That holds for as long as the books stay locked.
+/// Files that no manifest names. That holds for as long as the ownership stays locked.
 #[derive(Default)]
 pub(super) struct Garbage {
     claim: String,
@@ -28,8 +28,8 @@ pub(super) struct Garbage {
 impl Keeper {
     /// Collects on request. No artifact is dropped unless a checkpoint is `verified`.
     pub(crate) fn gc(&self, verified: Option<u64>) -> Result<Collected> {
-        let mut books = self.books.lock();
-        let mut collected = self.delete(self.prune(&mut books, verified)?)?;
+        let mut ownership = self.ownership.lock();
+        let mut collected = self.delete(self.prune(&mut ownership, verified)?)?;
         for size in self.model().clear() {
             collected.files += 1;
             collected.bytes += size;
@@ -39,8 +39,8 @@ impl Keeper {
 
     /// Frees what a save wrote that was given up.
     pub(crate) fn sweep(&self) {
-        let mut books = self.books.lock();
-        self.tidy(self.prune(&mut books, None));
+        let mut ownership = self.ownership.lock();
+        self.tidy(self.prune(&mut ownership, None));
     }
 
     pub(super) fn tidy(&self, garbage: Result<Garbage>) {
@@ -52,7 +52,11 @@ impl Keeper {
     }
 
     /// Drops the artifacts that are not kept, if a checkpoint is `verified`.
-    pub(super) fn prune(&self, books: &mut Books, verified: Option<u64>) -> Result<Garbage> {
+    pub(super) fn prune(
+        &self,
+        ownership: &mut Ownership,
+        verified: Option<u64>,
+    ) -> Result<Garbage> {
         let files = &*self.backend;
         let catalog = Catalog::read(files)?;
         let manifests = parallel::map(&Vec::from_iter(catalog.ids.iter().copied()), |&id| {
@@ -63,7 +67,7 @@ impl Keeper {
             split(catalog::decode(files, id, &bytes)).map(|read| (id, read.map_err(|_| bytes)))
         })?;
         let mut manifests = BTreeMap::from_iter(manifests);
-        let claim = self.hold(books)?;
+        let claim = self.hold(ownership)?;
         if Catalog::read(files)?.ids != catalog.ids {
             // An earlier claimant made a last commit.
             return Ok(Garbage::default());

@@ -31,11 +31,11 @@ pub(crate) struct Keeper {
     policy: retention::Policy,
     /// Whether workers may be writing chunks that no manifest names yet.
     saving: AtomicBool,
-    books: Mutex<Books>,
+    ownership: Mutex<Ownership>,
 }
 
 #[derive(Default)]
-struct Books {
+struct Ownership {
     claim: Option<String>,
     /// Whether an elected claimant still has the right to be one.
     leads: Option<Box<dyn Fn() -> bool + Send>>,
@@ -53,7 +53,7 @@ impl Keeper {
                 best: config.keep_best.clone(),
             },
             saving: AtomicBool::new(false),
-            books: Mutex::default(),
+            ownership: Mutex::default(),
         })
     }
 
@@ -62,19 +62,20 @@ impl Keeper {
     }
 
     pub(crate) fn claim(&self) -> Result<()> {
-        self.take(&mut self.books.lock()).map(drop)
+        self.take(&mut self.ownership.lock()).map(drop)
     }
 
     pub(crate) fn elect(&self, leads: Box<dyn Fn() -> bool + Send>) {
-        self.books.lock().leads = Some(leads);
+        self.ownership.lock().leads = Some(leads);
     }
 
-    fn take(&self, books: &mut Books) -> Result<String> {
-        let check_lead = |books: &Books| match books.leads.as_ref().is_none_or(|leads| leads()) {
-            true => Ok(()),
-            false => Err(CheckpointError::Claimed { path: self.backend.location().into() }),
-        };
-        check_lead(books)?;
+    fn take(&self, ownership: &mut Ownership) -> Result<String> {
+        let check_lead =
+            |ownership: &Ownership| match ownership.leads.as_ref().is_none_or(|leads| leads()) {
+                true => Ok(()),
+                false => Err(CheckpointError::Claimed { path: self.backend.location().into() }),
+            };
+        check_lead(ownership)?;
         let identity = match self.identity()? {
             Some(identity) => identity,
             None => {
@@ -89,8 +90,8 @@ impl Keeper {
         let claim = format!("{identity}-{}", Nonce::new());
         self.backend.claim(&claim)?;
         // If it leads even now, any successor's claim comes after this one and replaces it.
-        check_lead(books)?;
-        Ok(books.claim.insert(claim).clone())
+        check_lead(ownership)?;
+        Ok(ownership.claim.insert(claim).clone())
     }
 
     /// The run directory's device and inode, which a copy of it does not share.
@@ -114,11 +115,11 @@ impl Keeper {
 
     /// The claim under which to make a change. Without one, it takes a store that is nobody's, or
     /// that this run directory had last: the directory's lock keeps that claimant's successors apart.
-    fn hold(&self, books: &mut Books) -> Result<String> {
+    fn hold(&self, ownership: &mut Ownership) -> Result<String> {
         let claims = self.backend.claims()?;
-        let may_take = match &books.claim {
+        let may_take = match &ownership.claim {
             Some(claim) if claims.contains(claim) => return Ok(claim.clone()),
-            Some(_) => claims.is_empty() || books.leads.is_some(),
+            Some(_) => claims.is_empty() || ownership.leads.is_some(),
             None => {
                 let own = self.identity()?.map(|identity| format!("{identity}-"));
                 claims.iter().all(|claim| own.as_ref().is_some_and(|own| claim.starts_with(own)))
@@ -127,7 +128,7 @@ impl Keeper {
         if !may_take {
             return Err(CheckpointError::Claimed { path: self.backend.location().into() });
         }
-        self.take(books)
+        self.take(ownership)
     }
 
     /// Opens or closes a save. It takes no lock, so that it ends a collection in progress.
@@ -143,11 +144,11 @@ impl Keeper {
         receipts: &[Receipt],
         durable: impl FnOnce(),
     ) -> Result<()> {
-        let mut books = self.books.lock();
-        let committed = self.complete(&mut books, descriptor, receipts);
+        let mut ownership = self.ownership.lock();
+        let committed = self.complete(&mut ownership, descriptor, receipts);
         self.set_saving(false);
         // After a failure, this frees only the space that the save took.
-        let garbage = self.prune(&mut books, committed.is_ok().then_some(descriptor.head.step));
+        let garbage = self.prune(&mut ownership, committed.is_ok().then_some(descriptor.head.step));
         let committed = committed.map(|()| durable());
         self.tidy(garbage);
         committed
@@ -155,7 +156,7 @@ impl Keeper {
 
     fn complete(
         &self,
-        books: &mut Books,
+        ownership: &mut Ownership,
         descriptor: &Descriptor,
         receipts: &[Receipt],
     ) -> Result<()> {
@@ -164,7 +165,7 @@ impl Keeper {
         let outline = share::assemble(descriptor.digest, receipts).map_err(incomplete)?;
         let mut manifest = Manifest::new(descriptor)?;
         (manifest.tensors, manifest.values) = (outline.tensors, outline.values);
-        match (outline.aliases, &books.constants) {
+        match (outline.aliases, &ownership.constants) {
             (Some(aliases), _) => manifest.aliases = aliases,
             (None, Some(last)) => (manifest.tensors.frozen, manifest.aliases) = last.clone(),
             (None, None) => {
@@ -177,14 +178,14 @@ impl Keeper {
         if let Some(newest) = Catalog::read(files)?.checkpoints().next() {
             drop(split(catalog::manifest(files, newest))?);
         }
-        let claim = self.hold(books)?;
+        let claim = self.hold(ownership)?;
         if let Some(damage) = first_damage(&manifest, &files.list(Area::Chunks)?) {
             return Err(incomplete(format!("{damage} in {}", files.location())));
         }
         // Invariant 1: writers sync each chunk's bytes, and this all their names.
         files.sync(Area::Chunks)?;
         self.publish(&claim, ArtifactId::full(step), &manifest, descriptor.pinned)?;
-        books.constants = Some((manifest.tensors.frozen, manifest.aliases));
+        ownership.constants = Some((manifest.tensors.frozen, manifest.aliases));
         Ok(())
     }
 
@@ -203,15 +204,15 @@ impl Keeper {
     }
 
     pub(crate) fn put(&self, key: Key, bytes: Bytes) -> Result<()> {
-        let mut books = self.books.lock();
-        self.backend.publish(&self.hold(&mut books)?, key, bytes)
+        let mut ownership = self.ownership.lock();
+        self.backend.publish(&self.hold(&mut ownership)?, key, bytes)
     }
 
     pub(crate) fn pin(&self, id: ArtifactId, pinned: bool) -> Result<()> {
-        let (mut books, files) = (self.books.lock(), &*self.backend);
+        let (mut ownership, files) = (self.ownership.lock(), &*self.backend);
         Catalog::read(files)?.require(files, id)?;
         drop(split(catalog::manifest(files, id))?);
-        let claim = self.hold(&mut books)?;
+        let claim = self.hold(&mut ownership)?;
         if pinned {
             return files.publish(&claim, Key::Pin(id), Bytes::new());
         }
@@ -221,7 +222,7 @@ impl Keeper {
 
     /// Makes `id` from the checkpoint of its step. It names chunks that are already there.
     pub(crate) fn derive(&self, id: ArtifactId) -> Result<()> {
-        let (mut books, files) = (self.books.lock(), &*self.backend);
+        let (mut ownership, files) = (self.ownership.lock(), &*self.backend);
         let (catalog, stored) = (Catalog::read(files)?, files.list(Area::Chunks)?);
         let source = |step| {
             let id = ArtifactId::full(step);
@@ -243,7 +244,7 @@ impl Keeper {
             Kind::Full => return Err(refused("only a save makes a full checkpoint")),
         }
         manifest.id = id.to_string();
-        self.publish(&self.hold(&mut books)?, id, &manifest, true)
+        self.publish(&self.hold(&mut ownership)?, id, &manifest, true)
     }
 }
 

@@ -98,7 +98,7 @@ impl<T> Call<T> {
     fn number(self) -> (Pending<T>, Option<Task>) {
         let Self { group, series, task, finish } = self;
         let communicator = group.communicator().clone();
-        let mut pending = Pending { communicator, tag: None, slot: Arc::default(), finish };
+        let mut pending = Pending { communicator, tag: None, completion: Arc::default(), finish };
         let tag = group.tag(series);
         match task {
             Ok(mut task) => {
@@ -111,7 +111,7 @@ impl<T> Call<T> {
                 if let Some(tag) = tag {
                     pending.communicator.driver().send(Command::Abandon(tag, error.clone()));
                 }
-                lock(&pending.slot).answer = Some(Err(error));
+                lock(&pending.completion).answer = Some(Err(error));
                 (pending, None)
             }
         }
@@ -171,12 +171,12 @@ pub struct Pending<T> {
     communicator: Communicator,
     /// `None` once there is nothing to cancel.
     tag: Option<Tag>,
-    slot: Arc<Mutex<Slot>>,
+    completion: Arc<Mutex<Completion>>,
     finish: fn(Arc<Buffer>) -> T,
 }
 
 #[derive(Debug, Default)]
-struct Slot {
+struct Completion {
     answer: Option<Answer>,
     waker: Option<Waker>,
 }
@@ -189,7 +189,7 @@ impl<T> Pending<T> {
 
     /// Whether it has ended, so that waiting would not block.
     pub fn is_finished(&self) -> bool {
-        lock(&self.slot).answer.is_some()
+        lock(&self.completion).answer.is_some()
     }
 
     /// Ends it with [`CommError::Cancelled`], here and on its peers, unless it has ended.
@@ -200,12 +200,12 @@ impl<T> Pending<T> {
     }
 
     fn submission(&self, task: Task, place: Option<OwnedSemaphorePermit>) -> Command {
-        let slot = Arc::clone(&self.slot);
+        let completion = Arc::clone(&self.completion);
         let reply = Port::new(move |answer| {
-            let mut slot = lock(&slot);
-            slot.answer = Some(answer);
-            let waker = slot.waker.take();
-            drop(slot);
+            let mut completion = lock(&completion);
+            completion.answer = Some(answer);
+            let waker = completion.waker.take();
+            drop(completion);
             waker.into_iter().for_each(Waker::wake);
         });
         Command::Message(CommMsg::Submit { task, reply }, place)
@@ -227,9 +227,9 @@ impl<T> Future for Pending<T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let answer = ready!({
-            let mut slot = lock(&self.slot);
-            slot.waker = Some(context.waker().clone());
-            slot.answer.take().map_or(Poll::Pending, Poll::Ready)
+            let mut completion = lock(&self.completion);
+            completion.waker = Some(context.waker().clone());
+            completion.answer.take().map_or(Poll::Pending, Poll::Ready)
         });
         self.tag = None;
         Poll::Ready(answer.map(self.finish))

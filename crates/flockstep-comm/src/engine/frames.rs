@@ -50,9 +50,10 @@ impl Engine {
         let payload = connection.decoder.payload();
         let mut outcome = Ok((0, true));
         if let Some((tag, stream)) = link.reading.filter(|_| payload > 0)
-            && let Some(job) = self.jobs.get_mut(&tag).filter(|job| job.hears(peer))
+            && let Some(active) =
+                self.active_tasks.get_mut(&tag).filter(|active| active.hears(peer))
         {
-            let landed = job.land((peer, stream), payload, &self.workshop.pool, |space| {
+            let landed = active.land((peer, stream), payload, &self.scratch.pool, |space| {
                 outcome = connection.read(space);
                 outcome.as_ref().map_or(0, |&(bytes, _)| bytes.min(payload))
             });
@@ -85,14 +86,15 @@ impl Engine {
             Some(Piece::Frame(frame)) => (frame.tag(), self.on_frame(peer, frame)),
             Some(Piece::Payload(bytes)) => {
                 let Some((tag, stream)) = link.reading else { return Ok(true) };
-                let outcome = match self.jobs.get_mut(&tag).filter(|job| job.hears(peer)) {
-                    Some(job) => job.copy_in((peer, stream), bytes, &self.workshop.pool),
-                    None => link.early.data(tag, stream, bytes).map_err(Fault::Link),
-                };
+                let outcome =
+                    match self.active_tasks.get_mut(&tag).filter(|active| active.hears(peer)) {
+                        Some(active) => active.copy_in((peer, stream), bytes, &self.scratch.pool),
+                        None => link.early.data(tag, stream, bytes).map_err(Fault::Link),
+                    };
                 (Some(tag), outcome)
             }
         };
-        self.awake.extend(tag.filter(|tag| self.jobs.contains_key(tag)));
+        self.awake.extend(tag.filter(|tag| self.active_tasks.contains_key(tag)));
         if let Err(fault) = outcome {
             self.on_fault(tag.unwrap_or_default(), peer, fault);
         }
@@ -101,42 +103,48 @@ impl Engine {
 
     fn on_frame(&mut self, peer: WorkerId, frame: Frame) -> Result<(), Fault> {
         let refusal = match frame {
-            Frame::Open { tag, .. } => match self.jobs.get(&tag) {
-                Some(job) => (!job.hears(peer)).then(|| uninvited(self.config.id, peer)),
+            Frame::Open { tag, .. } => match self.active_tasks.get(&tag) {
+                Some(active) => (!active.hears(peer)).then(|| uninvited(self.config.id, peer)),
                 None => self.ended(tag),
             },
             _ => None,
         };
         let Some(link) = self.links.get_mut(&peer) else { return Ok(()) };
-        let job = frame.tag().and_then(|tag| self.jobs.get_mut(&tag)).filter(|job| job.hears(peer));
-        match (frame, job) {
-            (Frame::Open { offer, .. }, Some(job)) => job.accept(link, &offer, &self.config)?,
+        let active = frame
+            .tag()
+            .and_then(|tag| self.active_tasks.get_mut(&tag))
+            .filter(|active| active.hears(peer));
+        match (frame, active) {
+            (Frame::Open { offer, .. }, Some(active)) => {
+                active.accept(link, &offer, &self.config)?
+            }
             (Frame::Open { tag, offer }, None) => match refusal {
                 Some(error) => link.send(&Frame::Abort { tag, error: Box::new(error) }),
                 None => link.early.open(tag, offer)?,
             },
-            (Frame::Admit { .. }, Some(job)) => {
-                let party = job.party(peer).filter(|party| party.opened);
+            (Frame::Admit { .. }, Some(active)) => {
+                let party = active.party(peer).filter(|party| party.opened);
                 party.ok_or(Violation::Unexpected("a start before an announcement"))?.admitted =
                     true;
             }
             (Frame::Admit { tag }, None) => link.early.admit(tag),
             (Frame::Data { tag, stream, .. }, _) => link.reading = Some((tag, stream)),
-            (Frame::Lend { stream, segment, offset, ready, .. }, Some(job)) => {
-                let bytes = job.borrow((peer, stream), (link.mapping(segment)?, offset), ready)?;
+            (Frame::Lend { stream, segment, offset, ready, .. }, Some(active)) => {
+                let bytes =
+                    active.borrow((peer, stream), (link.mapping(segment)?, offset), ready)?;
                 link.stats.bytes_received += bytes as u64;
             }
             (Frame::Lend { .. }, None) => {}
-            (Frame::Done { nanos, .. }, Some(job)) => {
-                job.acknowledged(link, Duration::from_nanos(nanos))
+            (Frame::Done { nanos, .. }, Some(active)) => {
+                active.acknowledged(link, Duration::from_nanos(nanos))
             }
             (Frame::Done { tag, .. }, None) => {
                 link.pinned.remove(&tag);
                 link.early.take(tag);
             }
-            (Frame::Abort { tag, error }, job) => {
+            (Frame::Abort { tag, error }, active) => {
                 link.send(&Frame::Done { tag, nanos: 0 });
-                let Some(party) = job.and_then(|job| job.party(peer)) else {
+                let Some(party) = active.and_then(|active| active.party(peer)) else {
                     link.early.abort(tag, *error);
                     return Ok(());
                 };
@@ -161,8 +169,10 @@ impl Engine {
     }
 
     fn answer_probes(&mut self, peer: WorkerId, number: u64) {
-        for (&tag, job) in self.jobs.iter_mut().filter(|(_, job)| job.plan.is_probe()) {
-            if let Some(party) = job.party(peer).filter(|party| party.ping <= number) {
+        for (&tag, active) in
+            self.active_tasks.iter_mut().filter(|(_, active)| active.plan.is_probe())
+        {
+            if let Some(party) = active.party(peer).filter(|party| party.ping <= number) {
                 party.admitted = true;
                 self.awake.insert(tag);
             }

@@ -10,7 +10,7 @@ use crate::link::wire::{Frame, Offer};
 use crate::link::{Announced, Link};
 use crate::plan::Plan;
 use crate::policy::Ticket;
-use crate::task::{Fault, Job};
+use crate::task::{ActiveTask, Fault};
 
 impl Engine {
     fn cancelled(&self) -> CommError {
@@ -20,7 +20,7 @@ impl Engine {
     pub(super) fn submit(&mut self, task: Task, reply: Reply) {
         let Task { tag, priority, estimate, created, timeout, .. } = task;
         let me = self.config.id;
-        let plan = if self.jobs.contains_key(&tag) {
+        let plan = if self.active_tasks.contains_key(&tag) {
             Err(CommError::Invalid { on: me, cause: format!("another task has the tag {tag}") })
         } else if let Some(error) = self.ended(tag) {
             Err(error)
@@ -40,13 +40,13 @@ impl Engine {
         self.submissions += 1;
         let number = self.submissions;
         let ticket = Ticket { tag, number, priority, estimate, bytes: 0, created, served: created };
-        let mut job = Box::new(Job::new(tag, plan, ticket, timeout));
-        job.admitted = self.config.concurrency_limit.is_none()
+        let mut active = Box::new(ActiveTask::new(tag, plan, ticket, timeout));
+        active.admitted = self.config.concurrency_limit.is_none()
             || priority == Priority::Critical
-            || !job.plan.takes_a_turn();
-        let early = self.announce(&mut job);
-        self.deadlines.extend(job.deadline().map(|at| (at, tag)));
-        self.jobs.insert(tag, job);
+            || !active.plan.takes_a_turn();
+        let early = self.announce(&mut active);
+        self.deadlines.extend(active.deadline().map(|at| (at, tag)));
+        self.active_tasks.insert(tag, active);
         self.replies.insert(tag, reply);
         self.awake.insert(tag);
         self.meter.submitted(priority);
@@ -58,31 +58,34 @@ impl Engine {
         }
     }
 
-    /// Tells each peer of `job`, and returns what they have sent for it so far.
-    fn announce(&mut self, job: &mut Job) -> Vec<(WorkerId, Result<Announced, CommError>)> {
+    /// Tells each peer of the `active` task, and returns what they have sent for it so far.
+    fn announce(
+        &mut self,
+        active: &mut ActiveTask,
+    ) -> Vec<(WorkerId, Result<Announced, CommError>)> {
         let mut arrived = Vec::new();
-        for (peer, party) in job.plan.peers.iter().zip(&mut job.parties) {
+        for (peer, party) in active.plan.peers.iter().zip(&mut active.parties) {
             let new = || Link::new(peer.id, Some(peer.address), self.now);
             let link = self.links.entry(peer.id).or_insert_with(new);
             link.unshare_freed();
-            if job.plan.is_probe() {
+            if active.plan.is_probe() {
                 party.ping = link.send_ping(self.now);
                 continue;
             }
-            let early = link.early.take(job.tag);
+            let early = link.early.take(active.tag);
             party.gone = matches!(early, Some(Err(_)));
             if !party.gone {
-                let (signature, streams) = (job.plan.signature, party.streams_out);
-                let offer = Offer { signature, streams, admitted: job.admitted };
-                link.send(&Frame::Open { tag: job.tag, offer });
+                let (signature, streams) = (active.plan.signature, party.streams_out);
+                let offer = Offer { signature, streams, admitted: active.admitted };
+                link.send(&Frame::Open { tag: active.tag, offer });
             }
             arrived.extend(early.map(|early| (peer.id, early)));
         }
-        if !job.plan.is_probe() && self.links.len() > job.parties.len() {
-            for (&peer, link) in self.links.iter_mut().filter(|(id, _)| !job.hears(**id)) {
-                if let Some(Ok(_)) = link.early.take(job.tag) {
+        if !active.plan.is_probe() && self.links.len() > active.parties.len() {
+            for (&peer, link) in self.links.iter_mut().filter(|(id, _)| !active.hears(**id)) {
+                if let Some(Ok(_)) = link.early.take(active.tag) {
                     let error = Box::new(uninvited(self.config.id, peer));
-                    link.send(&Frame::Abort { tag: job.tag, error });
+                    link.send(&Frame::Abort { tag: active.tag, error });
                 }
             }
         }
@@ -90,10 +93,12 @@ impl Engine {
     }
 
     fn replay(&mut self, tag: Tag, peer: WorkerId, early: Announced) -> Result<(), Fault> {
-        if let (Some(job), Some(link)) = (self.jobs.get_mut(&tag), self.links.get_mut(&peer)) {
-            job.accept(link, &early.offer, &self.config)?;
+        if let (Some(active), Some(link)) =
+            (self.active_tasks.get_mut(&tag), self.links.get_mut(&peer))
+        {
+            active.accept(link, &early.offer, &self.config)?;
             for (stream, bytes) in early.data {
-                job.copy_in((peer, stream), &bytes, &self.workshop.pool)?;
+                active.copy_in((peer, stream), &bytes, &self.scratch.pool)?;
             }
         }
         Ok(())
@@ -129,43 +134,44 @@ impl Engine {
         }
     }
 
-    fn remove(&mut self, tag: Tag, succeeded: bool) -> Option<(Box<Job>, Reply)> {
-        let (job, reply) = self.jobs.remove(&tag).zip(self.replies.remove(&tag))?;
+    fn remove(&mut self, tag: Tag, succeeded: bool) -> Option<(Box<ActiveTask>, Reply)> {
+        let (active, reply) = self.active_tasks.remove(&tag).zip(self.replies.remove(&tag))?;
         self.awake.remove(&tag);
         self.candidates.remove(&tag);
-        self.turns_held -= usize::from(job.holds_turn);
-        if let Some(at) = job.deadline() {
+        self.turns_held -= usize::from(active.holds_turn);
+        if let Some(at) = active.deadline() {
             self.deadlines.remove(&(at, tag));
         }
-        if self.jobs.is_empty() {
+        if self.active_tasks.is_empty() {
             self.arbiter.rest();
         }
-        self.meter.ended(job.ticket.priority, job.ticket.created, job.started, succeeded);
+        self.meter.ended(active.ticket.priority, active.ticket.created, active.started, succeeded);
         for link in self.links.values_mut() {
-            link.outbox.detach(tag, |body| &job.plan.slots[body.slot].bytes()[body.range.clone()]);
+            link.outbox
+                .detach(tag, |body| &active.plan.slots[body.slot].bytes()[body.range.clone()]);
         }
-        Some((job, reply))
+        Some((active, reply))
     }
 
     pub(super) fn succeed(&mut self, tag: Tag) {
-        if let Some((job, reply)) = self.remove(tag, true) {
-            self.meter.saved(job.plan.bytes_saved());
-            for (peer, _) in job.each_party().filter(|_| !job.plan.is_probe()) {
+        if let Some((active, reply)) = self.remove(tag, true) {
+            self.meter.saved(active.plan.bytes_saved());
+            for (peer, _) in active.each_party().filter(|_| !active.plan.is_probe()) {
                 if let Some(link) = self.links.get_mut(&peer) {
                     link.outbox.owed = !link.outbox.is_empty();
                 }
             }
-            self.answers.push_back((reply, Ok(job.into_answer())));
+            self.answers.push_back((reply, Ok(active.into_answer())));
         }
     }
 
     /// Ends the task `tag` here and on its peers, if it has not ended.
     pub(super) fn fail(&mut self, tag: Tag, error: CommError) {
-        let Some((mut job, reply)) = self.remove(tag, false) else { return };
+        let Some((mut active, reply)) = self.remove(tag, false) else { return };
         tracing::debug!(%tag, %error, "a task failed");
-        if !job.plan.is_probe() {
-            let slots = Arc::new(std::mem::take(&mut job.plan.slots));
-            for (peer, party) in job.each_party().filter(|(_, party)| !party.gone) {
+        if !active.plan.is_probe() {
+            let slots = Arc::new(std::mem::take(&mut active.plan.slots));
+            for (peer, party) in active.each_party().filter(|(_, party)| !party.gone) {
                 let Some(link) = self.links.get_mut(&peer) else { continue };
                 link.eager -= party.credit;
                 link.send(&Frame::Abort { tag, error: Box::new(error.clone()) });
@@ -180,7 +186,7 @@ impl Engine {
 
     /// A task that was never submitted is cancelled too, so that its peers do not wait for it.
     pub(super) fn cancel(&mut self, tag: Tag) {
-        if self.jobs.contains_key(&tag) {
+        if self.active_tasks.contains_key(&tag) {
             self.fail(tag, self.cancelled());
         } else {
             self.abandon(tag, &self.cancelled());
@@ -189,7 +195,7 @@ impl Engine {
 
     /// Fails a task that will never be submitted, unless another has had its tag.
     pub(super) fn abandon(&mut self, tag: Tag, error: &CommError) {
-        if !self.jobs.contains_key(&tag) && self.ended(tag).is_none() {
+        if !self.active_tasks.contains_key(&tag) && self.ended(tag).is_none() {
             self.bury(tag, error);
         }
     }
@@ -199,7 +205,7 @@ impl Engine {
         *floor = below.max(*floor);
         let (tags, error) =
             (Tag { channel: below.channel, ..Tag::default() }..below, self.cancelled());
-        while let Some((&tag, _)) = self.jobs.range(tags.clone()).next() {
+        while let Some((&tag, _)) = self.active_tasks.range(tags.clone()).next() {
             self.fail(tag, error.clone());
         }
         self.failures.retire(tags.clone());

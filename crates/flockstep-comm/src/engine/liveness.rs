@@ -25,7 +25,7 @@ impl Engine {
     pub(super) fn check_timers(&mut self) {
         let (now, on) = (self.now, self.config.id);
         while let Some(&(_, tag)) = self.deadlines.first().filter(|(at, _)| *at <= now) {
-            let after = self.jobs[&tag].timeout.unwrap_or_default();
+            let after = self.active_tasks[&tag].timeout.unwrap_or_default();
             self.fail(tag, CommError::TimedOut { on, after });
         }
         self.expel_overdue();
@@ -40,10 +40,10 @@ impl Engine {
     }
 
     fn on_tick(&mut self) {
-        self.set_deaf(false);
+        self.pause_accepting(false);
         self.meter.publish(&self.links);
 
-        let parties = self.jobs.values().flat_map(|job| job.each_party());
+        let parties = self.active_tasks.values().flat_map(|active| active.each_party());
         let needed: BTreeSet<_> =
             parties.filter(|(_, it)| it.is_needed()).map(|(id, _)| id).collect();
         let mut silent = Vec::new();
@@ -71,8 +71,8 @@ impl Engine {
         drop(link);
 
         let mut stranded = Vec::new();
-        for (&tag, job) in &mut self.jobs {
-            if let Some(party) = job.party(peer) {
+        for (&tag, active) in &mut self.active_tasks {
+            if let Some(party) = active.party(peer) {
                 party.gone = true;
                 stranded.extend(party.is_needed().then_some(tag));
             }

@@ -7,9 +7,9 @@
 //!   engine has let go of its buffers.
 //! - With no task and no link in trouble, no timer is set.
 
+mod closing;
 mod connect;
 mod failures;
-mod farewell;
 mod frames;
 mod lifecycle;
 mod liveness;
@@ -32,7 +32,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::link::{Link, Links, Listener, Phase};
 use crate::policy::Arbiter;
-use crate::task::{Answer, Job, Workshop};
+use crate::task::{ActiveTask, Answer, Scratch};
 use crate::throttle::Throttle;
 use crate::{CommConfig, Endpoint};
 use meter::Meter;
@@ -61,11 +61,11 @@ pub(crate) struct Engine {
     events: Vec<(Token, EventFlags)>,
     listeners: Vec<Listener>,
     /// Accepting failed, and is put off until the next tick.
-    deaf: bool,
+    accepting_is_paused: bool,
     strangers: strangers::Strangers,
-    /// Before `jobs`, so that sockets are shut down before lent buffers are released.
+    /// Before `active_tasks`, so that sockets are shut down before lent buffers are released.
     links: Links,
-    jobs: BTreeMap<Tag, Box<Job>>,
+    active_tasks: BTreeMap<Tag, Box<ActiveTask>>,
     replies: BTreeMap<Tag, Reply>,
     /// The tasks that may be able to go on.
     awake: BTreeSet<Tag>,
@@ -79,7 +79,7 @@ pub(crate) struct Engine {
     answers: VecDeque<(Reply, Answer)>,
     arbiter: Arbiter,
     throttle: Throttle,
-    workshop: Workshop,
+    scratch: Scratch,
     meter: Meter,
     now: Instant,
     next_tick: Option<Instant>,
@@ -98,10 +98,10 @@ impl Engine {
             poller,
             events: Vec::new(),
             listeners,
-            deaf: false,
+            accepting_is_paused: false,
             strangers: strangers::Strangers::default(),
             links: Links::new(),
-            jobs: BTreeMap::new(),
+            active_tasks: BTreeMap::new(),
             replies: BTreeMap::new(),
             awake: BTreeSet::new(),
             candidates: BTreeSet::new(),
@@ -112,7 +112,7 @@ impl Engine {
             answers: VecDeque::new(),
             arbiter: Arbiter::new(config.policy),
             throttle: Throttle::new(config.bandwidth_limit, now),
-            workshop: Workshop::new(pool, config.max_residual_bytes),
+            scratch: Scratch::new(pool, config.max_residual_bytes),
             meter: Meter::new(),
             now,
             next_tick: None,
@@ -171,11 +171,11 @@ impl Engine {
         match message {
             CommMsg::Submit { task, reply } => self.submit(task, Reply { port: reply, place }),
             CommMsg::Contribute { tag, node, data } => {
-                let pool = self.workshop.pool.clone();
-                self.supply(tag, |job| job.contribute(node, data, &pool));
+                let pool = self.scratch.pool.clone();
+                self.supply(tag, |active| active.contribute(node, data, &pool));
             }
             CommMsg::ContributePart { tag, node, data } => {
-                self.supply(tag, |job| job.contribute_part(node, data));
+                self.supply(tag, |active| active.contribute_part(node, data));
             }
             CommMsg::Cancel { tag } => self.cancel(tag),
             CommMsg::Retire { below } => self.retire(below),
@@ -184,8 +184,8 @@ impl Engine {
     }
 
     /// Gives a task more of its input, unless it has ended.
-    fn supply(&mut self, tag: Tag, give: impl FnOnce(&mut Job) -> Result<(), String>) {
-        match self.jobs.get_mut(&tag).map(|job| give(job)) {
+    fn supply(&mut self, tag: Tag, give: impl FnOnce(&mut ActiveTask) -> Result<(), String>) {
+        match self.active_tasks.get_mut(&tag).map(|active| give(active)) {
             Some(Ok(())) => drop(self.awake.insert(tag)),
             Some(Err(cause)) => self.fail(tag, CommError::Invalid { on: self.config.id, cause }),
             None => {}
@@ -201,15 +201,15 @@ impl Engine {
 
     /// Whether something is unfinished, so that some thread must go on turning.
     pub(crate) fn has_work(&self) -> bool {
-        !self.jobs.is_empty()
+        !self.active_tasks.is_empty()
             || !self.strangers.is_empty()
-            || self.deaf
+            || self.accepting_is_paused
             || self.links.values().any(Link::is_unsettled)
     }
 
     /// Whether a task of `High` priority or more may be able to go on.
     pub(crate) fn is_urgent(&self) -> bool {
-        self.awake.iter().any(|tag| self.jobs[tag].ticket.priority >= Priority::High)
+        self.awake.iter().any(|tag| self.active_tasks[tag].ticket.priority >= Priority::High)
     }
 
     /// When the next turn is due, if nothing happens before.
@@ -228,7 +228,7 @@ impl Engine {
     pub(crate) fn stop(mut self) {
         self.listeners.clear();
         self.links.clear();
-        self.jobs.clear();
+        self.active_tasks.clear();
         for reply in std::mem::take(&mut self.replies).into_values() {
             self.answers.push_back((reply, Err(CommError::Stopped { on: self.config.id })));
         }

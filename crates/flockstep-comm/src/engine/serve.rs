@@ -32,9 +32,10 @@ impl Engine {
     }
 
     fn ordered(&self, tags: &BTreeSet<Tag>) -> Vec<Ticket> {
-        let mut tickets: Vec<_> = tags.iter().map(|tag| self.jobs[tag].ticket).collect();
+        let mut tickets: Vec<_> = tags.iter().map(|tag| self.active_tasks[tag].ticket).collect();
         self.arbiter.order(&mut tickets, self.now, |tag| {
-            let links = self.jobs[&tag].each_party().filter_map(|(peer, _)| self.links.get(&peer));
+            let links =
+                self.active_tasks[&tag].each_party().filter_map(|(peer, _)| self.links.get(&peer));
             Path::worst(links.map(|link| (link.gauge.bandwidth(), link.stats.latency)))
         });
         tickets
@@ -45,17 +46,18 @@ impl Engine {
         let Some(limit) = self.config.concurrency_limit else { return false };
         let me = self.config.id;
         self.candidates.extend(self.awake.iter().filter(|tag| {
-            let job = &self.jobs[tag];
-            !job.admitted && job.each_party().all(|(id, it)| it.opened && (id > me || it.admitted))
+            let active = &self.active_tasks[tag];
+            !active.admitted
+                && active.each_party().all(|(id, it)| it.opened && (id > me || it.admitted))
         }));
         let mut any = false;
         while self.turns_held < limit.get()
             && let Some(&Ticket { tag, .. }) = self.ordered(&self.candidates).first()
-            && let Some(job) = self.jobs.get_mut(&tag)
+            && let Some(active) = self.active_tasks.get_mut(&tag)
         {
-            (job.admitted, job.holds_turn) = (true, true);
-            self.arbiter.serve(&mut job.ticket, self.now);
-            for (peer, _) in job.each_party() {
+            (active.admitted, active.holds_turn) = (true, true);
+            self.arbiter.serve(&mut active.ticket, self.now);
+            for (peer, _) in active.each_party() {
                 if let Some(link) = self.links.get_mut(&peer) {
                     link.send(&Frame::Admit { tag });
                 }
@@ -70,37 +72,37 @@ impl Engine {
 
     /// Gives one task its share of the turn, and returns whether it moved.
     fn advance(&mut self, tag: Tag, budget: &mut usize) -> bool {
-        let Some(job) = self.jobs.get_mut(&tag).filter(|job| job.admitted) else {
+        let Some(active) = self.active_tasks.get_mut(&tag).filter(|active| active.admitted) else {
             self.awake.remove(&tag);
             return false;
         };
-        if job.started.is_none() && job.parties.iter().all(|party| party.admitted) {
-            job.started = Some(self.now);
-            self.meter.started(job.ticket.priority);
+        if active.started.is_none() && active.parties.iter().all(|party| party.admitted) {
+            active.started = Some(self.now);
+            self.meter.started(active.ticket.priority);
         }
         // What is cheap to send goes before the arithmetic, so that peers work at the same time.
-        let mut moved = job.transmit(&mut self.links, &mut self.throttle, None);
-        if moved && job.can_compute() {
+        let mut moved = active.transmit(&mut self.links, &mut self.throttle, None);
+        if moved && active.can_compute() {
             self.flush_all();
         }
 
-        let Some(job) = self.jobs.get_mut(&tag) else { return true };
-        match job.compute(budget, &mut self.workshop, &self.links) {
+        let Some(active) = self.active_tasks.get_mut(&tag) else { return true };
+        match active.compute(budget, &mut self.scratch, &self.links) {
             Ok(worked) => moved |= worked,
             Err(fault) => {
                 self.on_fault(tag, self.config.id, fault);
                 return true;
             }
         }
-        moved |= job.transmit(&mut self.links, &mut self.throttle, Some(self.turns));
+        moved |= active.transmit(&mut self.links, &mut self.throttle, Some(self.turns));
         if moved {
-            self.arbiter.serve(&mut job.ticket, self.now);
+            self.arbiter.serve(&mut active.ticket, self.now);
         }
-        if job.is_complete() {
+        if active.is_complete() {
             self.succeed(tag);
             return true;
         }
-        if !job.can_compute() && !job.can_send() {
+        if !active.can_compute() && !active.can_send() {
             self.awake.remove(&tag);
         }
         moved
@@ -108,15 +110,15 @@ impl Engine {
 
     /// Writes what every link has queued, and returns whether any bytes went.
     pub(super) fn flush_all(&mut self) -> bool {
-        let (mut any, mut deaf) = (false, Vec::<WorkerId>::new());
+        let (mut any, mut not_reading) = (false, Vec::<WorkerId>::new());
         for (&peer, link) in self.links.iter_mut().filter(|(_, link)| link.phase == Phase::Up) {
             let Some(connection) = &mut link.connection else { continue };
             if link.outbox.len() > MAX_OUTBOX_BYTES {
-                deaf.push(peer);
+                not_reading.push(peer);
             }
             if !link.outbox.blocked {
                 let resolve = |body: &Body| {
-                    &self.jobs[&body.tag].plan.slots[body.slot].bytes()[body.range.clone()]
+                    &self.active_tasks[&body.tag].plan.slots[body.slot].bytes()[body.range.clone()]
                 };
                 match link.outbox.flush(connection, resolve) {
                     Ok(bytes) => {
@@ -136,7 +138,7 @@ impl Engine {
                 self.poller.change(connection, Token::Link(peer), EventFlags::IN | room);
             }
         }
-        for peer in deaf {
+        for peer in not_reading {
             self.close(peer, "it does not read what it is sent");
         }
         any

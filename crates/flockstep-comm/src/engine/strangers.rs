@@ -59,15 +59,17 @@ impl Engine {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept connections for now");
-                    return self.set_deaf(true);
+                    return self.pause_accepting(true);
                 }
             }
         }
     }
 
-    pub(super) fn set_deaf(&mut self, deaf: bool) {
-        if std::mem::replace(&mut self.deaf, deaf) != deaf {
-            let flags = if deaf { EventFlags::empty() } else { EventFlags::IN };
+    pub(super) fn pause_accepting(&mut self, accepting_is_paused: bool) {
+        if std::mem::replace(&mut self.accepting_is_paused, accepting_is_paused)
+            != accepting_is_paused
+        {
+            let flags = if accepting_is_paused { EventFlags::empty() } else { EventFlags::IN };
             for (number, listener) in (0..).zip(&self.listeners) {
                 self.poller.change(listener, Token::Listener(number), flags);
             }

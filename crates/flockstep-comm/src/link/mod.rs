@@ -25,7 +25,7 @@ pub(crate) use outbox::{Body, Outbox};
 pub(crate) use socket::{Connection, Listener};
 use wire::{Frame, Violation};
 
-use crate::plan::{Slot, StreamId};
+use crate::plan::{BufferId, StreamId};
 
 /// Above what a process can have, with room for some that it has freed and not yet said so.
 const MAX_MAPPINGS: usize = 1024;
@@ -67,7 +67,7 @@ pub(crate) struct Link {
     /// The bytes that count against [`EAGER_WINDOW`].
     pub(crate) eager: usize,
     /// The buffers of failed tasks, which the peer may still be reading.
-    pub(crate) pinned: BTreeMap<Tag, Arc<Vec<Slot>>>,
+    pub(crate) pinned: BTreeMap<Tag, Arc<Vec<BufferId>>>,
     /// The ticks for which the peer has been needed and silent.
     pub(crate) silence: u32,
     /// The latest ping, and when it was sent if it is being timed.

@@ -16,7 +16,7 @@ use flockstep_core::message::comm::{Collective, Pattern, Peer, ReduceOp};
 use flockstep_core::tree::Node;
 use flockstep_core::{DType, WorkerId};
 
-use super::{Part, Place, Plan, Slot, Source, StreamId, Value, merges, split};
+use super::{BufferId, Part, Place, Plan, Source, StreamId, Value, merges, split};
 use crate::kernel::Format;
 
 /// The most that a member sends in all, if it is to be done in one round.
@@ -36,7 +36,7 @@ pub(super) fn plan(plan: &mut Plan, collective: Collective, me: WorkerId) -> Res
     if elements == 0 || pattern == Pattern::Barrier {
         return Ok(());
     }
-    let input = plan.slot(Slot::Given(data.unwrap_or_default()));
+    let input = plan.slot(BufferId::Given(data.unwrap_or_default()));
     if group.len() == 1 {
         plan.answer = Some(input);
         return Ok(());

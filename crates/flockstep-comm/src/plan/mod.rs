@@ -40,7 +40,7 @@ impl StreamId {
 
 /// One of a task's buffers.
 #[derive(Debug)]
-pub(crate) enum Slot {
+pub(crate) enum BufferId {
     /// A subtree that is still to be contributed.
     Awaited(Node),
     /// A subtree of which only the start is here.
@@ -125,7 +125,7 @@ pub(crate) struct Plan {
     /// The other workers that take part, in order of id.
     pub(crate) peers: Vec<Peer>,
     pub(crate) op: ReduceOp,
-    pub(crate) slots: Vec<Slot>,
+    pub(crate) slots: Vec<BufferId>,
     pub(crate) steps: Vec<Step>,
     pub(crate) inflows: Vec<Inflow>,
     pub(crate) outflows: Vec<Outflow>,
@@ -156,7 +156,7 @@ impl Plan {
             }
             Operation::Send { to, data } => {
                 let bytes = 0..data.len();
-                let slot = plan.slot(Slot::Given(data));
+                let slot = plan.slot(BufferId::Given(data));
                 plan.send(to.id, StreamId::new(0, 0), plan.input(slot, &bytes));
                 plan.peers.push(to);
             }
@@ -221,13 +221,13 @@ impl Plan {
             .collect()
     }
 
-    fn slot(&mut self, slot: Slot) -> usize {
+    fn slot(&mut self, slot: BufferId) -> usize {
         self.slots.push(slot);
         self.slots.len() - 1
     }
 
     fn scratch(&mut self, bytes: usize) -> Place {
-        Place { slot: self.slot(Slot::Planned(bytes)), offset: 0 }
+        Place { slot: self.slot(BufferId::Planned(bytes)), offset: 0 }
     }
 
     /// Makes the buffer to answer with.

@@ -10,7 +10,7 @@ use flockstep_core::WorkerId;
 use flockstep_core::message::comm::{Peer, Reduction, Roster};
 use flockstep_core::tree::{Node, TreeSum};
 
-use super::{Part, Place, Plan, Slot, Step, StreamId, Value, merges};
+use super::{BufferId, Part, Place, Plan, Step, StreamId, Value, merges};
 
 /// Each owner has a part in each stripe of the values, so that all are busy while subtrees are
 /// still arriving from their start to their end. There are at most this many stripes,
@@ -72,7 +72,7 @@ pub(super) fn plan(plan: &mut Plan, reduction: &Reduction, me: WorkerId) -> Resu
     if nodes.windows(2).any(|pair| pair[0].end > pair[1].start || pair[0].start == pair[1].start) {
         return Err("its subtrees overlap".into());
     }
-    plan.slots.extend(nodes.iter().copied().map(Slot::Awaited));
+    plan.slots.extend(nodes.iter().copied().map(BufferId::Awaited));
     plan.peers.extend(&**owners);
 
     let mut hosts = BTreeMap::<IpAddr, Host>::new();

@@ -6,26 +6,26 @@ use std::time::Instant;
 use flockstep_core::Pool;
 
 use super::residual::Residuals;
-use super::{CHUNK_BYTES, Fault, Job};
+use super::{ActiveTask, CHUNK_BYTES, Fault};
 use crate::kernel::{Fold, Operand, Tiles};
 use crate::link::Links;
-use crate::plan::{Slot, Source, Value};
+use crate::plan::{BufferId, Source, Value};
 
 /// What all tasks compute with.
 #[derive(Debug)]
-pub(crate) struct Workshop {
+pub(crate) struct Scratch {
     pub(crate) pool: Pool,
     tiles: Tiles,
     residuals: Residuals,
 }
 
-impl Workshop {
+impl Scratch {
     pub(crate) fn new(pool: Pool, max_residual_bytes: usize) -> Self {
         Self { pool, tiles: Tiles::default(), residuals: Residuals::new(max_residual_bytes) }
     }
 }
 
-impl Job {
+impl ActiveTask {
     /// The step that is furthest behind among those that can go on, and how far it can go. Keeping
     /// the steps level means that each reads what another has only just written.
     fn next_step(&self) -> Option<(usize, usize)> {
@@ -33,7 +33,7 @@ impl Job {
         let open = steps.filter(|(_, (step, done))| **done < step.elements);
         let runnable = open.filter_map(|(index, (step, &done))| {
             // A result that replaces a subtree waits for it.
-            if matches!(self.plan.slots[step.result.slot], Slot::Awaited(_)) {
+            if matches!(self.plan.slots[step.result.slot], BufferId::Awaited(_)) {
                 return None;
             }
             let ready = step.operands.iter().map(|(value, _)| self.ready(value)).min()?;
@@ -51,7 +51,7 @@ impl Job {
     pub(crate) fn compute(
         &mut self,
         budget: &mut usize,
-        workshop: &mut Workshop,
+        scratch: &mut Scratch,
         links: &Links,
     ) -> Result<bool, Fault> {
         let mut worked = false;
@@ -64,7 +64,7 @@ impl Job {
             } else {
                 let end = ready.min(start + CHUNK_BYTES / self.plan.signature.dtype.size());
                 *budget = budget.saturating_sub((end - start) * self.plan.signature.dtype.size());
-                self.run(index, start, end, workshop)?;
+                self.run(index, start, end, scratch)?;
                 end
             };
             self.computed[index] = end;
@@ -81,9 +81,9 @@ impl Job {
         index: usize,
         start: usize,
         end: usize,
-        workshop: &mut Workshop,
+        scratch: &mut Scratch,
     ) -> Result<(), Fault> {
-        let Workshop { pool, tiles, residuals } = workshop;
+        let Scratch { pool, tiles, residuals } = scratch;
         let step = &self.plan.steps[index];
         let residual = match step.feedback {
             Some(offset) => {
@@ -124,7 +124,7 @@ impl Job {
                 self.parties[party].reading += took;
             }
         }
-        self.plan.slots[step.result.slot] = Slot::Owned(buffer);
+        self.plan.slots[step.result.slot] = BufferId::Owned(buffer);
         Ok(())
     }
 

@@ -20,10 +20,10 @@ use flockstep_buffer::{BufferError, Mapping, Segment};
 use flockstep_core::message::comm::{CommError, Tag};
 use flockstep_core::{Buffer, Pool, WorkerId};
 
-pub(crate) use compute::Workshop;
+pub(crate) use compute::Scratch;
 pub(crate) use receive::Fault;
 
-use crate::plan::{Place, Plan, Slot, Source, Value};
+use crate::plan::{BufferId, Place, Plan, Source, Value};
 use crate::policy::Ticket;
 
 /// About what is sent or computed before the engine looks for something more urgent.
@@ -79,7 +79,7 @@ struct Arrival {
 }
 
 #[derive(Debug)]
-pub(crate) struct Job {
+pub(crate) struct ActiveTask {
     pub(crate) tag: Tag,
     pub(crate) plan: Plan,
     pub(crate) ticket: Ticket,
@@ -99,9 +99,9 @@ pub(crate) struct Job {
     arrivals: Vec<Arrival>,
 }
 
-impl Job {
+impl ActiveTask {
     pub(crate) fn new(tag: Tag, plan: Plan, ticket: Ticket, timeout: Option<Duration>) -> Self {
-        let mut job = Self {
+        let mut active = Self {
             tag,
             parties: plan.peers.iter().map(|_| Party::default()).collect(),
             plan,
@@ -114,8 +114,8 @@ impl Job {
             sent: Vec::new(),
             arrivals: Vec::new(),
         };
-        job.index_flows();
-        job
+        active.index_flows();
+        active
     }
 
     /// Shares the plan's streams out among the parties.
@@ -176,14 +176,14 @@ impl Job {
                 .plan
                 .slots
                 .iter()
-                .any(|slot| matches!(slot, Slot::Awaited(_) | Slot::Partial(..)))
+                .any(|slot| matches!(slot, BufferId::Awaited(_) | BufferId::Partial(..)))
     }
 
     /// The answer of a complete task. Every other buffer is released.
     pub(crate) fn into_answer(mut self) -> Arc<Buffer> {
         match self.plan.answer.map(|slot| self.plan.slots.swap_remove(slot)) {
-            Some(Slot::Given(buffer)) => buffer,
-            Some(Slot::Owned(buffer)) => Arc::new(buffer),
+            Some(BufferId::Given(buffer)) => buffer,
+            Some(BufferId::Owned(buffer)) => Arc::new(buffer),
             _ => Arc::default(),
         }
     }
@@ -192,8 +192,8 @@ impl Job {
     fn ready(&self, value: &Value) -> usize {
         match value.source {
             Source::Input(place) => match &self.plan.slots[place.slot] {
-                Slot::Awaited(_) => 0,
-                Slot::Partial(_, start) => match start.len().saturating_sub(place.offset) {
+                BufferId::Awaited(_) => 0,
+                BufferId::Partial(_, start) => match start.len().saturating_sub(place.offset) {
                     bytes if bytes >= value.bytes() => value.elements,
                     bytes => value.format.whole_blocks(bytes),
                 },
@@ -217,7 +217,7 @@ impl Job {
     }
 }
 
-impl Slot {
+impl BufferId {
     fn segment(&self) -> Option<&Arc<Segment>> {
         match self {
             Self::Given(buffer) => buffer.segment(),

@@ -7,11 +7,11 @@ use flockstep_buffer::{BufferError, Mapping};
 use flockstep_core::message::comm::CommError;
 use flockstep_core::{Pool, WorkerId};
 
-use super::Job;
+use super::ActiveTask;
 use crate::CommConfig;
 use crate::link::Link;
 use crate::link::wire::{Offer, Violation};
-use crate::plan::{Slot, StreamId};
+use crate::plan::{BufferId, StreamId};
 
 /// Why a task cannot go on.
 #[derive(Debug)]
@@ -36,7 +36,7 @@ impl From<Violation> for Fault {
     }
 }
 
-impl Job {
+impl ActiveTask {
     /// Takes the `Open` of `link`'s peer, which is one of the task's.
     pub(crate) fn accept(
         &mut self,
@@ -102,7 +102,7 @@ impl Job {
             return Err(Violation::Unexpected("more of a stream than there is").into());
         }
         let slot = &mut self.plan.slots[inflow.landing.slot];
-        if matches!(slot, Slot::Awaited(_)) {
+        if matches!(slot, BufferId::Awaited(_)) {
             return Err(Violation::Unexpected("a sum of a subtree that was never sent").into());
         }
         let buffer = slot.writable(pool)?;

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::time::Instant;
 
-use super::{CHUNK_BYTES, EAGER_BYTES, Job, Party};
+use super::{ActiveTask, CHUNK_BYTES, EAGER_BYTES, Party};
 use crate::link::wire::{Frame, MAX_PAYLOAD_BYTES};
 use crate::link::{Body, EAGER_WINDOW, Link, Links};
 use crate::throttle::Throttle;
@@ -11,7 +11,7 @@ use crate::throttle::Throttle;
 /// A smaller chunk's time says more of a link's latency than of its bandwidth.
 const TIMED_BYTES: usize = 16 << 10;
 
-impl Job {
+impl ActiveTask {
     /// The outflow to serve next for `party`, and how many of its bytes are ready. Later stages go
     /// first, and then whichever is furthest behind, since its reader needs all of them.
     fn next_outflow(&self, party: &Party) -> Option<(usize, usize)> {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use flockstep_core::tree::Node;
 use flockstep_core::{Buffer, Pool, Prefix};
 
-use super::Job;
-use crate::plan::Slot;
+use super::ActiveTask;
+use crate::plan::BufferId;
 
-impl Job {
+impl ActiveTask {
     pub(crate) fn contribute(
         &mut self,
         node: Node,
@@ -23,9 +23,9 @@ impl Job {
         self.plan.slots[slot] = match self.is_written(slot) {
             true => {
                 let own = Arc::try_unwrap(data).or_else(|shared| pool.copy_of(&shared[..]));
-                Slot::Owned(own.map_err(|error| error.to_string())?)
+                BufferId::Owned(own.map_err(|error| error.to_string())?)
             }
-            false => Slot::Given(data),
+            false => BufferId::Given(data),
         };
         Ok(())
     }
@@ -33,7 +33,7 @@ impl Job {
     pub(crate) fn contribute_part(&mut self, node: Node, data: Prefix) -> Result<(), String> {
         let slot = self.open_slot(node, |start| data.extends(start))?;
         if !self.is_written(slot) {
-            self.plan.slots[slot] = Slot::Partial(node, data);
+            self.plan.slots[slot] = BufferId::Partial(node, data);
         }
         Ok(())
     }
@@ -50,10 +50,10 @@ impl Job {
         follows: impl FnOnce(&Prefix) -> bool,
     ) -> Result<usize, String> {
         let Node { start, end } = node;
-        let open = |(_, slot): &(usize, &Slot)| matches!(slot, Slot::Awaited(its) | Slot::Partial(its, _) if *its == node);
+        let open = |(_, slot): &(usize, &BufferId)| matches!(slot, BufferId::Awaited(its) | BufferId::Partial(its, _) if *its == node);
         match self.plan.slots.iter().enumerate().find(open) {
             None => Err(format!("it does not wait for the subtree {start}..{end}")),
-            Some((_, Slot::Partial(_, so_far))) if !follows(so_far) => {
+            Some((_, BufferId::Partial(_, so_far))) if !follows(so_far) => {
                 Err(format!("the subtree {start}..{end} does not go on from its earlier part"))
             }
             Some((slot, _)) => Ok(slot),

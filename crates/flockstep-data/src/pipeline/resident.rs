@@ -39,7 +39,7 @@ impl<T: Clone + Send + Sync + 'static> Payload for Vec<T> {
     }
 }
 
-type Slot<P> = Arc<Mutex<Option<Arc<P>>>>;
+type Loaded<P> = Arc<Mutex<Option<Arc<P>>>>;
 type Load<P> = Box<dyn Fn(usize) -> Result<P, DataError> + Send + Sync>;
 
 pub(super) struct Resident<P> {
@@ -51,7 +51,7 @@ pub(super) struct Resident<P> {
 
 struct State<P> {
     /// The shard that was asked for last is at the back.
-    slots: VecDeque<(usize, Slot<P>)>,
+    slots: VecDeque<(usize, Loaded<P>)>,
     wanted: VecDeque<usize>,
     fetchers: usize,
 }

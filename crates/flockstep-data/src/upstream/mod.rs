@@ -6,7 +6,7 @@
 //!    the kernel's to end.
 //! 2. Nothing is ever written to an upstream.
 
-mod link;
+mod client;
 mod local;
 mod remote;
 mod select;
@@ -16,8 +16,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub(crate) use link::Link;
-use link::Store;
+pub(crate) use client::Client;
+use client::Store;
 
 use crate::{Cache, DataError};
 
@@ -67,7 +67,7 @@ impl Upstream {
         Self { attempts, ..self }
     }
 
-    pub(crate) fn connect(self) -> Result<Link, DataError> {
+    pub(crate) fn connect(self) -> Result<Client, DataError> {
         let Self { location, cache, options, timeout, attempts } = self;
         let scheme = location.split_once("://").map_or("file", |(scheme, _)| scheme);
         if let Some(name) = options.keys().next().filter(|_| scheme != "s3") {
@@ -93,7 +93,7 @@ impl Upstream {
             }
         };
         let cache = cache.or_else(|| (scheme != "file").then(|| Cache::for_user(DEFAULT_CAP)));
-        Ok(Link { store, root, path, cache, attempts })
+        Ok(Client { store, root, path, cache, attempts })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which files a location names.
 
-use super::{Link, is_hidden};
+use super::{Client, is_hidden};
 use crate::DataError;
 
 /// Files with their sizes, and the folder that their names start from.
@@ -10,7 +10,7 @@ pub(crate) struct Selection {
     pub(crate) files: Vec<(String, u64)>,
 }
 
-impl Link {
+impl Client {
     /// The files to read, in the order of their names. A folder gives those with `extensions`.
     pub(crate) fn select(&self, extensions: &[&str]) -> Result<Selection, DataError> {
         let (folder, leaf) = self.split()?;

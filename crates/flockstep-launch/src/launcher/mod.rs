@@ -182,7 +182,7 @@ impl Launcher {
     fn start_worker(&mut self, id: WorkerId) {
         let name = format!("worker-{}", id.0);
         let timeout = humantime::format_duration(self.config.join_timeout);
-        let device = self.config.device.of_worker(self.restarts.slot(id));
+        let device = self.config.device.of_worker(self.restarts.seat(id));
         let Site { bound, advertised, access, .. } = &self.site;
         let (command, address) = (process::command("worker", access), rpc::reachable(*bound));
         let spawned = Process::spawn(&self.config.run_dir, &name, command, |command| {

@@ -17,7 +17,7 @@ use flockstep_run::{Cause, Error, ErrorKind, os, settings};
 use rustix::process::{Pid, Signal};
 
 use super::{SETTINGS_VARIABLE, process};
-use crate::restarts::{FIRST_PAUSE, LONGEST_PAUSE, Row};
+use crate::restarts::{FIRST_PAUSE, LONGEST_PAUSE, RestartBudget};
 use crate::signals::Signals;
 use crate::site::{Access, JOB};
 
@@ -58,7 +58,8 @@ impl RemoteHost {
             found = self.await_run_dir() => found?,
             _ = signals.next() => return Err(Cause::Left.into()),
         }
-        let (scheduler, mut row, mut reached) = (self.scheduler()?, Row::new(&self.config), 0);
+        let (scheduler, mut budget, mut reached) =
+            (self.scheduler()?, RestartBudget::new(&self.config), 0);
         loop {
             let began = Instant::now();
             let status = self.work(&mut signals).await?;
@@ -73,7 +74,7 @@ impl RemoteHost {
                 |why| Cause::Failed(format!("this rank's worker ended with {status}, {why}"));
             // It sees no events, so a worker proves itself by lasting. There is always a pause, in
             // which a run that ends with its worker can do so.
-            let pause = row.pause(began.elapsed() > LONGEST_PAUSE).max(FIRST_PAUSE);
+            let pause = budget.pause(began.elapsed() > LONGEST_PAUSE).max(FIRST_PAUSE);
             let ask = async {
                 tokio::time::sleep(pause).await;
                 self.live_step(&scheduler).await
@@ -85,9 +86,9 @@ impl RemoteHost {
             let step = step.ok_or_else(|| failed("and its run does not go on".into()))?;
             if step > reached {
                 reached = step;
-                row.end();
+                budget.refill();
             }
-            row.extend().map_err(|spent| failed(format!("with {spent}")))?;
+            budget.spend().map_err(|spent| failed(format!("with {spent}")))?;
             tracing::warn!("{}", failed("and is replaced".into()));
         }
     }

@@ -14,7 +14,7 @@ mod tests;
 mod worker;
 
 use flockstep_run::{Error, os};
-pub use scheduler::{Office, Scheduler};
+pub use scheduler::{Leadership, Scheduler};
 pub use worker::Worker;
 
 /// Runs `work` with all of its actors on this thread. They only pass messages, so one thread is

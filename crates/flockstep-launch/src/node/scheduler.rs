@@ -27,12 +27,12 @@ pub struct Scheduler {
     tree: Tree,
     store: Store,
     port: Port<SchedulerMsg>,
-    herald: Arc<Herald>,
+    sink: Arc<EventSink>,
 }
 
 /// What an elected scheduler acts under.
 #[derive(Debug)]
-pub struct Office {
+pub struct Leadership {
     pub tenure: Tenure,
     /// Whether the last term's events are in this run directory, and not in another host's.
     pub has_journal: bool,
@@ -53,13 +53,13 @@ impl Scheduler {
         .await
     }
 
-    /// Begins a term that lasts only as long as its `office`.
+    /// Begins a term that lasts only as long as its `leadership`.
     pub async fn start_elected(
         config: &Config,
         address: SocketAddr,
         expected_workers: u32,
         notices: Port<Notice>,
-        Office { tenure, has_journal }: Office,
+        Leadership { tenure, has_journal }: Leadership,
     ) -> Result<Self, Error> {
         let complete = |mut arguments: SchedulerArgs| {
             arguments.expected_workers = expected_workers;
@@ -99,17 +99,17 @@ impl Scheduler {
             is_code_untried: false,
         };
         let (state, failed, has_failed) = (state.into(), Notify::new(), AtomicBool::new(false));
-        let herald = Arc::new(Herald { state, notices, failed, has_failed, tenure });
-        herald.announce(Event::SchedulerStarted {
+        let sink = Arc::new(EventSink { state, notices, failed, has_failed, tenure });
+        sink.announce(Event::SchedulerStarted {
             address: address.map_or("in-process".into(), |address| address.to_string()),
             pid: std::process::id(),
             term: record.term,
         });
-        let events = Arc::clone(&herald);
+        let events = Arc::clone(&sink);
         let events = Port::new(move |event| events.announce(event));
         let mut tree = Tree::new().await?;
         let saves = tree.spawn("checkpoint", CheckpointActor, store.clone()).await?.into();
-        let saves = herald.fence(saves, |_| true);
+        let saves = sink.fence(saves, |_| true);
         let mut arguments =
             SchedulerArgs::new(config.clone(), record.run, record.term, events, saves);
         arguments.patches = record.patches;
@@ -117,24 +117,24 @@ impl Scheduler {
         arguments.checkpoint = checkpoint;
         arguments.committed = Journal::interrupted_at(&config.run_dir);
         let port = tree.spawn("scheduler", actor, complete(arguments)).await?.into();
-        Ok(Self { config: config.clone(), run: record.run, tree, store, port, herald })
+        Ok(Self { config: config.clone(), run: record.run, tree, store, port, sink })
     }
 
     /// The run, as workers and users reach it.
     pub fn served(&self) -> Served {
-        let (port, herald) = (self.port.clone(), Arc::clone(&self.herald));
+        let (port, sink) = (self.port.clone(), Arc::clone(&self.sink));
         let scheduler = Port::new(move |mut message| {
             if let SchedulerMsg::Connect { device, .. } = &mut message {
-                *device = herald.fence(device.clone(), |m| matches!(m, DeviceMsg::Command { .. }));
+                *device = sink.fence(device.clone(), |m| matches!(m, DeviceMsg::Command { .. }));
             }
             if let SchedulerMsg::Admin(Request::Patch { reply, .. }) = &mut message {
                 // A patch that cannot be recorded ends the run, so a full disk is found beforehand.
-                if let Err(error) = herald.state.lock().recorder.make_room() {
+                if let Err(error) = sink.state.lock().recorder.make_room() {
                     return reply.send(Err(Refusal::Rejected(error.to_string())));
                 }
-                let (user, herald) = (herald.fence(reply.clone(), |_| true), Arc::clone(&herald));
+                let (user, sink) = (sink.fence(reply.clone(), |_| true), Arc::clone(&sink));
                 *reply = Port::new(move |verdict| {
-                    herald.outcome().map_or_else(|| user.send(verdict), drop)
+                    sink.outcome().map_or_else(|| user.send(verdict), drop)
                 });
             }
             port.send(message);
@@ -144,7 +144,7 @@ impl Scheduler {
 
     /// Where its notices go.
     pub fn notices(&self) -> Port<Notice> {
-        self.herald.notices.clone()
+        self.sink.notices.clone()
     }
 
     /// Waits for the scheduler's end, and asks for it once `drain` is ready.
@@ -154,22 +154,22 @@ impl Scheduler {
     pub async fn wait(&mut self, drain: impl Future<Output = ()>) -> Result<Summary, Error> {
         let overdue = async {
             drain.await;
-            self.herald.notices.send(Notice::Draining);
+            self.sink.notices.send(Notice::Draining);
             self.port.send(SchedulerMsg::Drain);
             tokio::time::sleep(self.config.drain_timeout).await;
         };
         let death = tokio::select! {
             cause = self.tree.exit() => Some(cause),
-            () = self.herald.failed.notified() => None,
-            () = self.herald.deposed() => None,
+            () = self.sink.failed.notified() => None,
+            () = self.sink.deposed() => None,
             () = overdue => None,
         };
         self.tree.kill();
-        self.herald.outcome().unwrap_or_else(|| match (death, self.herald.tenure.check()) {
+        self.sink.outcome().unwrap_or_else(|| match (death, self.sink.tenure.check()) {
             (_, Err(deposed)) => Err(deposed.into()),
             (Some(cause), _) => Err(Cause::Failed(cause).into()),
             (None, _) => {
-                self.herald.notices.send(Notice::overdue(self.config.drain_timeout));
+                self.sink.notices.send(Notice::overdue(self.config.drain_timeout));
                 self.abandon()
             }
         })
@@ -178,15 +178,15 @@ impl Scheduler {
     /// Records that the run stops without waiting for its checkpoint, unless it has ended.
     pub fn abandon(&self) -> Result<Summary, Error> {
         // The store may be what is stuck, so it is not asked.
-        let State { step, checkpoint, .. } = *self.herald.state.lock();
-        self.herald.announce(Event::RunStopped { step, checkpoint });
-        self.herald.outcome().unwrap_or(Err(Cause::Stopped { step, checkpoint }.into()))
+        let State { step, checkpoint, .. } = *self.sink.state.lock();
+        self.sink.announce(Event::RunStopped { step, checkpoint });
+        self.sink.outcome().unwrap_or(Err(Cause::Stopped { step, checkpoint }.into()))
     }
 
     /// Records that the run ends with `error`, unless it has ended.
     pub fn fail(&self, error: Error) -> Result<Summary, Error> {
-        self.herald.outcome().unwrap_or_else(|| {
-            self.herald.announce(Event::RunFailed { cause: error.to_string() });
+        self.sink.outcome().unwrap_or_else(|| {
+            self.sink.announce(Event::RunFailed { cause: error.to_string() });
             Err(error)
         })
     }
@@ -194,7 +194,7 @@ impl Scheduler {
 
 /// Writes each event down and then passes it on, before the scheduler acts on it.
 #[derive(Debug)]
-struct Herald {
+struct EventSink {
     state: Mutex<State>,
     notices: Port<Notice>,
     /// Rings when an event could not be made durable, so that the scheduler must not go on.
@@ -236,7 +236,7 @@ impl State {
     }
 }
 
-impl Herald {
+impl EventSink {
     fn outcome(&self) -> Option<Result<Summary, Error>> {
         self.state.lock().last.as_ref().and_then(outcome)
     }
@@ -254,9 +254,9 @@ impl Herald {
         if self.tenure.is_none() {
             return port;
         }
-        let herald = Arc::clone(self);
+        let sink = Arc::clone(self);
         Port::new(move |message| {
-            let leads = !herald.has_failed.load(Ordering::SeqCst) && herald.tenure.check().is_ok();
+            let leads = !sink.has_failed.load(Ordering::SeqCst) && sink.tenure.check().is_ok();
             if leads || !acts(&message) {
                 port.send(message);
             }

@@ -12,7 +12,7 @@ use ractor::{Actor, ActorProcessingErr, ActorRef, ActorStatus};
 
 use flockstep_core::{Event, Summary};
 
-use super::worker::Crew;
+use super::worker::WorkerActors;
 use super::*;
 
 type Reaction = Box<dyn Fn() -> Result<(), ActorProcessingErr> + Send>;
@@ -46,17 +46,21 @@ impl<M: ractor::Message> Actor for Puppet<M> {
 const SESSION: SessionId = SessionId(3);
 const NEVER: Duration = Duration::from_hours(1);
 
-/// A crew whose device has opened a session.
-async fn crew(drain_timeout: Duration) -> (Crew, Mailbox<SchedulerMsg>) {
+/// A worker whose device has opened a session.
+async fn started(drain_timeout: Duration) -> (WorkerActors, Mailbox<SchedulerMsg>) {
     let (port, mut scheduler) = mailbox();
-    let crew = Crew::new(port, drain_timeout).await.unwrap();
-    crew.scheduler().send(SchedulerMsg::Connect { session: SESSION, device: Port::new(drop) });
+    let node = WorkerActors::new(port, drain_timeout).await.unwrap();
+    node.scheduler().send(SchedulerMsg::Connect { session: SESSION, device: Port::new(drop) });
     scheduler.next().await;
-    (crew, scheduler)
+    (node, scheduler)
 }
 
-async fn hire(crew: &mut Crew, name: &'static str, react: Reaction) -> ActorRef<DeviceMsg> {
-    crew.tree.spawn(name, Puppet(PhantomData), react).await.unwrap()
+async fn spawn(
+    node: &mut WorkerActors,
+    name: &'static str,
+    react: Reaction,
+) -> ActorRef<DeviceMsg> {
+    node.tree.spawn(name, Puppet(PhantomData), react).await.unwrap()
 }
 
 async fn last_words(scheduler: &mut Mailbox<SchedulerMsg>) -> String {
@@ -74,20 +78,20 @@ async fn any_actor_that_panics_fails_or_stops_ends_its_worker_with_the_cause() {
     const NAMES: [&str; 3] = ["communication", "checkpoint", "device"];
     for (victim, name) in NAMES.into_iter().enumerate() {
         for fate in ["failed: a panic", "failed: an error", "stopped: killed"] {
-            let (mut crew, mut scheduler) = crew(NEVER).await;
+            let (mut node, mut scheduler) = started(NEVER).await;
             let mut actors = Vec::new();
             for name in NAMES {
                 let react = move || match fate {
                     "failed: a panic" => panic!("a panic"),
                     _ => Err("an error".into()),
                 };
-                actors.push(hire(&mut crew, name, Box::new(react)).await);
+                actors.push(spawn(&mut node, name, Box::new(react)).await);
             }
             match fate {
                 "stopped: killed" => actors[victim].kill(),
                 _ => actors[victim].send_message(DeviceMsg::Drain).unwrap(),
             }
-            let ending = soon(crew.watch(actors[2].clone().into(), pending())).await;
+            let ending = soon(node.watch(actors[2].clone().into(), pending())).await;
             let cause = format!("the {name} actor {fate}");
             assert_eq!(last_words(&mut scheduler).await, cause);
             assert_eq!(ending, Ending::Failed(cause));
@@ -98,22 +102,22 @@ async fn any_actor_that_panics_fails_or_stops_ends_its_worker_with_the_cause() {
 
 #[tokio::test]
 async fn a_device_that_drains_speaks_for_itself() {
-    let (mut crew, scheduler) = crew(NEVER).await;
-    let ended = crew.ended();
+    let (mut node, scheduler) = started(NEVER).await;
+    let ended = node.ended();
     let react = move || {
         ended.send(Ending::Drained);
         Ok(())
     };
-    let device = hire(&mut crew, "device", Box::new(react)).await;
-    assert_eq!(soon(crew.watch(device.into(), ready(()))).await, Ending::Drained);
+    let device = spawn(&mut node, "device", Box::new(react)).await;
+    assert_eq!(soon(node.watch(device.into(), ready(()))).await, Ending::Drained);
     assert!(scheduler.is_empty());
 }
 
 #[tokio::test]
 async fn a_device_that_does_not_drain_is_ended_at_the_timeout() {
-    let (mut crew, mut scheduler) = crew(Duration::from_millis(1)).await;
-    let device = hire(&mut crew, "device", Box::new(|| Ok(()))).await;
-    assert_eq!(soon(crew.watch(device.into(), ready(()))).await, Ending::Drained);
+    let (mut node, mut scheduler) = started(Duration::from_millis(1)).await;
+    let device = spawn(&mut node, "device", Box::new(|| Ok(()))).await;
+    assert_eq!(soon(node.watch(device.into(), ready(()))).await, Ending::Drained);
     assert!(last_words(&mut scheduler).await.contains("--drain-timeout"));
 }
 

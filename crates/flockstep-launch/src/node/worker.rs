@@ -46,23 +46,23 @@ impl Worker {
         let endpoint = Endpoint::bind(comm).map_err(|error| Cause::Failed(error.to_string()))?;
         let (peer, pool) = (endpoint.peer(), endpoint.pool());
 
-        let mut crew = Crew::new(scheduler, config.drain_timeout).await?;
+        let mut actors = WorkerActors::new(scheduler, config.drain_timeout).await?;
         let ports = Ports {
-            scheduler: crew.scheduler(),
-            comm: crew.tree.spawn("communication", CommActor, endpoint).await?.into(),
-            checkpoint: crew.tree.spawn("checkpoint", CheckpointActor, store).await?.into(),
-            ended: crew.ended(),
+            scheduler: actors.scheduler(),
+            comm: actors.tree.spawn("communication", CommActor, endpoint).await?.into(),
+            checkpoint: actors.tree.spawn("checkpoint", CheckpointActor, store).await?.into(),
+            ended: actors.ended(),
         };
         let mut device = DeviceArgs::new(config, factory, run, peer, ports);
         device.pool = pool;
         device.has_run_dir = has_run_dir;
-        let device = crew.tree.spawn("device", DeviceActor, device).await?;
-        Ok(crew.watch(device.into(), drain).await)
+        let device = actors.tree.spawn("device", DeviceActor, device).await?;
+        Ok(actors.watch(device.into(), drain).await)
     }
 }
 
 /// A worker's actors, with what it takes to speak for a device that cannot.
-pub(super) struct Crew {
+pub(super) struct WorkerActors {
     pub tree: Tree,
     scheduler: Port<SchedulerMsg>,
     /// The device's latest session.
@@ -71,7 +71,7 @@ pub(super) struct Crew {
     drain_timeout: Duration,
 }
 
-impl Crew {
+impl WorkerActors {
     pub(super) async fn new(
         scheduler: Port<SchedulerMsg>,
         drain_timeout: Duration,

@@ -1,25 +1,25 @@
 //! When a local cluster replaces a process, and when it gives up. No I/O and no clock.
 //!
 //! Invariants:
-//! - Each worker slot, and the scheduler, may be restarted `--max-restarts` times in a row. Only a
-//!   commit beyond the highest step so far ends a row, so a run that keeps falling back to a
+//! - Each worker seat, and the scheduler, may be restarted `--max-restarts` times in a row. Only a
+//!   commit beyond the highest step so far refills the budget, so a run that keeps falling back to a
 //!   checkpoint and failing at the same step ends.
 //! - A worker that drained or was refused is not replaced, and nothing is during a drain.
 //! - No id is used twice.
 //! - The run does not wait for workers that were given up.
 
-mod row;
+mod budget;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
+pub use budget::RestartBudget;
+use budget::Spent;
+pub(crate) use budget::{FIRST_PAUSE, LONGEST_PAUSE};
 use flockstep_core::{Config, Event, WorkerId};
 use flockstep_run::Cause;
-pub use row::Row;
-use row::Spent;
-pub(crate) use row::{FIRST_PAUSE, LONGEST_PAUSE};
 
 /// Workers that number themselves pick ids from here up. Those below are a launcher's.
 pub const FIRST_OUTSIDE_ID: u32 = 1_000_001;
@@ -60,21 +60,21 @@ enum Stage {
 }
 
 #[derive(Debug, Clone)]
-struct Slot {
+struct Seat {
     occupant: Occupant,
-    row: Row,
+    budget: RestartBudget,
 }
 
 #[derive(Debug)]
 pub struct Restarts {
     min_workers: usize,
-    slots: Vec<Slot>,
-    scheduler: Row,
+    seats: Vec<Seat>,
+    scheduler: RestartBudget,
     next_id: u32,
     highest_step: u64,
     /// The members that someone else started. They still count while a scheduler is restarted.
     outsiders: BTreeSet<WorkerId>,
-    /// Why a slot was last given up.
+    /// Why a seat was last given up.
     failure: Option<Cause>,
     warnings: VecDeque<String>,
     ending: bool,
@@ -84,8 +84,8 @@ impl Restarts {
     pub fn new(config: &Config) -> Self {
         let mut restarts = Self {
             min_workers: config.min_workers as usize,
-            slots: Vec::new(),
-            scheduler: Row::new(config),
+            seats: Vec::new(),
+            scheduler: RestartBudget::new(config),
             next_id: 0,
             highest_step: 0,
             outsiders: BTreeSet::new(),
@@ -99,20 +99,20 @@ impl Restarts {
 
     /// Starts more workers, up to so many in all.
     pub(crate) fn grow(&mut self, config: &Config, workers: u32) {
-        let slot = Slot { occupant: Occupant::Due(None), row: Row::new(config) };
-        self.slots.resize(self.slots.len().max(workers as usize), slot);
+        let seat = Seat { occupant: Occupant::Due(None), budget: RestartBudget::new(config) };
+        self.seats.resize(self.seats.len().max(workers as usize), seat);
     }
 
     /// The workers that are running, or will be.
     pub fn expected_workers(&self) -> u32 {
-        self.slots.iter().filter(|slot| slot.occupant != Occupant::Nobody).count() as u32
+        self.seats.iter().filter(|seat| seat.occupant != Occupant::Nobody).count() as u32
     }
 
-    /// The slot of worker `id`, which its replacements share, and with it their device.
-    pub(crate) fn slot(&self, id: WorkerId) -> usize {
+    /// The seat of worker `id`, which its replacements share, and with it their device.
+    pub(crate) fn seat(&self, id: WorkerId) -> usize {
         let holds =
-            |slot: &Slot| matches!(slot.occupant, Occupant::Running { id: its, .. } if its == id);
-        self.slots.iter().position(holds).unwrap_or(0)
+            |seat: &Seat| matches!(seat.occupant, Occupant::Running { id: its, .. } if its == id);
+        self.seats.iter().position(holds).unwrap_or(0)
     }
 
     /// The run is draining or over, so nobody is replaced or missed any more.
@@ -122,8 +122,8 @@ impl Restarts {
 
     pub fn observe(&mut self, event: &Event) {
         if let Event::StepCommitted { .. } = event {
-            for slot in &mut self.slots {
-                if let Occupant::Running { stage: stage @ Stage::Ready, .. } = &mut slot.occupant {
+            for seat in &mut self.seats {
+                if let Occupant::Running { stage: stage @ Stage::Ready, .. } = &mut seat.occupant {
                     *stage = Stage::Proven;
                 }
             }
@@ -131,8 +131,8 @@ impl Restarts {
         match *event {
             Event::StepCommitted { step, .. } if step > self.highest_step => {
                 self.highest_step = step;
-                self.scheduler.end();
-                self.slots.iter_mut().for_each(|slot| slot.row.end());
+                self.scheduler.refill();
+                self.seats.iter_mut().for_each(|seat| seat.budget.refill());
             }
             Event::WorkerJoined { worker, .. } if worker.0 >= FIRST_OUTSIDE_ID => {
                 self.outsiders.insert(worker);
@@ -140,8 +140,8 @@ impl Restarts {
             Event::WorkerLeft { worker, .. } => drop(self.outsiders.remove(&worker)),
             Event::WorkerReady { worker, .. } => {
                 let starting = Occupant::Running { id: worker, stage: Stage::Starting };
-                if let Some(slot) = self.slots.iter_mut().find(|slot| slot.occupant == starting) {
-                    slot.occupant = Occupant::Running { id: worker, stage: Stage::Ready };
+                if let Some(seat) = self.seats.iter_mut().find(|seat| seat.occupant == starting) {
+                    seat.occupant = Occupant::Running { id: worker, stage: Stage::Ready };
                 }
             }
             Event::RunFinished { .. } | Event::RunStopped { .. } | Event::RunFailed { .. } => {
@@ -152,18 +152,18 @@ impl Restarts {
     }
 
     pub(crate) fn worker_exited(&mut self, id: WorkerId, exit: Exit, now: Instant) {
-        let Some(slot) = slot_of(&mut self.slots, id) else { return };
-        let unready = slot.occupant == Occupant::Running { id, stage: Stage::Starting };
-        let proven = slot.occupant == Occupant::Running { id, stage: Stage::Proven };
-        slot.occupant = Occupant::Nobody;
+        let Some(seat) = seat_of(&mut self.seats, id) else { return };
+        let unready = seat.occupant == Occupant::Running { id, stage: Stage::Starting };
+        let proven = seat.occupant == Occupant::Running { id, stage: Stage::Proven };
+        seat.occupant = Occupant::Nobody;
         let failure = match exit {
             Exit::Drained => return,
             _ if self.ending => return,
             Exit::Refused(cause) => Cause::Refused(format!("{id} was refused: {cause}")),
-            Exit::Failed(cause) | Exit::Killed(cause) => match slot.row.extend() {
+            Exit::Failed(cause) | Exit::Killed(cause) => match seat.budget.spend() {
                 Err(spent) => given_up(&id.to_string(), &spent, &cause),
                 Ok(()) => {
-                    slot.occupant = Occupant::Due(Some(now + slot.row.pause(proven)));
+                    seat.occupant = Occupant::Due(Some(now + seat.budget.pause(proven)));
                     // The scheduler says why a member left, and cannot know of these.
                     if unready {
                         self.warnings.push_back(format!("{id} failed, and is replaced: {cause}"));
@@ -181,7 +181,7 @@ impl Restarts {
 
     /// Allows another scheduler after one that ended for `cause`, or says why the run ends.
     pub(crate) fn scheduler_exited(&mut self, cause: &str) -> Result<(), Cause> {
-        self.scheduler.extend().map_err(|spent| given_up("the scheduler", &spent, cause))?;
+        self.scheduler.spend().map_err(|spent| given_up("the scheduler", &spent, cause))?;
         self.warnings.push_back(format!("the scheduler failed, and is restarted: {cause}"));
         Ok(())
     }
@@ -198,9 +198,9 @@ impl Restarts {
             self.end();
             return Some(self.failure.take().map_or(Action::Drain, Action::Fail));
         }
-        let due = |slot: &&mut Slot| matches!(slot.occupant, Occupant::Due(at) if at <= Some(now));
+        let due = |seat: &&mut Seat| matches!(seat.occupant, Occupant::Due(at) if at <= Some(now));
         let id = WorkerId(self.next_id);
-        self.slots.iter_mut().find(due)?.occupant =
+        self.seats.iter_mut().find(due)?.occupant =
             Occupant::Running { id, stage: Stage::Starting };
         self.next_id += 1;
         Some(Action::Start(id))
@@ -208,8 +208,8 @@ impl Restarts {
 
     /// When [`poll`](Self::poll) has something new even if nothing happens.
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        let due = |slot: &Slot| if let Occupant::Due(at) = slot.occupant { at } else { None };
-        self.slots.iter().filter_map(due).min().filter(|_| !self.ending)
+        let due = |seat: &Seat| if let Occupant::Due(at) = seat.occupant { at } else { None };
+        self.seats.iter().filter_map(due).min().filter(|_| !self.ending)
     }
 
     fn is_stranded(&self) -> bool {
@@ -222,8 +222,8 @@ fn given_up(who: &str, spent: &Spent, cause: &str) -> Cause {
     Cause::Failed(format!("{who} failed, with {spent}: {cause}"))
 }
 
-fn slot_of(slots: &mut [Slot], worker: WorkerId) -> Option<&mut Slot> {
-    slots.iter_mut().find(|s| matches!(s.occupant, Occupant::Running { id, .. } if id == worker))
+fn seat_of(seats: &mut [Seat], worker: WorkerId) -> Option<&mut Seat> {
+    seats.iter_mut().find(|s| matches!(s.occupant, Occupant::Running { id, .. } if id == worker))
 }
 
 /// Sleeps until `deadline`, or for ever if there is none.

@@ -63,7 +63,7 @@ fn a_dead_worker_is_replaced_at_once_under_a_new_id_until_its_restarts_are_spent
 }
 
 #[test]
-fn only_a_commit_beyond_the_highest_step_ends_a_row() {
+fn only_a_commit_beyond_the_highest_step_ends_a_budget() {
     let mut script = Script::new(1, 1, 1);
     script.kill(0);
     script.commit(5);
@@ -73,7 +73,7 @@ fn only_a_commit_beyond_the_highest_step_ends_a_row() {
 }
 
 #[test]
-fn each_slot_and_the_scheduler_count_for_themselves() {
+fn each_seat_and_the_scheduler_count_for_themselves() {
     let mut script = Script::new(2, 1, 1);
     assert_eq!([script.kill(0), script.kill(1)], [["start 2"], ["start 3"]]);
     assert!(script.restarts.scheduler_exited("boom").is_ok());
@@ -119,7 +119,7 @@ fn nothing_is_replaced_or_missed_once_the_run_ends() {
 }
 
 #[test]
-fn a_slot_whose_workers_never_see_a_commit_slows_down() {
+fn a_seat_whose_workers_never_see_a_commit_slows_down() {
     let mut script = Script::new(2, 1, 1);
     let (failed, killed) = (Exit::Failed("boom".into()), Exit::Killed("boom".into()));
     assert_eq!(script.exit(1, failed.clone()), ["warn", "start 2"]);

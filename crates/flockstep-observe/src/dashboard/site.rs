@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use crate::metrics::Exposition;
 use crate::monitor::Known;
 use crate::now;
-use crate::page::{Data, HTML, SCRIPTS, STYLE, Said};
+use crate::page::{Data, HTML, PublicStatus, SCRIPTS, STYLE};
 
 const STATUS_WITHIN: Duration = Duration::from_secs(1);
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -91,7 +91,9 @@ impl Site {
                 let why = "send `Authorization: Bearer` with what `token` prints, never the secret";
                 return refuse(StatusCode::UNAUTHORIZED, why);
             }
-            "/data.json" => ("application/json", self.data(self.status().await.map(Said::from))),
+            "/data.json" => {
+                ("application/json", self.data(self.status().await.map(PublicStatus::from)))
+            }
             "/metrics" => ("text/plain; version=0.0.4; charset=utf-8", self.metrics()),
             path => match SCRIPTS.iter().find(|(name, _)| path.strip_prefix('/') == Some(name)) {
                 Some(&(_, script)) => ("text/javascript; charset=utf-8", script.into()),
@@ -108,7 +110,7 @@ impl Site {
         timeout(STATUS_WITHIN, answered.recv()).await.ok()?
     }
 
-    fn data(&self, status: Option<Said>) -> String {
+    fn data(&self, status: Option<PublicStatus>) -> String {
         let Known { source, registry, view, fleet } = &*self.known;
         let usage = fleet.lock().recent(&registry.read());
         let data = Data { name: &source.name, view: &view.lock(), usage, now: Some(now()), status };

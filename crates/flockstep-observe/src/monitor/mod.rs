@@ -3,7 +3,7 @@
 //! Invariant: the scheduler never waits for it, and no failure here ends a run. A file that cannot
 //! be written is given up with a warning, and a reading that finds the queue full is dropped.
 
-mod scribe;
+mod writer;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,8 +12,8 @@ use std::{io, thread};
 
 use flockstep_core::{Port, WorkerId};
 use parking_lot::Mutex;
-use scribe::Scribe;
 use tokio::sync::oneshot;
+use writer::Writer;
 
 use crate::metrics::Fleet;
 use crate::view::View;
@@ -81,7 +81,7 @@ impl Monitor {
         let known = Arc::new(known);
         let shared = Arc::clone(&known);
         thread::Builder::new().name("flockstep-monitor".into()).spawn(move || {
-            Scribe::new(shared, files, &warnings, began).run(&queue, asked);
+            Writer::new(shared, files, &warnings, began).run(&queue, asked);
             done.send(()).ok();
         })?;
         Ok(Self { known, inbox, stop, stopped })

@@ -27,7 +27,7 @@ pub struct Candidate {
 
 /// The election at one instant.
 #[derive(Debug)]
-pub struct Sight {
+pub struct Election {
     pub leader: Option<SocketAddr>,
     pub record: Option<Record>,
     /// The run's last event, if it has ended since this candidate first looked.
@@ -49,7 +49,7 @@ impl Candidate {
         Self { client, address, lease_length, lease, past, patience, failing_since, notices }
     }
 
-    pub async fn look(&mut self) -> Result<Sight, EtcdError> {
+    pub async fn look(&mut self) -> Result<Election, EtcdError> {
         let keys = [self.client.etcd.leader_key(), self.client.etcd.state_key()];
         loop {
             let Answer { revision, found: [leader, state], .. } =
@@ -78,17 +78,17 @@ impl Candidate {
             let last_term = ended.as_ref().and(record.as_ref()).map(|record| record.term);
             let is_news = *self.past.get_or_insert(last_term) != last_term;
             let (leader, ended) = (leader.map(|l| l.address), ended.filter(|_| is_news));
-            return Ok(Sight { leader, record, ended, revision, state_version });
+            return Ok(Election { leader, record, ended, revision, state_version });
         }
     }
 
     /// Returns when the leader may have changed since `sight`.
-    pub async fn wait(&mut self, sight: &Sight) {
+    pub async fn wait(&mut self, sight: &Election) {
         self.client.watch(self.client.etcd.leader_key(), sight.revision).await;
     }
 
     /// Becomes the leader, unless the election has changed since `sight`.
-    pub async fn stand(&mut self, sight: &Sight) -> Result<Option<Tenure>, Error> {
+    pub async fn stand(&mut self, sight: &Election) -> Result<Option<Tenure>, Error> {
         let (lease, asked) = (*self.lease.insert(fastrand::i64(1..)), Instant::now());
         let (etcd, client) = (self.client.etcd.clone(), &mut self.client);
         let value = serde_json::to_vec(&Leader { address: self.address, lease });

@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
-pub use candidate::{Candidate, Sight};
+pub use candidate::{Candidate, Election};
 pub use finder::Finder;
 use flockstep_core::Event;
 use flockstep_security::grpc::root_cause;

@@ -62,14 +62,14 @@ impl Tenure {
         let (until, sign_by) = (asked + length.mul_f64(TRUSTED), asked + first_sign.max(length));
         let hold = Arc::new(watch::Sender::new(Hold { until, sign_by, trouble: None }));
         let (writes, written) = mpsc::channel(1);
-        let keeper = Keeper { etcd, lease, length, hold: Arc::clone(&hold) };
+        let renewer = Renewer { etcd, lease, length, hold: Arc::clone(&hold) };
         let (started, start) = blocking::sync_channel(1);
         // The runtime is made on the thread, as it may not be dropped in an async context.
         std::thread::Builder::new().name("flockstep-etcd".into()).spawn(move || {
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => {
                     drop(started);
-                    runtime.block_on(keeper.keep(written, state_version));
+                    runtime.block_on(renewer.keep(written, state_version));
                 }
                 Err(error) => drop(started.send(error)),
             }
@@ -126,14 +126,14 @@ async fn lapsed(hold: &watch::Sender<Hold>) {
     }
 }
 
-struct Keeper {
+struct Renewer {
     etcd: Etcd,
     lease: i64,
     length: Duration,
     hold: Arc<watch::Sender<Hold>>,
 }
 
-impl Keeper {
+impl Renewer {
     async fn keep(self, mut writes: mpsc::Receiver<Write>, state_version: i64) {
         tokio::select! {
             () = self.renew() => {}

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tonic::{Request, Status};
 
-use super::door::Ticket;
+use super::admission::Ticket;
 use crate::Secret;
 use crate::secret::{hex, same};
 

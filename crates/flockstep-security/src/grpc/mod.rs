@@ -11,8 +11,8 @@
 //!
 //! A call with neither fails as `UNAUTHENTICATED`, with the challenge in `flockstep-challenge`.
 
+mod admission;
 mod client;
-mod door;
 mod guard;
 mod server;
 mod stream;

@@ -14,7 +14,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::{InterceptorLayer, Routes};
 use tonic::transport::Error;
 
-use super::door::Door;
+use super::admission::Admission;
 use super::guard::{Caller, Demand, guard};
 use super::stream::{Io, Stream, exchange, tune};
 use crate::exchange::{GREETING_BYTES, MAGIC, Role, rebuff};
@@ -95,7 +95,7 @@ impl Server {
     }
 
     async fn accept(self, opened: mpsc::Sender<Result<Stream, Infallible>>) {
-        let (door, mut openings, mut failing) = (Door::default(), JoinSet::new(), false);
+        let (admission, mut openings, mut failing) = (Admission::default(), JoinSet::new(), false);
         loop {
             // The handshakes move on between two connections, so that a burst does not expel itself.
             tokio::task::yield_now().await;
@@ -112,7 +112,7 @@ impl Server {
                     continue;
                 }
             };
-            let Some((ticket, mut expulsion)) = door.enter(self.patience) else {
+            let Some((ticket, mut expulsion)) = admission.enter(self.patience) else {
                 tracing::info!(%peer, "refused a connection: {MAX_CONNECTIONS} are open");
                 continue;
             };

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tonic::transport::server::Connected;
 
 use super::PROTOCOL;
-use super::door::Expulsion;
+use super::admission::Expulsion;
 use super::guard::Caller;
 use crate::exchange::{Exchange, GREETING_BYTES, Role};
 use crate::{HandshakeError, Security};

@@ -26,21 +26,10 @@ pub(super) fn read(path: &Path) -> io::Result<String> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other(format!("it has over {MAX_FILE_BYTES} bytes")));
     }
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map_err(|_| {
-            let before: String =
-                char::decode_utf16(units.iter().copied()).map_while(Result::ok).collect();
-            refuse(&before, "is not UTF-16 text")
-        })
-    };
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes)?,
-        bytes => str::from_utf8(bytes).map(String::from).map_err(|error| {
-            refuse(&String::from_utf8_lossy(&bytes[..error.valid_up_to()]), "is not UTF-8 text")
-        })?,
-    };
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if let Some((before, _)) = text.split_once('\u{fffd}').filter(|_| is_malformed) {
+        return Err(refuse(before, &format!("is not {} text", encoding.name())));
+    }
     if let Some((before, _)) = text.split_once('\0') {
         return Err(refuse(
             before,

@@ -9,7 +9,7 @@ use flockstep_run::Cause;
 use parking_lot::{Condvar, Mutex};
 
 #[derive(Debug, Default)]
-pub(super) struct Roster {
+pub(super) struct Readiness {
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -24,7 +24,7 @@ struct State {
     closed: bool,
 }
 
-impl Roster {
+impl Readiness {
     pub(super) fn observe(&self, event: Event) {
         match event {
             Event::WorkerReady { worker, .. } => drop(self.state.lock().ready.insert(worker)),

@@ -18,7 +18,7 @@ use crate::trace::Trace;
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 const SAVE_USAGE_EVERY: Duration = Duration::from_secs(10);
 
-pub(super) struct Scribe {
+pub(super) struct Writer {
     known: Arc<Known>,
     follower: Follower,
     board: Sink<TensorBoard>,
@@ -30,7 +30,7 @@ pub(super) struct Scribe {
     began: f64,
 }
 
-impl Scribe {
+impl Writer {
     pub(super) fn new(
         known: Arc<Known>,
         files: Files,

@@ -18,7 +18,7 @@ pub(super) trait Store: Send + Sync {
 }
 
 /// An upstream that is ready for requests.
-pub(crate) struct Link {
+pub(crate) struct Client {
     pub(super) store: Box<dyn Store>,
     /// What a message puts before a path.
     pub(super) root: String,
@@ -27,7 +27,7 @@ pub(crate) struct Link {
     pub(super) attempts: u32,
 }
 
-impl Link {
+impl Client {
     pub(crate) fn path(&self) -> &str {
         &self.path
     }

@@ -15,7 +15,7 @@ use tokio::time::{Timeout, timeout};
 use crate::limits::{MAX_CONNECTIONS, MAX_STRANGERS};
 
 #[derive(Debug, Clone, Default)]
-pub(super) struct Door(Arc<Mutex<Counts>>);
+pub(super) struct Admission(Arc<Mutex<Counts>>);
 
 #[derive(Debug, Default)]
 struct Counts {
@@ -28,7 +28,7 @@ struct Counts {
 /// A connection's place, which is free again when this is dropped.
 #[derive(Debug)]
 pub(super) struct Ticket {
-    door: Door,
+    admission: Admission,
     number: u64,
 }
 
@@ -40,7 +40,7 @@ pub(super) enum Expulsion {
     Due,
 }
 
-impl Door {
+impl Admission {
     /// A place for a new connection, unless the port is full. It may be a stranger for `patience`.
     pub(super) fn enter(&self, patience: Duration) -> Option<(Ticket, Expulsion)> {
         let mut counts = self.0.lock();
@@ -54,13 +54,13 @@ impl Door {
         counts.strangers.insert(number, admit);
         (counts.open, counts.accepted) = (counts.open + 1, number + 1);
         let expulsion = Expulsion::Undecided(Box::pin(timeout(patience, admitted)));
-        Some((Ticket { door: self.clone(), number }, expulsion))
+        Some((Ticket { admission: self.clone(), number }, expulsion))
     }
 }
 
 impl Ticket {
     pub(super) fn admit(&self) {
-        if let Some(admit) = self.door.0.lock().strangers.remove(&self.number) {
+        if let Some(admit) = self.admission.0.lock().strangers.remove(&self.number) {
             let _ = admit.send(());
         }
     }
@@ -68,7 +68,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let mut counts = self.door.0.lock();
+        let mut counts = self.admission.0.lock();
         counts.strangers.remove(&self.number);
         counts.open -= 1;
     }
@@ -88,12 +88,12 @@ impl Future for Expulsion {
 
 #[cfg(test)]
 mod tests {
-    use super::{Door, Duration, MAX_CONNECTIONS};
+    use super::{Admission, Duration, MAX_CONNECTIONS};
 
     #[tokio::test]
     async fn a_full_port_turns_connections_away_until_one_closes() {
-        let door = Door::default();
-        let enter = || door.enter(Duration::ZERO).inspect(|(ticket, _)| ticket.admit());
+        let admission = Admission::default();
+        let enter = || admission.enter(Duration::ZERO).inspect(|(ticket, _)| ticket.admit());
         let mut open: Vec<_> = std::iter::from_fn(enter).take(2 * MAX_CONNECTIONS).collect();
         assert_eq!(open.len(), MAX_CONNECTIONS);
         open.pop();
