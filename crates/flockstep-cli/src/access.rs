@@ -10,10 +10,10 @@ use clap::{Arg, ArgAction, ArgMatches};
 pub(super) use flockstep_core::config::SECRET_VARIABLE;
 use flockstep_launch::site::{Access, TLS};
 use flockstep_run::Error;
-use flockstep_run::settings::SettingsError;
+use flockstep_run::settings::{SettingsError, variable_of};
 use flockstep_security::{Credentials, Secret, Security, Tls};
 
-use super::arguments::{text, variable_of, with_variable};
+use super::flag::{text, with_variable};
 
 pub(super) fn arguments() -> [Arg; 7] {
     let insecure = Arg::new("insecure").long("insecure").action(ArgAction::SetTrue);

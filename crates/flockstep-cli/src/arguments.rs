@@ -12,16 +12,15 @@ use flockstep_launch::launcher::{
 };
 use flockstep_launch::site::JOB;
 use flockstep_run::Error;
-pub(super) use flockstep_run::settings::variable_of;
 use flockstep_run::settings::{self, GROUPS, Layer, Setting, SettingsError, Source};
 
+use super::flag::{LISTEN_VARIABLE, listen, option};
 use super::{
     access, checkpoint, coordinator, credentials, devices, election, launch, logging, patch,
     report, site, status, token, watch,
 };
 
 const CONFIG_VARIABLE: &str = "FLOCKSTEP_CONFIG";
-const LISTEN_VARIABLE: &str = "FLOCKSTEP_LISTEN";
 const JOIN_VARIABLE: &str = "FLOCKSTEP_JOIN";
 
 const LAYERS: &str = "\
@@ -127,30 +126,6 @@ fn with_worker_settings(command: Command, defaults: &Config) -> Command {
         .arg(option("set", "KEY=VALUE", set).action(ArgAction::Append))
         .args(flags)
         .after_help(STATUSES)
-}
-
-pub(super) fn listen(help: &'static str) -> Arg {
-    option("listen", "ADDR", help).env(LISTEN_VARIABLE).default_value("127.0.0.1:0")
-}
-
-pub(super) fn option(name: &'static str, value_name: &'static str, help: impl Into<String>) -> Arg {
-    let option = Arg::new(name).long(name).value_name(value_name).help(help.into());
-    option.allow_negative_numbers(true).hide_env(true)
-}
-
-/// An option that its `FLOCKSTEP_*` variable gives too, and that is no setting of the run.
-pub(super) fn with_variable(name: &'static str, value_name: &'static str, help: &str) -> Arg {
-    option(name, value_name, help).env(variable_of(name))
-}
-
-/// A flag with no value.
-pub(super) fn switch(name: &'static str, help: &'static str) -> Arg {
-    Arg::new(name).long(name).action(ArgAction::SetTrue).help(help)
-}
-
-/// The value of the option `name`. An empty one, as an unset shell variable leaves, is none.
-pub(super) fn text<'a>(arguments: &'a ArgMatches, name: &str) -> Option<&'a str> {
-    arguments.get_one::<String>(name).map(String::as_str).filter(|text| !text.is_empty())
 }
 
 fn flag(setting: &Setting, defaults: Option<&Config>) -> Arg {

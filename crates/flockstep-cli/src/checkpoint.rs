@@ -13,7 +13,7 @@ use flockstep_run::run_dir::{Record, RunDirError, Tenancy, check_output};
 use flockstep_run::{Cause, Error, stored_config};
 use indicatif::BinaryBytes;
 
-use super::arguments::switch;
+use super::flag::switch;
 use super::tool::{self, Run};
 use super::wording::counted;
 
@@ -71,7 +71,8 @@ pub(super) async fn run(arguments: &ArgMatches) -> Result<(), Error> {
         "derive" => (true, derive),
         "pin" => (true, |store, arguments| pin(store, arguments, true)),
         "unpin" => (true, |store, arguments| pin(store, arguments, false)),
-        _ => (true, gc),
+        "gc" => (true, gc),
+        other => unreachable!("the grammar has no command {other}"),
     };
     let own = arguments.clone();
     let work = move |store| tool(&store, &own);

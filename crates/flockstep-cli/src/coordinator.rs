@@ -10,18 +10,18 @@ use flockstep_rpc as rpc;
 use flockstep_run::Error;
 use flockstep_run::settings::{self, Layer, Setting, Source};
 
-use super::{access, arguments, progress, tool};
+use super::{access, flag, progress, tool};
 
 const TIMEOUT: &str = "heartbeat-timeout";
 /// How long the calls in flight have once it is asked to stop.
 const GRACE: Duration = Duration::from_secs(2);
 
 pub(super) fn command() -> Command {
-    let timeout = arguments::with_variable(TIMEOUT, "TIME", "How long a member may be silent");
+    let timeout = flag::with_variable(TIMEOUT, "TIME", "How long a member may be silent");
     Command::new("coordinator")
         .about("Serve distributed.Coordinator over gRPC, with no workload")
         .after_help("SIGTERM or SIGINT stops it gracefully, and a second SIGINT at once.")
-        .arg(arguments::listen("Where it listens; port 0 picks a free one"))
+        .arg(flag::listen("Where it listens; port 0 picks a free one"))
         .arg(timeout.default_value("10s"))
         .args(access::arguments())
 }
@@ -34,7 +34,7 @@ pub(super) async fn run(arguments: &ArgMatches) -> Result<(), Error> {
     }
     let timeout = settings::resolve(Config::default(), [&flags])?.heartbeat_timeout;
     let (access, signals) = (access::given(arguments)?, Signals::install()?);
-    let listen = arguments::text(arguments, "listen").unwrap_or_default();
+    let listen = flag::text(arguments, "listen").unwrap_or_default();
     let (listener, address) = rpc::listen(listen, &access.security)?;
     let coordinator = Coordinator::new(timeout);
     let with_status = |routes| rpc::add_admin(routes, coordinator.clone(), None);

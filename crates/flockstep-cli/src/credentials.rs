@@ -6,16 +6,16 @@ use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use flockstep_run::Error;
 use flockstep_security::Credentials;
 
-use super::{arguments, tool};
+use super::{flag, tool};
 
 pub(super) fn command() -> Command {
     let folder = Arg::new("DIR").required(true).value_parser(value_parser!(PathBuf));
     let host = "A name or address by which standard gRPC clients dial; may be repeated";
-    let days = arguments::option("days", "N", "How long the certificates last");
+    let days = flag::option("days", "N", "How long the certificates last");
     Command::new("credentials").about("Generate a secret and TLS certificates for a cluster").args(
         [
             folder.help("The folder to make, which only its owner can read"),
-            arguments::option("host", "HOST", host).action(ArgAction::Append),
+            flag::option("host", "HOST", host).action(ArgAction::Append),
             days.value_parser(value_parser!(u32)).default_value("365"),
         ],
     )

@@ -9,7 +9,7 @@ use flockstep_run::Error;
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use super::arguments::switch;
+use super::flag::switch;
 use super::tool::print;
 use super::wording::columns;
 

@@ -8,7 +8,7 @@ use flockstep_run::Error;
 use flockstep_run::etcd::{Certificates, Etcd};
 use flockstep_run::settings::SettingsError;
 
-use super::arguments::{text, with_variable};
+use super::flag::{text, with_variable};
 
 const HEADING: &str = "Failover";
 

@@ -19,8 +19,8 @@ use flockstep_launch::site::{Access, Site};
 use flockstep_rpc::network::{self, Advertised, Host};
 use flockstep_run::{Claim, Error, ErrorKind, Notice};
 
-use super::arguments::{option, text, with_variable};
-use super::{access, election, progress, scheduler, site, standby};
+use super::flag::{option, text, with_variable};
+use super::{access, election, progress, serving, site, standby};
 
 /// How long a scheduler and a worker of one process wait for each other's end.
 const GRACE: Duration = Duration::from_secs(3);
@@ -144,9 +144,9 @@ fn lead(
     block_on(async {
         let signals = Signals::install()?;
         let (_lock, config) = claim.commit()?;
-        let _observer = scheduler::observe(factory, &config)?;
+        let _observer = serving::observe(factory, &config)?;
         site.warn_if_open(&notices);
-        super::warn_of_patches(&config, &notices)?;
+        serving::warn_of_patches(&config, &notices)?;
         launcher::launch(config, site, size - 1, None, signals, notices).await.map(drop)
     })
 }

@@ -9,12 +9,14 @@ mod coordinator;
 mod credentials;
 mod devices;
 mod election;
+mod flag;
 mod launch;
 mod logging;
 mod patch;
 mod progress;
 mod report;
 mod scheduler;
+mod serving;
 mod site;
 mod standby;
 mod status;
@@ -31,12 +33,11 @@ use std::time::Instant;
 
 use clap::ArgMatches;
 use flockstep_core::config::Device;
-use flockstep_core::{Config, Factory, Port};
+use flockstep_core::{Config, Factory};
 use flockstep_launch::launcher::{self, Growth, LAUNCHED_BY};
 use flockstep_launch::node::block_on;
 use flockstep_launch::signals::Signals;
 use flockstep_run::placement::may_add_workers;
-use flockstep_run::run_dir::Record;
 use flockstep_run::{Cause, Claim, Error, Notice, os, settings};
 
 /// Gives a binary the whole command line for `factory`'s workload. Return its result from `main`.
@@ -110,7 +111,7 @@ fn run(mut config: Config, factory: &Factory, arguments: &ArgMatches) -> Result<
         let notices = progress::show(named);
         placed.into_iter().for_each(|placed| notices.send(Notice::Note(placed)));
         site.warn_if_open(&notices);
-        warn_of_patches(&config, &notices)?;
+        serving::warn_of_patches(&config, &notices)?;
         if let Some(length) = config.schedule_length {
             let warning =
                 format!("schedules span {length} (--schedule-length), not this launch's length");
@@ -127,16 +128,4 @@ fn run(mut config: Config, factory: &Factory, arguments: &ArgMatches) -> Result<
             config.grows.then(|| Growth::new(&config, observer.gradient_bytes, Instant::now()));
         launcher::launch(config, site, 0, growth, signals, notices).await.map(drop)
     })
-}
-
-/// Recorded patches override this launch's flags, which must not come as a surprise.
-fn warn_of_patches(config: &Config, notices: &Port<Notice>) -> Result<(), Error> {
-    let patches = Record::read(&config.run_dir)?.map(|record| record.patches).unwrap_or_default();
-    if patches.iter().len() > 0 {
-        let all = Vec::from_iter(patches.iter().map(wording::patch)).join("; ");
-        notices.send(Notice::Warning(format!(
-            "the run's patches override its flags (--drop-patches-from forgets them): {all}"
-        )));
-    }
-    Ok(())
 }

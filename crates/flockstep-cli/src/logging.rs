@@ -8,7 +8,7 @@ use flockstep_run::{Error, ErrorKind};
 use tracing::Level;
 use tracing_subscriber::EnvFilter;
 
-use super::arguments::with_variable;
+use super::flag::with_variable;
 
 /// wgpu logs errors while it only looks for drivers.
 const DEFAULT_FILTER: &str = "warn,wgpu_hal=off";

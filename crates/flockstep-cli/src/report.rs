@@ -9,14 +9,14 @@ use flockstep_core::Port;
 use flockstep_run::run_dir::{EVENTS, Record, RunDirError, check_output};
 use flockstep_run::{Error, os};
 
-use super::{arguments, logging, tool, watch};
+use super::{flag, logging, tool, watch};
 
 pub(super) fn command() -> Command {
     let help = "The file to write [default: RUN/report.html]";
     Command::new("report").about("Write a run's dashboard as one HTML file").args(
         [
             Arg::new("RUN").required(true).help("A run directory"),
-            arguments::option("output", "FILE", help).short('o'),
+            flag::option("output", "FILE", help).short('o'),
         ]
         .map(|arg| arg.value_parser(value_parser!(PathBuf))),
     )

@@ -5,7 +5,7 @@ use flockstep_launch::site::Site;
 use flockstep_rpc::network::Advertised;
 use flockstep_run::Error;
 
-use super::arguments::{text, with_variable};
+use super::flag::{text, with_variable};
 use super::{access, watch};
 
 pub(super) fn advertise() -> Arg {

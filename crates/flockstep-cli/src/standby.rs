@@ -13,8 +13,8 @@ use flockstep_run::run_dir::{Lock, Record};
 use flockstep_run::{Cause, Claim, Error, Notice, outcome};
 use tokio::sync::watch;
 
-use super::scheduler::{observe, pulse, serve};
-use super::{progress, scheduler, warn_of_patches};
+use super::progress;
+use super::serving::{is_deposed, observe, serve, warn_of_patches, watchdog};
 
 /// Returns when the run has ended, under this scheduler or another.
 pub(super) async fn run(
@@ -73,10 +73,10 @@ struct Standby<'a> {
 impl Standby<'_> {
     async fn run(&mut self, candidate: &mut Candidate) -> Result<(), Error> {
         // Terms in a row that ended before they could begin, as when etcd takes no more data.
-        let mut stillborn = RestartBudget::new(&self.config);
+        let mut failed_starts = RestartBudget::new(&self.config);
         loop {
             let stop = self.asked_to(Request::Drain);
-            let (tenure, sight) = tokio::select! {
+            let (tenure, election) = tokio::select! {
                 biased;
                 () = stop => return Err(Cause::StoodDown.into()),
                 elected = self.stand_by(candidate) => match elected? {
@@ -85,13 +85,13 @@ impl Standby<'_> {
                 },
             };
             let mut began = false;
-            let error = match self.lead(&tenure, sight.record, &mut began).await {
-                Err(error) if scheduler::is_deposed(&error) => error,
+            let error = match self.lead(&tenure, election.record, &mut began).await {
+                Err(error) if is_deposed(&error) => error,
                 result => return result,
             };
             if began {
-                stillborn.refill();
-            } else if stillborn.spend().is_err() {
+                failed_starts.refill();
+            } else if failed_starts.spend().is_err() {
                 return Err(error);
             }
             self.notices.send(Notice::Warning(error.to_string()));
@@ -105,17 +105,17 @@ impl Standby<'_> {
     ) -> Result<Option<(Tenure, Election)>, Error> {
         let mut told = None;
         loop {
-            let sight = candidate.look().await?;
-            if let Some(result) = sight.ended.as_ref().and_then(outcome) {
+            let election = candidate.look().await?;
+            if let Some(result) = election.ended.as_ref().and_then(outcome) {
                 return result.map(|_| progress::print("the run is finished")).map(|()| None);
             }
-            if let Some(record) = sight.record.as_ref().filter(|_| !self.vetted) {
+            if let Some(record) = election.record.as_ref().filter(|_| !self.vetted) {
                 self.lock = Claim::stand_by(&self.config, record, &self.etcd)?;
                 (self.vetted, self.has_seen_run) = (!record.revisions.is_empty(), true);
             }
-            let Some(leader) = sight.leader else {
-                match candidate.stand(&sight).await? {
-                    Some(tenure) => return Ok(Some((tenure, sight))),
+            let Some(leader) = election.leader else {
+                match candidate.stand(&election).await? {
+                    Some(tenure) => return Ok(Some((tenure, election))),
                     None => continue,
                 }
             };
@@ -124,7 +124,7 @@ impl Standby<'_> {
             if told.replace(leader) != Some(leader) {
                 progress::print(&format!("standing by, as the scheduler at {leader} leads"));
             }
-            candidate.wait(&sight).await;
+            candidate.wait(&election).await;
         }
     }
 
@@ -151,7 +151,7 @@ impl Standby<'_> {
         (*began, self.config.drop_patches_from) = (true, None);
 
         let (signed, within) = (tenure.clone(), config.heartbeat_timeout.max(self.lease));
-        let alive = pulse(&scheduler, &config, move || signed.sign(within));
+        let alive = watchdog(&scheduler, &config, move || signed.sign(within));
         let (drain, abort) = (self.asked_to(Request::Drain), self.asked_to(Request::Abort));
         // An actor's death records no end of the run, so a standby takes over.
         tokio::select! {

@@ -12,7 +12,7 @@ use flockstep_run::run_dir::{Journal, Lock, Record, RunDirError};
 use flockstep_run::{Error, step_of};
 use serde_json::{Value, json};
 
-use super::arguments::switch;
+use super::flag::switch;
 use super::tool::{self, Run};
 use super::wording::{self, number, time};
 

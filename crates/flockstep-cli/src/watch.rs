@@ -16,7 +16,7 @@ use flockstep_run::run_dir::{EVENTS, TENSORBOARD, TRACE, USAGE};
 use flockstep_run::{Error, Notice, os};
 use flockstep_security::Security;
 
-use super::arguments::{text, with_variable};
+use super::flag::{text, with_variable};
 use super::wording;
 
 const ANY_PORT: &str = "127.0.0.1:0";

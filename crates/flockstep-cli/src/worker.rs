@@ -23,7 +23,7 @@ use flockstep_run::settings::{self, Layer, SettingsError};
 use flockstep_run::{Cause, Error, os};
 use toml::Value;
 
-use super::{access, arguments, election, launch, progress, site};
+use super::{access, arguments, election, flag, launch, progress, site};
 
 /// How long a worker waits for its scheduler before it says that it does.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
@@ -145,8 +145,8 @@ fn own_settings(arguments: &ArgMatches) -> Result<[Layer; 2], SettingsError> {
 
 /// `--join` or `--etcd`. Of the two, a flag beats a variable.
 fn target(arguments: &ArgMatches, run_dir: &Path) -> Result<Target, Error> {
-    let [join, etcd] = ["join", "etcd"]
-        .map(|name| arguments::text(arguments, name).and(arguments.value_source(name)));
+    let [join, etcd] =
+        ["join", "etcd"].map(|name| flag::text(arguments, name).and(arguments.value_source(name)));
     if join.is_some() && join == etcd {
         return Err(
             SettingsError::Exclusive { first: "--join".into(), second: "--etcd".into() }.into()
@@ -154,7 +154,7 @@ fn target(arguments: &ArgMatches, run_dir: &Path) -> Result<Target, Error> {
     }
     match if etcd > join { election::etcd(arguments, run_dir)? } else { None } {
         Some(etcd) => Ok(Target::Etcd(Finder::start(etcd))),
-        None => Target::parse(arguments::text(arguments, "join").unwrap_or_default()),
+        None => Target::parse(flag::text(arguments, "join").unwrap_or_default()),
     }
 }
 

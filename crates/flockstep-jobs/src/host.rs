@@ -136,7 +136,7 @@ impl LocalWorkers {
             let cause = match self.worker(id, device, Arc::clone(&worked)).run(pending()).await {
                 Ending::Refused(cause) => Cause::Refused(cause),
                 Ending::Failed(cause) => Cause::Failed(format!("{id} on {device}: {cause}")),
-                _ => return,
+                Ending::Finished | Ending::Drained => return,
             };
             let Some(cause) = self.readiness.fail_start(cause) else { return };
             if worked.load(Ordering::Relaxed) {

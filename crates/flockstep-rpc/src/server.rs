@@ -131,7 +131,7 @@ impl Control for Service {
         let device = Port::new(move |message| match message {
             DeviceMsg::Command { command, .. } => device.send(&command),
             DeviceMsg::Disconnected { cause, .. } => device.close(cause),
-            other => tracing::warn!("{other:?} does not cross processes"),
+            DeviceMsg::Drain => tracing::warn!("a drain does not cross processes"),
         });
         let (scheduler, in_flight) = (self.scheduler.clone(), self.sessions.enter());
         scheduler.send(SchedulerMsg::Connect { session, device });

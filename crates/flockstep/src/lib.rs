@@ -25,11 +25,15 @@
 
 pub mod jobs;
 
+/// What a merge policy of your own is given.
+pub mod window {
+    pub use flockstep_core::window::{Contribution, Delta};
+}
+
 pub use flockstep_cli::main;
 pub use flockstep_core::{
-    Buffer, Config, Constants, Context, DType, Difference, Digest, Event, Factory, Filler, Pool,
-    Revision, Snapshot, Summary, Tensor, Tensors, WorkerId, Workload, WorkloadError, config,
-    derive_seed, window, workload,
+    Buffer, Config, Constants, Context, DType, Digest, Event, Factory, Filler, Pool, Revision,
+    Snapshot, Summary, Tensor, Tensors, WorkerId, Workload, WorkloadError, config, workload,
 };
 pub use flockstep_launch::{Drainer, Run, default_config, run};
 pub use flockstep_run::{Error, ErrorKind};

@@ -82,6 +82,8 @@ impl Actor for MemoryStore {
                 contents.model = weights;
                 reply.send(Ok(()));
             }
+            #[allow(unreachable_patterns, reason = "a later release may have more messages")]
+            other => return Err(format!("this store cannot serve {other:?}").into()),
         }
         Ok(())
     }

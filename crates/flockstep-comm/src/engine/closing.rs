@@ -18,7 +18,7 @@ impl Engine {
         self.strangers.waiting.clear();
         self.meter.publish(&self.links);
         let start = Instant::now();
-        let mut stirred = start;
+        let mut last_activity = start;
         loop {
             self.poller.silence();
             self.links.values_mut().for_each(|link| link.outbox.blocked = false);
@@ -32,11 +32,11 @@ impl Engine {
                 outcome.is_some()
             });
             if moved {
-                stirred = Instant::now();
+                last_activity = Instant::now();
             }
             let mut left = self.config.link_timeout.saturating_sub(start.elapsed());
             if !self.links.values().any(|link| link.outbox.owed) {
-                left = left.min(LINGER.saturating_sub(stirred.elapsed()));
+                left = left.min(LINGER.saturating_sub(last_activity.elapsed()));
             }
             if self.links.is_empty() || left.is_zero() {
                 return;

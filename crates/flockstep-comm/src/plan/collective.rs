@@ -53,7 +53,7 @@ pub(super) fn plan(plan: &mut Plan, collective: Collective, me: WorkerId) -> Res
         Pattern::AllGather => planner.all_gather(elements),
         Pattern::Broadcast { root } => planner.broadcast(root as usize, elements, small),
         Pattern::Transfer => planner.transfer(elements),
-        _ => return Err("this version does not know its pattern".into()),
+        Pattern::Barrier => unreachable!("a barrier has no data to plan for"),
     }
     Ok(())
 }

@@ -68,7 +68,7 @@ impl Signature {
                 (Kind::Bytes { sender: me }, DType::U8, data.len(), &[])
             }
             Operation::Receive { from } => (Kind::Bytes { sender: from.id }, DType::U8, 0, &[]),
-            _ => (Kind::Probe, DType::U8, 0, &[]),
+            Operation::Probe { .. } => (Kind::Probe, DType::U8, 0, &[]),
         };
         if elements.saturating_mul(group.len().max(1)) > MAX_ELEMENTS {
             return Err(format!("{elements} elements would not fit in any memory"));

@@ -84,6 +84,14 @@ fn is_share(value: f64) -> bool {
 }
 
 impl MergePolicy {
+    /// Whether it needs several deltas at once.
+    fn compares_deltas(&self) -> bool {
+        match self {
+            Self::Clipped(None) | Self::Trimmed(_) | Self::QualityEma(_) => true,
+            Self::Mean | Self::Clipped(Some(_)) | Self::Ema(_) | Self::Custom => false,
+        }
+    }
+
     fn is_valid(&self) -> bool {
         match *self {
             Self::Clipped(Some(norm)) => norm > 0.0 && norm.is_finite(),
@@ -197,11 +205,7 @@ pub(super) fn validate(config: &Config) -> Result<(), RangeError> {
             (config.accumulate.to_string(), format!("left out under --mode {mode}"));
         return Err(RangeError { key: "accumulate", value, expected });
     }
-    let compares = matches!(
-        given.merge,
-        MergePolicy::Clipped(None) | MergePolicy::Trimmed(_) | MergePolicy::QualityEma(_)
-    );
-    if mode == Async && compares {
+    if mode == Async && given.merge.compares_deltas() {
         let expected = "mean, clipped:NORM, ema or custom, as async merges one update at a time";
         return Err(RangeError {
             key: "merge",

@@ -145,7 +145,7 @@ impl MemberStatus {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Queues {
-    /// Jobs for its compute thread, with the micro-batches left of its lease.
+    /// Instructions for its compute thread, with the micro-batches left of its lease.
     pub compute: u32,
     /// Tasks for its communication actor.
     pub communication: u32,

@@ -4,7 +4,7 @@
 //! decides which samples make a micro-batch and in which order gradients are added; the workload
 //! does the arithmetic, wherever its tensors live.
 //!
-//! [`Workload`] has what every workload needs. Each further job is a trait of its own, which a
+//! [`Workload`] has what every workload needs. Each further ability is a trait of its own, which a
 //! workload may hand out: [`Gradients`], [`Prefetch`], [`Storage`] and [`Hooks`].
 //!
 //! # What a workload promises

@@ -1,4 +1,4 @@
-//! The jobs that only some workloads do, each with what the runtime does for the others.
+//! The things that only some workloads do, each with what the runtime does for the others.
 
 use std::path::Path;
 

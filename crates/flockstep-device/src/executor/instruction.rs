@@ -79,7 +79,21 @@ impl Instruction {
             Self::Compute { head, .. } => Some(head.step + 1),
             Self::Train { head, .. } => Some(head + 1),
             Self::Evaluate { round, .. } | Self::Finish { round } => Some(round.step),
-            _ => self.reaches(),
+            Self::Apply { .. }
+            | Self::Absorb { .. }
+            | Self::Restore { .. }
+            | Self::Assemble { .. } => self.reaches(),
+            Self::Build
+            | Self::Unload
+            | Self::Undo { .. }
+            | Self::Offer { .. }
+            | Self::Mix { .. }
+            | Self::Check { .. }
+            | Self::Save { .. }
+            | Self::Vet { .. }
+            | Self::Donate { .. }
+            | Self::Export { .. }
+            | Self::Process { .. } => None,
         }
     }
 

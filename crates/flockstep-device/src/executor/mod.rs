@@ -1,4 +1,4 @@
-//! Carries out instructions on the compute thread. Only this and the holders call a workload.
+//! Carries out instructions on the compute thread. Only this and the strategies call a workload.
 
 mod instruction;
 mod lookahead;
@@ -25,9 +25,9 @@ use patching::Builder;
 pub(crate) use replica::Replica;
 pub(crate) use subtree::LeasedMicroBatch;
 
-use crate::strategy::{self, Holder};
+use crate::strategy::{self, RunState};
 
-/// What a holder works on and with.
+/// What a [`RunState`] works on and with.
 pub(crate) struct Tools<'a> {
     pub(crate) replica: &'a mut Replica,
     pub(crate) config: &'a Config,
@@ -39,7 +39,7 @@ pub struct Executor {
     builder: Builder,
     pool: Pool,
     replica: Option<Replica>,
-    holder: Option<Box<dyn Holder>>,
+    run_state: Option<Box<dyn RunState>>,
     /// How many of the run's patches the replica has had.
     patched: usize,
 }
@@ -47,7 +47,13 @@ pub struct Executor {
 impl Executor {
     /// An executor that builds its workload at its first instruction.
     pub fn new(config: Config, factory: Factory, pool: Pool) -> Self {
-        Self { builder: Builder { config, factory }, pool, replica: None, holder: None, patched: 0 }
+        Self {
+            builder: Builder { config, factory },
+            pool,
+            replica: None,
+            run_state: None,
+            patched: 0,
+        }
     }
 
     /// Runs `instruction` to its end, under those of the run's `patches` that hold for it. The start of a
@@ -61,11 +67,11 @@ impl Executor {
         if matches!(instruction, Instruction::Restore { restored: None, .. }) {
             // Dropped before the new one is built, as the device may not have room for both.
             self.replica.take_if(|replica| !replica.pristine);
-            self.holder = None;
+            self.run_state = None;
         }
         // An evaluation must not undo the patches of training that goes on between its blocks.
         let trains_on =
-            self.holder.as_ref().is_some_and(|holder| holder.trains_beside_evaluation());
+            self.run_state.as_ref().is_some_and(|run_state| run_state.trains_beside_evaluation());
         let step = instruction
             .settings_of()
             .filter(|_| !(trains_on && matches!(instruction, Instruction::Evaluate { .. })));
@@ -83,11 +89,11 @@ impl Executor {
         self.patched = patched;
         let replica = self.replica.insert(replica);
         let (config, pool) = (&self.builder.config, &self.pool);
-        let holder =
-            self.holder.take().map_or_else(|| strategy::holder(config.mode, replica), Ok)?;
-        let holder = self.holder.insert(holder).as_mut();
+        let run_state =
+            self.run_state.take().map_or_else(|| strategy::run_state(config.mode, replica), Ok)?;
+        let run_state = self.run_state.insert(run_state).as_mut();
         if instruction.reads_the_model() {
-            holder.show_model(Tools { replica, config, pool })?;
+            run_state.show_model(Tools { replica, config, pool })?;
         }
         let Built { workload, spec, revision, .. } = &mut replica.built;
         let (workload, outbox) = (workload.as_mut(), Outbox { pool: &self.pool, announce });
@@ -107,7 +113,7 @@ impl Executor {
                 Done::Applied
             }
             Instruction::Check { round } => {
-                Done::Answered(round, Answer::Checked(holder.shared_digest(replica)?))
+                Done::Answered(round, Answer::Checked(run_state.shared_digest(replica)?))
             }
             Instruction::Evaluate { round, split, start, end } => {
                 let mut total = Measure::default();
@@ -117,7 +123,7 @@ impl Executor {
                 Done::Answered(round, Answer::Evaluated(total))
             }
             Instruction::Save { round, constants } => {
-                let pending = holder.begin_snapshot(replica)?;
+                let pending = run_state.begin_snapshot(replica)?;
                 Done::Captured(round, replica.capture(pending, round.step, constants)?)
             }
             Instruction::Vet { round, patch } => {
@@ -126,15 +132,16 @@ impl Executor {
             Instruction::Restore { round, restored: None } => {
                 Done::Answered(round, Answer::Restored { head: Head::START, skipped: Vec::new() })
             }
-            Instruction::Restore { round, restored: Some(restored) } => {
-                Done::Answered(round, restore(holder, Tools { replica, config, pool }, *restored)?)
-            }
+            Instruction::Restore { round, restored: Some(restored) } => Done::Answered(
+                round,
+                restore(run_state, Tools { replica, config, pool }, *restored)?,
+            ),
             Instruction::Donate { tag, to, part, parts } => {
-                let data = transfer::encode(&holder.state(replica)?, part, parts, pool)?;
+                let data = transfer::encode(&run_state.state(replica)?, part, parts, pool)?;
                 Done::Donation { tag, to, data: Arc::new(data) }
             }
             Instruction::Assemble { round, parts, .. } => {
-                holder.load(Tools { replica, config, pool }, transfer::decode(parts)?)?;
+                run_state.load(Tools { replica, config, pool }, transfer::decode(parts)?)?;
                 Done::Answered(round, Answer::Fetched)
             }
             Instruction::Export { round } => Done::Weights(round, workload.weights()?),
@@ -150,7 +157,7 @@ impl Executor {
             | Instruction::Undo { .. }
             | Instruction::Offer { .. }
             | Instruction::Mix { .. } => {
-                holder.run(Tools { replica, config, pool }, instruction)?
+                run_state.run(Tools { replica, config, pool }, instruction)?
             }
         })
     }
@@ -172,13 +179,13 @@ pub fn time_a_micro_batch(config: Config, factory: Factory) -> Result<Duration, 
 }
 
 fn restore(
-    holder: &mut dyn Holder,
+    run_state: &mut dyn RunState,
     tools: Tools<'_>,
     restored: Restored,
 ) -> Result<Answer, WorkloadError> {
     let Checkpoint { head, digest, snapshot, .. } = restored.checkpoint;
-    holder.load(Tools { replica: tools.replica, ..tools }, snapshot)?;
-    let loaded = holder.digest(tools.replica)?;
+    run_state.load(Tools { replica: tools.replica, ..tools }, snapshot)?;
+    let loaded = run_state.digest(tools.replica)?;
     if loaded != digest {
         return Err(WorkloadError::failed(format_args!(
             "the checkpoint of step {} has digest {digest:.16}, but the state has {loaded:.16} \

@@ -148,7 +148,8 @@ impl Machine {
             .for_each(|report| self.worker.report(report));
     }
 
-    /// Slow is not dead, up to a limit. Building has none, as no run is waiting for it yet.
+    /// Ends the worker if an instruction outlasts `--compute-timeout`. Building the workload has no
+    /// limit, because no run waits for it yet.
     pub(super) fn watch_compute(&mut self) -> Result<(), Ending> {
         let limit = self.worker.config.compute_timeout;
         match self.worker.compute.running {

@@ -1,6 +1,6 @@
 //! The ways to train. `--mode` picks one here, and no other part of the device asks.
 //!
-//! Each has two halves, one for each thread: a [`Strategy`] in the state machine, and a [`Holder`]
+//! Each has two halves, one for each thread: a [`Strategy`] in the state machine, and a [`RunState`]
 //! beside the workload.
 
 mod sync;
@@ -27,8 +27,11 @@ pub(crate) fn for_mode(mode: Mode) -> Box<dyn Strategy> {
     }
 }
 
-/// The holder for a replica that has just been built.
-pub(crate) fn holder(mode: Mode, replica: &mut Replica) -> Result<Box<dyn Holder>, WorkloadError> {
+/// Where the run's state is held, for a replica that has just been built.
+pub(crate) fn run_state(
+    mode: Mode,
+    replica: &mut Replica,
+) -> Result<Box<dyn RunState>, WorkloadError> {
     Ok(match mode {
         Mode::Sync => Box::new(sync::InWorkload),
         Mode::Local | Mode::Diloco | Mode::Async | Mode::Gossip => {
@@ -111,8 +114,8 @@ pub(crate) struct Backlog {
 
 /// Holds the run's state on the compute thread: what is checked, saved, donated and evaluated.
 /// By default that is simply the workload's own state.
-pub(crate) trait Holder {
-    /// Carries out an instruction that only this holder's strategy gives.
+pub(crate) trait RunState {
+    /// Carries out an instruction that only this strategy gives.
     fn run(&mut self, _tools: Tools<'_>, instruction: Instruction) -> Result<Done, WorkloadError> {
         Err(WorkloadError::failed(format_args!(
             "{} is not part of this --mode",

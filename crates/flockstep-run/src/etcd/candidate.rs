@@ -82,19 +82,21 @@ impl Candidate {
         }
     }
 
-    /// Returns when the leader may have changed since `sight`.
-    pub async fn wait(&mut self, sight: &Election) {
-        self.client.watch(self.client.etcd.leader_key(), sight.revision).await;
+    /// Returns when the leader may have changed since `election`.
+    pub async fn wait(&mut self, election: &Election) {
+        self.client.watch(self.client.etcd.leader_key(), election.revision).await;
     }
 
-    /// Becomes the leader, unless the election has changed since `sight`.
-    pub async fn stand(&mut self, sight: &Election) -> Result<Option<Tenure>, Error> {
+    /// Becomes the leader, unless the election has changed since `election`.
+    pub async fn stand(&mut self, election: &Election) -> Result<Option<Tenure>, Error> {
         let (lease, asked) = (*self.lease.insert(fastrand::i64(1..)), Instant::now());
         let (etcd, client) = (self.client.etcd.clone(), &mut self.client);
         let value = serde_json::to_vec(&Leader { address: self.address, lease });
         let put = PutRequest { key: etcd.leader_key(), value: value.unwrap_or_default(), lease };
-        let unchanged =
-            [has_version(etcd.leader_key(), 0), has_version(etcd.state_key(), sight.state_version)];
+        let unchanged = [
+            has_version(etcd.leader_key(), 0),
+            has_version(etcd.state_key(), election.state_version),
+        ];
         let won = async {
             let length = client.grant(lease, self.lease_length).await?;
             Ok(client.put_if(unchanged, put, []).await?.succeeded.then_some(length))
@@ -103,7 +105,7 @@ impl Candidate {
             Ok(won) => {
                 self.failing_since = None;
                 let begin = |length| {
-                    Tenure::begin(etcd, lease, asked, length, sight.state_version, self.patience)
+                    Tenure::begin(etcd, lease, asked, length, election.state_version, self.patience)
                 };
                 won.map(begin).transpose().map_err(os("start the thread that keeps etcd's lease"))
             }

@@ -82,7 +82,7 @@ impl<S> Cluster<S> {
     }
 
     /// Why `new` is no worker of this run, if it is not.
-    pub(crate) fn stranger(&self, new: &Registration) -> Option<String> {
+    pub(crate) fn why_foreign(&self, new: &Registration) -> Option<String> {
         if new.run != self.run {
             return Some(format!("it belongs to run {}, and this is run {}", new.run, self.run));
         }

@@ -97,7 +97,7 @@ impl Machine {
 
     /// Why this worker cannot be a member, if it cannot.
     fn objection(&self, new: &Registration) -> Option<String> {
-        if let Some(reason) = self.cluster.stranger(new) {
+        if let Some(reason) = self.cluster.why_foreign(new) {
             return Some(reason);
         }
         if new.round.term > self.cluster.term() {

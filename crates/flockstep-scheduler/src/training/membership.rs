@@ -38,7 +38,7 @@ impl Machine {
 
     /// Why this worker cannot be a member, if it cannot.
     fn objection(&self, new: &Registration) -> Option<String> {
-        self.run.cluster.stranger(new).or_else(|| {
+        self.run.cluster.why_foreign(new).or_else(|| {
             let allowed = self.run.config().changes_at_launch();
             let mut differences = self.run.cluster.differences(new, &allowed);
             let ours = self.run.history.first_outline();
@@ -119,7 +119,13 @@ impl Machine {
                 self.phase = Phase::Rendezvous(Rendezvous::after_loss(None));
             }
             Phase::Finishing(order) if order.worker == worker => self.phase = Phase::Boundary,
-            _ => {}
+            Phase::Rendezvous(_)
+            | Phase::Restoring(_)
+            | Phase::Boundary
+            | Phase::Training(_)
+            | Phase::Finishing(_)
+            | Phase::Ended(_)
+            | Phase::Stopped => {}
         }
     }
 

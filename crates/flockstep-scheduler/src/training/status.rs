@@ -1,4 +1,5 @@
 //! The run as its user sees it: what `status` shows, and whom a stalled run waits for.
+//! `status.rs` in `flockstep-cli` prints it.
 
 use flockstep_core::message::admin::{MemberStatus, Status};
 use flockstep_core::{Event, WorkerId};

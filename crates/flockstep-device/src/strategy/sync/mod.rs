@@ -1,10 +1,11 @@
 //! One synchronous step as a worker sees it, in order.
 //!
 //! 1. `obey` takes the lease, which is some subtrees of the step, and starts the reduction.
-//! 2. `next_instruction` has the compute thread do the lease's micro-batches, one at a time.
+//! 2. `next_instruction` has the compute thread do the lease's micro-batches, one at a time
+//!    (`executor/subtree.rs`).
 //! 3. `exported` and `done` pass each subtree's sum on to the communication actor.
 //! 4. `communicated` keeps the sum of the whole step, and tells the scheduler.
-//! 5. `commit` has the compute thread apply that sum.
+//! 5. `commit` has the compute thread apply that sum (`executor/replica.rs`).
 //!
 //! The scheduler's side is `training/strategy/sync/mod.rs` in `flockstep-scheduler`.
 
@@ -17,7 +18,7 @@ use flockstep_core::message::control::{Commit, Ending, Order};
 use flockstep_core::{Buffer, Head, Prefix, Round};
 use step::Step;
 
-use super::{Backlog, Holder, Strategy, wrong_mode};
+use super::{Backlog, RunState, Strategy, wrong_mode};
 use crate::executor::{Done, Instruction};
 use crate::machine::Worker;
 
@@ -93,4 +94,4 @@ impl Strategy for Synchronous {
 /// Every replica is the same, so the run's state is the workload's own.
 pub(super) struct InWorkload;
 
-impl Holder for InWorkload {}
+impl RunState for InWorkload {}

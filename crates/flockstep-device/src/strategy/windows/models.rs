@@ -20,7 +20,7 @@ use flockstep_merge::{Canonical, blend};
 use super::flat;
 use super::merger::{self, Slices};
 use crate::executor::{Done, Instruction, Replica, Tools, update};
-use crate::strategy::Holder;
+use crate::strategy::RunState;
 
 /// The name of the outer optimizer's state in a snapshot.
 const MOMENTUM: &str = "outer/momentum";
@@ -61,7 +61,7 @@ impl Tools<'_> {
     }
 }
 
-impl Holder for Models {
+impl RunState for Models {
     fn run(&mut self, tools: Tools<'_>, instruction: Instruction) -> Result<Done, WorkloadError> {
         Ok(match instruction {
             Instruction::Train { lease, number, head } => {

@@ -27,6 +27,9 @@ pub(super) fn read(path: &Path) -> io::Result<String> {
         return Err(io::Error::other(format!("it has over {MAX_FILE_BYTES} bytes")));
     }
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    // A program that appends to a file may leave half a character at the end of UTF-16.
+    let text =
+        if encoding == encoding_rs::UTF_8 { &text } else { text.trim_end_matches('\u{fffd}') };
     if let Some((before, _)) = text.split_once('\u{fffd}').filter(|_| is_malformed) {
         return Err(refuse(before, &format!("is not {} text", encoding.name())));
     }
@@ -128,6 +131,7 @@ mod tests {
             let latin = read_bytes(&[text.as_bytes(), b"# \xe9"].concat()).unwrap_err();
             assert!(latin.starts_with("line 3 is not UTF-8"), "{latin}");
         }
+        assert_eq!(read_bytes(b"\xff\xfea\0\x1a").unwrap(), "a");
         assert!(read_bytes(b"a\0=\x001\0").unwrap_err().contains("UTF-16 with no byte order mark"));
     }
 
