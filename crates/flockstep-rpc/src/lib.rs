@@ -8,7 +8,7 @@
 //! - When a session ends, the actor that did not end it is told, once.
 //! - No call is served, and none is made, before the handshake of `flockstep-security`.
 //! - Sending never waits. A session whose queue is full is closed.
-//! - The end that closes a session waits, for at most [`LINGER`], until the other has read it all.
+//! - The end that closes a session waits, for at most `LINGER`, until the other has read it all.
 //!
 //! Programs use it through the `flockstep` crate. Its own interface changes freely.
 

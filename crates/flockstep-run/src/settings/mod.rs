@@ -1,7 +1,7 @@
 //! Turns layers of flags, variables and files into a [`Config`], and a `Config` back into TOML.
 //!
 //! Invariants:
-//! - Every setting is listed once, in [`table`].
+//! - Every setting is listed once, in `table.rs`.
 //! - An error names the source, the key and the value, as the user wrote them.
 //! - Reading [`to_toml`]'s text gives the same `Config`, whatever defaults lie under it.
 
