@@ -22,7 +22,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent.absolute()
 # As in train_models, which this process does not import: it would load torch.
-SIZES = {"gpt": 12, "mlp": 32, "simulated": 2, "layers-512": 8, "layers-1024": 8, "gpt2": 8}
+SIZES = {"gpt": 12, "mlp": 32, "gpt2": 8, "layers-512": 8, "layers-1024": 8}
+SIZES |= {"simulated": 2, "waiting": 2}
 WARM_UP_STEPS, TIMED_SECONDS, TIMED_STEPS, SAMPLED_SECONDS = 6, 3.0, 8, 1.5
 TURNS, TURN_SECONDS, TURN_STEPS = 5, 1.0, 2
 DEADLINE_SECONDS = 300

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import flockstep
 
 SYMBOLS, CONTEXT, WIDTH, HEADS, LAYERS = 65, 64, 128, 4, 4
-SIMULATED_SECONDS, SLOWDOWN = 0.02, 3
+SIMULATED_SECONDS, SLOWDOWN, WAITING_SECONDS = 0.02, 3, 0.3
 
 Batch = tuple[Tensor, Tensor]
 
@@ -70,6 +70,17 @@ class Simulated(nn.Linear):
         return super().forward(input)
 
 
+class Waiting(nn.Linear):
+    """It waits in place of computing, and has 1 M parameters."""
+
+    def __init__(self) -> None:
+        super().__init__(64, 16_384)
+
+    def forward(self, input: Tensor) -> Tensor:
+        time.sleep(WAITING_SECONDS)
+        return super().forward(input)
+
+
 def mlp() -> nn.Module:
     """8.5 M parameters."""
     hidden = [layer for n in (64, 2048, 2048) for layer in (nn.Linear(n, 2048), nn.ReLU())]
@@ -111,6 +122,7 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[int], Batch], int]] =
     "gpt": (Gpt, text, 12),
     "mlp": (mlp, features, 32),
     "simulated": (Simulated, features, 2),
+    "waiting": (Waiting, features, 2),
     "layers-512": (partial(layers, 512), partial(features, width=512), 8),
     "layers-1024": (partial(layers, 1024), partial(features, width=1024), 8),
     "gpt2": (gpt2, partial(text, symbols=50_257, context=1024), 8),

@@ -20,7 +20,7 @@ struct Mutant {
     wrong: &'static str,
 }
 
-const MUTANTS: [Mutant; 15] = [
+const MUTANTS: [Mutant; 18] = [
     Mutant {
         name: "the device has no fence on commands",
         file: "device/src/machine/mod.rs",
@@ -44,6 +44,24 @@ const MUTANTS: [Mutant; 15] = [
         file: "device/src/strategy/sync/step.rs",
         correct: "attempt.streaming = true;",
         wrong: "",
+    },
+    Mutant {
+        name: "a group is trusted without its trial",
+        file: "scheduler/src/training/strategy/sync/group.rs",
+        correct: "self.stage = Stage::Formed { trial: false };",
+        wrong: "self.stage = Stage::Ready;",
+    },
+    Mutant {
+        name: "a subtree that a group has written over is used again",
+        file: "device/src/strategy/sync/step.rs",
+        correct: "self.overwritten = Some(places.sum.clone());",
+        wrong: "",
+    },
+    Mutant {
+        name: "a group's sum is reported before the worker's own subtrees are known to be right",
+        file: "device/src/strategy/sync/step.rs",
+        correct: "self.reduced.is_some() && self.missing.is_empty()",
+        wrong: "self.reduced.is_some()",
     },
     Mutant {
         name: "the scheduler has no fence on reports",

@@ -16,8 +16,8 @@ use flockstep_run::settings::{self, GROUPS, Layer, Setting, SettingsError, Sourc
 
 use super::flag::{LISTEN_VARIABLE, listen, option};
 use super::{
-    access, checkpoint, coordinator, credentials, devices, election, launch, logging, patch,
-    report, site, status, token, watch,
+    access, checkpoint, coordinator, credentials, devices, doctor, election, launch, logging,
+    patch, report, site, status, token, watch,
 };
 
 const CONFIG_VARIABLE: &str = "FLOCKSTEP_CONFIG";
@@ -57,6 +57,7 @@ pub(super) fn command(name: &str, defaults: &Config) -> Command {
         watched(elected(placed(launch::command()))),
         watched(elected(listening(scheduler))),
         with_worker_settings(placed(worker).args(election::arguments()), defaults),
+        doctor::command(watched(elected(placed(launch::command())))),
     ];
     let commands = commands
         .into_iter()

@@ -7,20 +7,20 @@ use std::mem::discriminant;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use clap::{ArgMatches, Command, value_parser};
+use clap::{Arg, ArgMatches, Command, value_parser};
 use flockstep_core::config::{Device, Placement};
 use flockstep_core::workload::Hardware;
 use flockstep_core::{Config, Factory};
 use flockstep_launch::launcher::{self, Join, RemoteHost};
 use flockstep_launch::node::block_on;
-use flockstep_launch::rank::{Meeting, Rank};
+use flockstep_launch::rank::{Meeting, Rank, RankError};
 use flockstep_launch::signals::Signals;
-use flockstep_launch::site::{Access, Site};
+use flockstep_launch::site::Site;
 use flockstep_rpc::network::{self, Advertised, Host};
 use flockstep_run::{Claim, Error, ErrorKind, Notice};
 
 use super::flag::{option, text, with_variable};
-use super::{access, election, progress, serving, site, standby};
+use super::{access, doctor, election, progress, serving, site, standby};
 
 /// How long a scheduler and a worker of one process wait for each other's end.
 const GRACE: Duration = Duration::from_secs(3);
@@ -31,6 +31,7 @@ pub(super) fn command() -> Command {
     Command::new("launch")
         .about("Train under srun, mpirun, torchrun or a Kubernetes indexed Job, as one rank")
         .args([
+            Arg::new("DOCTOR").value_parser(["doctor"]).help("Check the cluster, and do not train"),
             with_variable("scheduler-host", "HOST", host),
             // Kubernetes sets FLOCKSTEP_PORT for a service called `flockstep`.
             port.env("FLOCKSTEP_SCHEDULER_PORT").value_parser(value_parser!(u16).range(1..)),
@@ -42,11 +43,10 @@ pub(super) fn run(
     factory: &Factory,
     arguments: &ArgMatches,
 ) -> Result<(), Error> {
-    let mut rank =
-        Rank::detect(|name| std::env::var(name).ok(), &config.run_dir.to_string_lossy())?;
-    if let Some(host) = text(arguments, "scheduler-host") {
-        rank.meeting = Meeting::Host(host.trim_matches(['[', ']']).into());
+    if arguments.contains_id("DOCTOR") {
+        return doctor::run(config, factory, arguments);
     }
+    let rank = rank(&config, arguments)?;
     let port = arguments.get_one::<u16>("port").copied();
     let (access, advertised) = (access::given(arguments)?, site::advertised(arguments)?);
     let etcd = election::etcd(arguments, &config.run_dir)?;
@@ -61,8 +61,11 @@ pub(super) fn run(
     let on =
         if config.device == Placement::Unset { String::new() } else { format!(", on {device}") };
     progress::print(&format!("rank {index} of {size} under {launcher}{on}"));
-    let open =
-        |port| site::watched(open(&rank, port, loopback, advertised, access.clone())?, arguments);
+    let open = |port| {
+        let (listen, advertised) = listening(&rank, port, loopback, advertised)?;
+        let site = Site::open("--port", &listen.to_string(), Some(advertised), access.clone())?;
+        site::watched(Site { job: Some(rank.job.clone()), ..site }, arguments)
+    };
     let remote_host = |join| {
         let (config, access, advertise) =
             (config.clone(), access.clone(), advertised.map(|a| a.ip));
@@ -79,14 +82,11 @@ pub(super) fn run(
 
     let Some(etcd) = etcd else {
         let port = port.unwrap_or(rank.port);
-        let host = match (&rank.meeting, loopback) {
+        let join = match &rank.meeting {
             _ if index == 0 => return lead(config.clone(), factory, || open(port), size),
-            (Meeting::Unknown, _) => return block_on(remote_host(Join::RunDir).keep()),
-            (Meeting::Host(host), _) => host.clone(),
-            (Meeting::Loopback, ip) => ip.unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string(),
+            Meeting::Unknown => Join::RunDir,
+            meeting => Join::Address(address(meeting, loopback, port)),
         };
-        let host = if host.contains(':') { format!("[{host}]") } else { host };
-        let join = Join::Address(format!("{host}:{port}"));
         return block_on(remote_host(join).keep());
     };
     let (worker, lease) =
@@ -98,8 +98,27 @@ pub(super) fn run(
     block_on(both(standby::run(config.clone(), factory, site, (etcd, lease), size), worker))
 }
 
+/// This process's place in its job.
+pub(super) fn rank(config: &Config, arguments: &ArgMatches) -> Result<Rank, RankError> {
+    let mut rank =
+        Rank::detect(|name| std::env::var(name).ok(), &config.run_dir.to_string_lossy())?;
+    if let Some(host) = text(arguments, "scheduler-host") {
+        rank.meeting = Meeting::Host(host.trim_matches(['[', ']']).into());
+    }
+    Ok(rank)
+}
+
+/// Where the other ranks dial rank 0.
+pub(super) fn address(meeting: &Meeting, loopback: Option<IpAddr>, port: u16) -> String {
+    match meeting {
+        Meeting::Host(host) if host.contains(':') => format!("[{host}]:{port}"),
+        Meeting::Host(host) => format!("{host}:{port}"),
+        _ => SocketAddr::new(loopback.unwrap_or(Ipv4Addr::LOCALHOST.into()), port).to_string(),
+    }
+}
+
 /// The loopback address of a job that stays on one host.
-fn loopback(meeting: &Meeting, advertised: Option<Advertised>) -> Option<IpAddr> {
+pub(super) fn loopback(meeting: &Meeting, advertised: Option<Advertised>) -> Option<IpAddr> {
     let usual = Ipv4Addr::LOCALHOST.into();
     match (meeting, advertised) {
         (Meeting::Host(host), _) => {
@@ -111,24 +130,21 @@ fn loopback(meeting: &Meeting, advertised: Option<Advertised>) -> Option<IpAddr>
     }
 }
 
-/// Opens a scheduler's port. Off loopback that is on every address, since the name by which the
-/// others know this host may mean another here.
-fn open(
+/// Where a scheduler listens, and what it tells others. Off loopback it listens on every address,
+/// since the name by which the others know this host may mean another here.
+pub(super) fn listening(
     rank: &Rank,
     port: u16,
     loopback: Option<IpAddr>,
     advertised: Option<Advertised>,
-    access: Access,
-) -> Result<Site, Error> {
+) -> Result<(SocketAddr, Advertised), Error> {
     let known_as = if let Meeting::Host(host) = &rank.meeting { Some(&**host) } else { None };
     let advertised = match (advertised, loopback) {
         (Some(advertised), _) => advertised,
         (None, Some(ip)) => Advertised { ip, port: None },
         (None, None) => Advertised { ip: Host::survey()?.address(known_as)?, port: None },
     };
-    let listen = SocketAddr::new(loopback.unwrap_or(network::all_like(advertised.ip)), port);
-    let site = Site::open("--port", &listen.to_string(), Some(advertised), access)?;
-    Ok(Site { job: Some(rank.job.clone()), ..site })
+    Ok((SocketAddr::new(loopback.unwrap_or(network::all_like(advertised.ip)), port), advertised))
 }
 
 /// Rank 0. It does not build the workload first, as `run` does, because the others are waiting.
@@ -193,7 +209,7 @@ pub(super) fn like_the_runs(
 }
 
 /// The devices of this host, starting with that of the process of rank `local` on it.
-fn devices<E>(
+pub(super) fn devices<E>(
     given: &Placement,
     local: u32,
     hardware: impl FnOnce() -> Result<Hardware, E>,

@@ -8,6 +8,7 @@ mod checkpoint;
 mod coordinator;
 mod credentials;
 mod devices;
+mod doctor;
 mod election;
 mod flag;
 mod launch;
@@ -74,6 +75,7 @@ fn dispatch(factory: Factory) -> Result<(), Error> {
         ("checkpoint", _) => block_on(checkpoint::run(arguments)),
         ("coordinator", _) => block_on(coordinator::run(arguments)),
         ("devices", _) => devices::run(&factory, &settings(defaults)?, arguments),
+        ("doctor", _) => doctor::run(settings(defaults)?, &factory, arguments),
         ("report", _) => report::run(arguments),
         ("token", _) => token::run(arguments),
         ("credentials", _) => credentials::run(arguments),

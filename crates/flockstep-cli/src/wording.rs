@@ -35,6 +35,9 @@ pub(super) fn describe(event: &Event, training: bool) -> Option<String> {
             counted((*micro_batches).into(), "micro-batch", "micro-batches"),
             counted((*spares).into(), "spare worker", "spare workers"),
         ),
+        Event::ExchangeChosen { step, form, reason } => {
+            format!("exchange from step {step}: {form} ({reason})")
+        }
         Event::Waiting { reason } => format!("waiting: {reason}"),
         // The others are routine, and `status` counts them.
         Event::UpdateDropped { worker, kind, reason, .. } if kind == "not_finite" => {

@@ -40,6 +40,8 @@ pub enum Event {
     TrainingStarted { step: u64, total_steps: u64 },
     /// There are more workers than the `micro_batches` have leaves, so `spares` of them only keep a replica.
     SpareWorkers { spares: u32, micro_batches: u32 },
+    /// From `step` on, gradients are exchanged in this `form`: `alone`, `host`, `nccl` or `gloo`.
+    ExchangeChosen { step: u64, form: String, reason: String },
     /// The run waits.
     Waiting { reason: String },
     /// `worker` was late, and `micro_batches` of its lease went to idle workers.

@@ -11,7 +11,7 @@ use flockstep_core::{Config, Factory, Pool, Port, Round, RunId, WorkloadError};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
 use crate::machine::{
-    Action, Identity, Input, Instruction, Machine, Merger, StoreReply, StoreRequest,
+    Action, GroupLink, Identity, Input, Instruction, Machine, Merger, StoreReply, StoreRequest,
 };
 
 /// The device actor. Its [`ActorRef`] converts into a `Port<DeviceMsg>`.
@@ -53,12 +53,24 @@ pub struct DeviceArgs {
     /// Whether this worker can write the run directory, as it can by default. One that can is
     /// preferred for reading a checkpoint, and for the workload's `finish`.
     pub has_run_dir: bool,
+    /// Whether the communication actor may have TLS, as is assumed by default. Gradients then go to
+    /// other hosts only through that actor, unless [`Config::exchange_without_tls`] is set.
+    pub has_tls: bool,
 }
 
 impl DeviceArgs {
     /// The arguments that have no default.
     pub fn new(config: Config, factory: Factory, run: RunId, peer: Peer, ports: Ports) -> Self {
-        Self { config, factory, run, peer, ports, pool: Pool::new(), has_run_dir: true }
+        Self {
+            config,
+            factory,
+            run,
+            peer,
+            ports,
+            pool: Pool::new(),
+            has_run_dir: true,
+            has_tls: true,
+        }
     }
 }
 
@@ -79,6 +91,7 @@ pub struct Shell {
     alarm: Alarm,
     instructions: mpsc::SyncSender<(Instruction, Patches)>,
     merger: Merger,
+    link: GroupLink,
     ports: Ports,
 }
 
@@ -92,7 +105,7 @@ impl Actor for DeviceActor {
         myself: ActorRef<DeviceInput>,
         args: DeviceArgs,
     ) -> Result<Shell, ActorProcessingErr> {
-        let DeviceArgs { config, factory, run, peer, ports, pool, has_run_dir } = args;
+        let DeviceArgs { config, factory, run, peer, ports, pool, has_run_dir, has_tls } = args;
         config.validate()?;
         let alarm = Alarm::default();
         let identity = Identity {
@@ -100,14 +113,17 @@ impl Actor for DeviceActor {
             peer,
             pid: std::process::id(),
             has_run_dir,
+            has_tls,
             first_session: fastrand::u64(..),
         };
         let machine = Machine::new(&config, identity, alarm.now());
         let merger = Merger::new(&config, &factory, pool.clone());
         let (exported, done) = (reply_to(&myself, Input::Exported), reply_to(&myself, Input::Done));
-        let instructions = crate::thread::spawn(config, factory, pool, exported, done)?;
+        let link = GroupLink::new(reply_to(&myself, |(group, news)| Input::Group(group, news)));
+        let instructions =
+            crate::thread::spawn(config, factory, pool, link.clone(), exported, done)?;
         myself.send_message(DeviceInput(Input::Tick))?;
-        Ok(Shell { machine, alarm, instructions, merger, ports })
+        Ok(Shell { machine, alarm, instructions, merger, link, ports })
     }
 
     async fn handle(
@@ -161,6 +177,7 @@ impl Shell {
                 comm.send(CommMsg::Submit { task, reply });
             }
             Action::Comm(message) => comm.send(message),
+            Action::Group(message) => self.link.send(message),
             Action::Store(round, request) => checkpoint.send(store_message(round, request, myself)),
             Action::End(ending) => {
                 tracing::debug!(?ending, "the device stops");

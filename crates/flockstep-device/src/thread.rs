@@ -11,7 +11,7 @@ use flockstep_core::panic::panic_text;
 use flockstep_core::patch::Patches;
 use flockstep_core::{Config, Factory, Pool, Port, Prefix, WorkloadError};
 
-use crate::executor::{Activity, Done, Executor, Instruction};
+use crate::executor::{Activity, Done, Executor, GroupLink, Instruction};
 
 const THREAD_NAME: &str = "flockstep-compute";
 /// Frameworks recurse through deep graphs, so the thread gets twice a main thread's usual stack.
@@ -27,6 +27,7 @@ pub(crate) fn spawn(
     config: Config,
     factory: Factory,
     pool: Pool,
+    link: GroupLink,
     exported: Port<Prefix>,
     done: Port<Result<Done, WorkloadError>>,
 ) -> std::io::Result<mpsc::SyncSender<(Instruction, Patches)>> {
@@ -34,7 +35,7 @@ pub(crate) fn spawn(
     let (instructions, inbox) = mpsc::sync_channel::<(Instruction, Patches)>(1);
     std::thread::Builder::new().name(THREAD_NAME.into()).stack_size(STACK_BYTES).spawn(
         move || {
-            let mut executor = Executor::new(config, factory, pool);
+            let mut executor = Executor::new(config, factory, pool, link);
             let current_step = metrics::gauge!("flockstep_device_step");
             let mut phases = BTreeMap::new();
             for (instruction, patches) in inbox {

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use flockstep_core::message::group::{GroupMsg, News};
 use flockstep_core::workload::{
     Gradients, Means, MicroBatch, Outbox, Pass, Passed, Sum, Summed, Update,
 };
-use flockstep_core::{Buffer, Filler, WorkloadError, derive_seed};
+use flockstep_core::{Buffer, Filler, Port, Round, WorkloadError, derive_seed};
 use serde::de::DeserializeOwned;
 
 use crate::error::BridgeError;
+use crate::groups;
 use crate::lending::{self, Term};
 use crate::protocol::{self, Answer, Batch, Divisors, Request};
 use crate::workload::PythonWorkload;
@@ -40,7 +42,11 @@ impl Gradients for PythonWorkload {
         let Pass { batch, slot, chained, merges, last, .. } = pass;
         let (batch, ahead) = (batch.into(), std::mem::take(&mut self.ahead));
         let (slot, chained, merges, last) = (slot.0, *chained, *merges, *last);
-        let request = Request::Compute { batch, ahead, slot, chained, merges, last };
+        self.target = pass.target.clone().or(self.target.take().filter(|_| !pass.is_first()));
+        let (target, forget) =
+            (pass.target.as_ref().map(|it| self.sums.name(it)), self.sums.forgotten());
+        let request =
+            Request::Compute { batch, ahead, slot, chained, merges, last, target, forget };
         self.python.interrupt = Some(Arc::clone(&pass.interrupt));
         let passed = self.exporting(&request, filler.as_mut(), outbox);
         self.python.interrupt = None;
@@ -55,7 +61,7 @@ impl Gradients for PythonWorkload {
         metrics::histogram!("flockstep_device_data_seconds").record(summed.data_seconds);
         metrics::histogram!("flockstep_device_late_update_seconds")
             .record(summed.late_update_seconds);
-        let exported = filler.map(|filler| self.close(filler)).transpose()?;
+        let exported = filler.map(|filler| self.close(filler)).transpose()?.map(Sum::Host);
         Ok(Passed::Summed(Summed {
             measures: summed.measures.into_iter().map(Into::into).collect(),
             touched: summed.touched.into_iter().collect(),
@@ -63,26 +69,33 @@ impl Gradients for PythonWorkload {
             notes: summed.notes,
             reproducible: summed.reproducible,
             finite: summed.finite,
-            sum: exported.map_or(Sum::Kept, Sum::Host),
+            sum: exported.or(pass.target.clone().map(Sum::Device)).unwrap_or(Sum::Kept),
             peak_memory: Some(summed.peak_memory),
         }))
     }
 
-    fn unload(&mut self, outbox: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError> {
+    fn unload(&mut self, sum: Sum, outbox: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError> {
         let mut filler = self.open(outbox)?;
-        self.exporting::<()>(&Request::Unload, Some(&mut filler), Some(outbox))?;
+        self.exporting::<()>(
+            &Request::Unload { named: self.name(&sum) },
+            Some(&mut filler),
+            Some(outbox),
+        )?;
         Ok(self.close(filler)?)
     }
 
     fn step(&mut self, sum: Sum, means: Means, update: &Update) -> Result<bool, WorkloadError> {
-        self.filler = None;
+        (self.filler, self.target) = (None, None);
+        let (named, forget) = (self.name(&sum), self.sums.forgotten());
         let buffer = match sum {
-            Sum::Kept => None,
+            Sum::Kept | Sum::Device(_) => None,
             Sum::Host(sum) => Some(self.writable(sum)?),
         };
         self.hot.send(&mut self.python)?;
         let Means { weight, micro_batches, clip_norm } = means;
         let request = Request::Step {
+            named,
+            forget,
             means: Divisors { weight, micro_batches, clip_norm: clip_norm.map(f64::from) },
             step: update.step,
             epoch: update.epoch,
@@ -94,9 +107,20 @@ impl Gradients for PythonWorkload {
         let lent = buffer.as_ref().map(|buffer| (buffer, Term::Lasting));
         self.python.call(&request, lent).map_err(|error| self.explain(error))
     }
+
+    fn open_groups(
+        &mut self,
+        news: Port<(Round, News)>,
+    ) -> Result<Option<Port<GroupMsg>>, WorkloadError> {
+        Ok(Some(groups::open(&mut self.python, self.sums.clone(), news)?))
+    }
 }
 
 impl PythonWorkload {
+    fn name(&self, sum: &Sum) -> Option<String> {
+        if let Sum::Device(sum) = sum { Some(self.sums.name(sum)) } else { None }
+    }
+
     /// A buffer for a sum. A small one fills only the start of the least that can be shared.
     fn open(&mut self, outbox: Outbox<'_>) -> Result<Filler, BridgeError> {
         self.pool = outbox.pool.clone();

@@ -108,6 +108,15 @@ impl Interpreter {
         self.send(&Envelope { request, buffer }, file.flatten())
     }
 
+    /// As [`request`](Self::request), with a `file` for Python to keep.
+    pub(crate) fn request_with(
+        &mut self,
+        request: &Request<'_>,
+        file: BorrowedFd<'_>,
+    ) -> Result<(), BridgeError> {
+        self.send(&Envelope { request, buffer: None }, Some(file))
+    }
+
     /// Python may read and write `buffer` until it answers.
     pub(crate) fn request(
         &mut self,

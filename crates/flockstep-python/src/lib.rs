@@ -11,11 +11,13 @@
 //! # Ok::<(), flockstep_core::WorkloadError>(())
 //! ```
 
+mod additions;
 mod build;
 mod channel;
 mod data;
 mod error;
 mod gradients;
+mod groups;
 mod interpreter;
 mod lending;
 mod protocol;

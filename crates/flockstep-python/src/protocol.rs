@@ -5,6 +5,7 @@ use std::path::Path;
 
 use flockstep_core::DType;
 use flockstep_core::config::{Deterministic, Precision};
+use flockstep_core::message::group::Libraries;
 use flockstep_core::workload::{Measure, MicroBatch};
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +47,8 @@ pub(crate) enum Request<'a> {
     /// Times a micro-batch, and answers with [`Probed`].
     Probe { batch: Batch },
     /// Makes a [`Pass`](flockstep_core::workload::Pass), and answers with [`Passed`]. The last one
-    /// exports the sum to the buffer, if there is one.
+    /// exports the sum to the buffer, or leaves it in the `target`, if there is one of those. The
+    /// sums to `forget` are those on the device that have no handle any more.
     Compute {
         batch: Batch,
         ahead: Vec<Batch>,
@@ -54,12 +56,18 @@ pub(crate) enum Request<'a> {
         chained: bool,
         merges: usize,
         last: bool,
+        target: Option<String>,
+        forget: Vec<String>,
     },
-    /// Exports the sum that was kept to the buffer.
-    Unload,
-    /// Steps with the sum in the buffer, or else the one that was kept, and answers whether it was
-    /// finite. `notes` are those of its [`Summed`]s.
+    /// Exports the sum that is `named`, or else the one that was kept, to the buffer.
+    Unload { named: Option<String> },
+    /// Serves groups on the channel that comes with it, as `groups.rs` describes.
+    OpenGroups,
+    /// Steps with the sum that is in the buffer or `named`, or else the one that was kept, and
+    /// answers whether it was finite. `notes` are those of its [`Summed`]s.
     Step {
+        named: Option<String>,
+        forget: Vec<String>,
         means: Divisors,
         step: u64,
         epoch: u64,
@@ -156,6 +164,7 @@ pub(crate) struct Probed {
     pub memory: Option<u64>,
     /// `None` if the micro-batch failed.
     pub seconds: Option<f64>,
+    pub libraries: Libraries,
 }
 
 #[derive(Deserialize)]

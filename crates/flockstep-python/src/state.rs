@@ -12,7 +12,7 @@ use crate::channel::{Channel, TICK};
 use crate::error::BridgeError;
 use crate::interpreter::Interpreter;
 use crate::lending::{self, Term};
-use crate::protocol::{Answer, Contents, Envelope, Header, Part, Request};
+use crate::protocol::{Answer, Contents, Header, Part, Request};
 
 /// Each tensor starts on a cache line, which suits every element type.
 const ALIGNMENT: usize = 64;
@@ -45,7 +45,7 @@ pub(crate) fn begin_snapshot(
     let (report, theirs) = Channel::pair()?;
     report.send(b"{}", Some(file), &mut || Ok(()))?;
     let request = Request::Copy { offsets: &offsets };
-    python.send(&Envelope { request: &request, buffer: None }, Some(theirs.as_fd()))?;
+    python.request_with(&request, theirs.as_fd())?;
     drop(theirs);
     python.answer::<()>()?.done()?;
 

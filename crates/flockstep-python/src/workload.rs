@@ -6,8 +6,8 @@ use std::time::Duration;
 use flockstep_buffer::host_memory;
 use flockstep_core::config::Device;
 use flockstep_core::workload::{
-    Accelerator, EvalBatch, Gradients, Hardware, Hooks, Measure, MicroBatch, PendingSnapshot,
-    Prefetch, Probe, Spec, Storage,
+    Accelerator, DeviceSum, EvalBatch, Gradients, Hardware, Hooks, Measure, MicroBatch,
+    PendingSnapshot, Prefetch, Probe, Spec, Storage,
 };
 use flockstep_core::{
     Constants, Context, Digest, Filler, Pool, Snapshot, Tensors, Workload, WorkloadError,
@@ -15,6 +15,7 @@ use flockstep_core::{
 };
 
 use crate::error::BridgeError;
+use crate::groups;
 use crate::interpreter::Interpreter;
 use crate::protocol::{Batch, Part, Probed, Request, Sums, Survey};
 use crate::settings::{self, HotSettings};
@@ -44,6 +45,9 @@ pub(crate) struct PythonWorkload {
     copies: Pool,
     /// Where the subtree in progress will be exported to.
     pub(crate) filler: Option<Filler>,
+    /// Where on the device it is being added up, even if the group that wanted it there has ended.
+    pub(crate) target: Option<DeviceSum>,
+    pub(crate) sums: groups::Sums,
 }
 
 impl PythonWorkload {
@@ -66,6 +70,8 @@ impl PythonWorkload {
             pool: Pool::new(),
             copies: Pool::new(),
             filler: None,
+            target: None,
+            sums: groups::Sums::default(),
         })
     }
 
@@ -99,6 +105,7 @@ impl Workload for PythonWorkload {
         let time = probed.seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let mut probe = Probe::new(probed.device, &self.name, time);
         (probe.kind, probe.memory) = (probed.kind, probed.memory.or_else(host_memory));
+        probe.libraries = probed.libraries;
         Ok(Some(probe))
     }
 

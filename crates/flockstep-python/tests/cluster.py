@@ -6,6 +6,7 @@ import json
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -133,6 +134,17 @@ class Cluster:
         journal = self.dir / "events.jsonl"
         lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
         return [json.loads(line) for line in lines]
+
+
+def ranks(hosts: Sequence[int]) -> list[tuple[list[str], str]]:
+    """For a job on the hosts 127.0.0.N: what starts each rank, and the flags that place it."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    job = ["env", f"WORLD_SIZE={len(hosts)}", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=1"]
+    return [
+        ([*job, f"RANK={rank}", "LOCAL_RANK=0"], f"--port {port} --advertise 127.0.0.{host}")
+        for rank, host in enumerate(hosts)
+    ]
 
 
 def train(folder: Path, target: str, flags: str = "", *, status: int = 0) -> Cluster:

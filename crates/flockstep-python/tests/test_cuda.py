@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import strikes
 from cluster import ROOT, Cluster, train
 from conftest import EVERYTHING, STEPS
 from test_faults import Gate, assert_same_result
@@ -51,6 +52,10 @@ def test_a_kill_a_join_and_a_resume_change_nothing(tmp_path, alone):
     second = train(tmp_path, "everything", f"{ON_CUDA} --workers 2 --min-workers 2")
     assert second.events("checkpoint_restored")
     assert_same_result(second, alone)
+
+
+def test_three_ranks_over_nccl_keep_the_bits_through_20_kills(tmp_path_factory):
+    strikes.survive(tmp_path_factory, "nccl", "--device cuda", ["SIGKILL"], 20)
 
 
 def test_bf16_has_the_same_bits_on_any_number_of_workers(tmp_path_factory, alone):

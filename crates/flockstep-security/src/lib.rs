@@ -38,5 +38,5 @@ pub use error::{HandshakeError, SecurityError};
 pub use policy::Security;
 pub use secret::Secret;
 pub use tls::Tls;
-// For `flockstep-comm`, which polls its own sockets.
+// For those that have sockets of their own.
 pub use {cipher::Cipher, exchange::Protocol, handshake::Handshake};

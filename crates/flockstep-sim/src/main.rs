@@ -148,6 +148,9 @@ mod tests {
             "eviction for a link",
             "eviction for hung compute",
             "pause for a joiner",
+            "sum from a group",
+            "trial that found a difference",
+            "group that hung",
         ];
         assert_reached((0..600).step_by(2), &events);
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use flockstep_core::config::{
-    Best, Compression, Interval, Length, MergePolicy, Mode, NonFinite, Reconcile,
+    Best, Compression, Exchange, Interval, Length, MergePolicy, Mode, NonFinite, Reconcile,
 };
 use flockstep_core::patch::Patches;
 use flockstep_core::workload::Dataset;
@@ -87,6 +87,10 @@ pub(crate) enum Fault {
     Spoil,
     /// A worker's next micro-batch runs out of memory.
     Exhaust,
+    /// The next group copies wrongly.
+    Miswire,
+    /// The next collective of a group never ends, though all its members live.
+    Jam,
     /// A user asks for a checkpoint.
     Save,
     /// A user patches this key.
@@ -169,6 +173,14 @@ impl Scenario {
             let exhausts = kind != Kind::Corruption && random.u8(..3) == 0;
             let strike = (fault(random).0, if exhausts { Fault::Exhaust } else { Fault::Spoil });
             faults.insert(random.usize(..=faults.len()), strike);
+        }
+        if resident && random.u8(..3) > 0 {
+            config.exchange = Exchange::Gloo;
+            for strike in [Fault::Miswire, Fault::Jam] {
+                if random.u8(..4) == 0 {
+                    faults.insert(random.usize(..=faults.len()), (fault(random).0, strike));
+                }
+            }
         }
         Self {
             seed,

@@ -15,6 +15,7 @@ use flockstep_core::{
     Buffer, Context, Factory, Filler, Pool, Snapshot, Tensor, Workload, WorkloadError,
 };
 
+use crate::resident::Memory;
 use crate::scenario::{Curse, Scenario};
 
 /// The samples whose visits the model counts.
@@ -57,6 +58,7 @@ pub(crate) struct Model {
     resident: bool,
     pub(crate) measures: Vec<Measure>,
     pub(crate) is_kept: bool,
+    pub(crate) memory: Memory,
     /// The optimizer's state, which with windows differs from worker to worker.
     updates: f32,
     /// Whether this is the second kind of device, and the rounding errors that it has piled up. No
@@ -66,10 +68,16 @@ pub(crate) struct Model {
     pub(crate) sabotage: Arc<Sabotage>,
 }
 
-pub(crate) fn factory(scenario: &Scenario, sabotage: Arc<Sabotage>, accelerated: bool) -> Factory {
+pub(crate) fn factory(
+    scenario: &Scenario,
+    sabotage: Arc<Sabotage>,
+    memory: &Memory,
+    accelerated: bool,
+) -> Factory {
     let (samples, mode, curse) = (scenario.samples, scenario.config.mode, scenario.curse);
     let resident = scenario.resident;
     let named = |name, samples, sabotage: Arc<Sabotage>| {
+        let memory = memory.clone();
         Factory::new(name, move |context: &Context| {
             let (noise, decay) =
                 (context.hot("noise", 1.0, |_| Ok(()))?, context.warm("decay", 0.9)?);
@@ -86,6 +94,7 @@ pub(crate) fn factory(scenario: &Scenario, sabotage: Arc<Sabotage>, accelerated:
                 resident,
                 measures: Vec::new(),
                 is_kept: false,
+                memory: memory.clone(),
                 updates: 0.0,
                 accelerated,
                 rounding: 0.0,
@@ -188,9 +197,13 @@ impl Workload for Model {
     }
 
     fn probe(&mut self, _: &MicroBatch) -> Result<Option<Probe>, WorkloadError> {
-        let mut probe = Probe::new("accelerator", "sim", Duration::from_millis(1));
-        probe.kind = "accelerator".into();
-        Ok(self.accelerated.then_some(probe))
+        let mut probe =
+            Probe::new("sim", "sim", self.accelerated.then_some(Duration::from_millis(1)));
+        probe.kind = if self.accelerated { "accelerator" } else { "" }.into();
+        if self.resident {
+            probe.libraries.gloo = Ok("sim".into());
+        }
+        Ok(Some(probe))
     }
 
     fn apply(&mut self, values: &Buffer, update: &Update) -> Result<(), WorkloadError> {

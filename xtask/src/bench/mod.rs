@@ -4,6 +4,7 @@ mod alone;
 mod burn;
 mod checkpoint;
 mod comm;
+mod exchange;
 mod gpu;
 mod jobs;
 mod observe;
@@ -54,6 +55,8 @@ enum Case {
     Alone,
     /// The share of a transfer that the backward pass hides, and the bytes sent, beside a ring
     Overlap,
+    /// The exchange from device to device, over Gloo: a step beside DDP, and the cost of a kill
+    Exchange,
     /// Kills and stragglers beside torchrun and torchft
     Recovery,
     /// A checkpoint's stall and its time until durable, beside async_save
@@ -87,6 +90,7 @@ impl Case {
             Self::Train => (train::run(options)?, train::METHOD),
             Self::Alone => (alone::run()?, alone::METHOD),
             Self::Overlap => (overlap::run(options)?, overlap::METHOD),
+            Self::Exchange => (exchange::run(options)?, exchange::METHOD),
             Self::Recovery => (recovery::run(options)?, recovery::METHOD),
             Self::Checkpoint => (checkpoint::run(options)?, checkpoint::METHOD),
             Self::Gpu => (gpu::run(options)?, gpu::METHOD),

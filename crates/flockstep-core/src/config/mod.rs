@@ -97,6 +97,8 @@ pub struct Config {
     pub join_timeout: Duration,
     /// How a step's gradients are added up between workers.
     pub exchange: Exchange,
+    /// Whether a run that has TLS lets NCCL or Gloo carry gradients between hosts, in the clear.
+    pub exchange_without_tls: bool,
     /// How tensors travel between workers.
     pub transport: Transport,
     /// The most that a worker sends of tensors.
@@ -149,6 +151,7 @@ impl Default for Config {
             drain_timeout: Duration::from_secs(25),
             join_timeout: Duration::from_mins(1),
             exchange: Exchange::Auto,
+            exchange_without_tls: false,
             transport: Transport::Auto,
             bandwidth_limit: None,
             compression: Compression::None,

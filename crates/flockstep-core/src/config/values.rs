@@ -73,10 +73,15 @@ choice! {
 choice! {
     /// How a step's subtrees become the sum that each worker applies. All give the same bits.
     Exchange {
-        /// On its device if one worker is alone, and otherwise through the host.
+        /// On its device if one worker is alone, over NCCL if each has a GPU of its own, and
+        /// otherwise through the host.
         Auto = "auto",
         /// Always through host memory.
         Host = "host",
+        /// From GPU to GPU, even if workers share one.
+        Nccl = "nccl",
+        /// By the same code over Gloo, which needs no GPU.
+        Gloo = "gloo",
     }
 }
 

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::admin::{PatchKind, Queues, Refusal, Request};
 use super::checkpoint::{CheckpointError, Receipt, Share};
 use super::comm::{Peer, Reduction};
+use super::group::{GroupOrder, News};
 use super::job::Processed;
 use crate::job::JobBatch;
 use crate::patch::{Patch, Patches, Switch};
@@ -118,6 +119,8 @@ pub enum Order {
     /// An attempt at the next step: compute the subtrees in [`Reduction::nodes`] that are not held
     /// yet, and reduce. It replaces any earlier attempt.
     Step(Reduction),
+    /// Something about the group that exchanges gradients from device to device.
+    Group(GroupOrder),
     /// These are all the windows to train or to keep, in order. Any other is given up.
     Windows(Vec<Lease>),
     /// An attempt at the next merge. It replaces any earlier attempt.
@@ -208,6 +211,8 @@ pub enum Answer {
     Computed { node: Node, tally: Tally, pace: Duration },
     /// The worker has sent values that turned out wrong, so the step needs another attempt.
     Retracted,
+    /// News of the group that this round has formed.
+    Group(News),
     /// The window of this round's lease is trained.
     Trained(WindowReport),
     /// The exchange is over, whether or not it worked.
@@ -266,6 +271,8 @@ pub struct Registration {
     pub pid: u32,
     /// Whether the run directory is on a disk that it can write.
     pub has_run_dir: bool,
+    /// Whether what it sends to another host must be encrypted.
+    pub has_tls: bool,
     /// Its model and data, with no patch.
     pub outline: Outline,
     /// What its workload found out about its device.
@@ -290,6 +297,7 @@ impl Registration {
             peer,
             pid,
             has_run_dir: false,
+            has_tls: true,
             outline,
             probe: None,
             revision,

@@ -14,4 +14,5 @@ pub mod admin;
 pub mod checkpoint;
 pub mod comm;
 pub mod control;
+pub mod group;
 pub mod job;

@@ -4,11 +4,12 @@
 //! gradient lives, and the runtime holds only a [`Sum`]: a handle to it. So a worker that is alone
 //! moves no gradient at all.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
 
 use super::{Measure, MicroBatch, Slot, Touched, Update, WorkloadError};
-use crate::{Buffer, Pool, Prefix};
+use crate::message::group::{GroupMsg, News};
+use crate::{Buffer, Pool, Port, Prefix, Round};
 
 /// Adds up subtrees and makes steps, on the workload's own device.
 ///
@@ -30,12 +31,22 @@ pub trait Gradients {
     /// is likely.
     fn pass(&mut self, pass: &Pass, outbox: Option<Outbox<'_>>) -> Result<Passed, WorkloadError>;
 
-    /// Brings the sum that was [kept](Sum::Kept) to host memory.
-    fn unload(&mut self, outbox: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError>;
+    /// Brings a `sum` that is on the device to host memory.
+    fn unload(&mut self, sum: Sum, outbox: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError>;
 
     /// Turns the step's `sum` into means, clips them, and makes one optimizer step. It changes
     /// nothing, and returns false, if a value is not finite.
     fn step(&mut self, sum: Sum, means: Means, update: &Update) -> Result<bool, WorkloadError>;
+
+    /// Gets ready to take part in [groups](crate::message::group), if it can. The port that it
+    /// returns is served whatever the other methods are doing, and it tells `news` of each group.
+    fn open_groups(
+        &mut self,
+        news: Port<(Round, News)>,
+    ) -> Result<Option<Port<GroupMsg>>, WorkloadError> {
+        let _ = news;
+        Ok(None)
+    }
 }
 
 /// One micro-batch, and its place in the sum of its subtree.
@@ -55,6 +66,8 @@ pub struct Pass {
     pub merges: usize,
     /// Whether the subtree is then complete.
     pub last: bool,
+    /// Where the sum must end, if it is for a group. Each bucket is the group's once it is final.
+    pub target: Option<DeviceSum>,
     /// Set, from another thread, once something waits that matters more, such as a last save. The
     /// workload may then give the subtree up, and answer [`Passed::Again`].
     pub interrupt: Arc<AtomicBool>,
@@ -69,6 +82,7 @@ impl Pass {
             chained: false,
             merges: 0,
             last: true,
+            target: None,
             interrupt: Arc::default(),
         }
     }
@@ -129,6 +143,30 @@ pub enum Sum {
     Kept,
     /// It is in host memory.
     Host(Arc<Buffer>),
+    /// It is on the device, in a place of its own.
+    Device(DeviceSum),
+}
+
+/// Names a place for one sum in a device's memory. The workload makes the place when it first hears
+/// the name, and may free it once the last clone is dropped.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DeviceSum(Arc<String>);
+
+impl DeviceSum {
+    /// The sum of this `number` in the attempt of `round`.
+    pub fn new(round: Round, number: usize) -> Self {
+        Self(Arc::new(format!("{}/{}/{number}", round.term, round.attempt)))
+    }
+
+    /// No other sum of its worker has the same.
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+
+    /// What shows whether any clone is left.
+    pub fn watch(&self) -> Weak<String> {
+        Arc::downgrade(&self.0)
+    }
 }
 
 /// How a step's sums become what the optimizer is given.

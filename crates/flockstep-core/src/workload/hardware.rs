@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Device, Placement};
+use crate::message::group::Libraries;
 
 /// What a host offers a workload beside its CPU.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -68,6 +69,8 @@ pub struct Probe {
     pub workload: String,
     /// The measured time of one micro-batch, unless that failed.
     pub micro_batch_time: Option<Duration>,
+    /// The ways in which it can exchange gradients with other devices directly.
+    pub libraries: Libraries,
 }
 
 impl Probe {
@@ -79,6 +82,7 @@ impl Probe {
     ) -> Self {
         let micro_batch_time = micro_batch_time.into();
         let (device, workload) = (device.into(), workload.into());
-        Self { device, kind: String::new(), memory: None, workload, micro_batch_time }
+        let (kind, libraries) = Default::default();
+        Self { device, kind, memory: None, workload, micro_batch_time, libraries }
     }
 }

@@ -34,7 +34,7 @@ pub use batch::{EvalBatch, Measure, MicroBatch, Outcome, Touched, Update};
 pub use context::Context;
 pub use error::WorkloadError;
 pub use factory::{Built, Factory};
-pub use gradients::{Gradients, Means, Outbox, Pass, Passed, Sum, Summed};
+pub use gradients::{DeviceSum, Gradients, Means, Outbox, Pass, Passed, Sum, Summed};
 pub use hardware::{Accelerator, Hardware, Probe};
 pub use live::{Hot, Live};
 pub use parts::{Hooks, PendingSnapshot, Prefetch, Storage};

@@ -9,7 +9,7 @@ use flockstep_core::message::control::{Answer, Commit};
 use flockstep_core::patch::Patch;
 use flockstep_core::tree::Node;
 use flockstep_core::window::{Lease, WindowReport};
-use flockstep_core::workload::{Outline, Probe, Sum};
+use flockstep_core::workload::{DeviceSum, Outline, Probe, Sum};
 use flockstep_core::{Buffer, Head, Revision, Round, Tally, Tensors};
 
 use super::LeasedMicroBatch;
@@ -23,8 +23,8 @@ pub enum Instruction {
     Build,
     /// Compute a micro-batch of the step after `head`, and add it to the sum of its subtree.
     Compute { head: Head, leased: LeasedMicroBatch },
-    /// Bring the sum that was kept on the device to host memory.
-    Unload,
+    /// Bring a sum that is on the device to host memory.
+    Unload(Sum),
     /// Apply a commit, whose reduced gradient is `sum` if it has one.
     Apply { commit: Arc<Commit>, sum: Option<Sum> },
     /// Train micro-batch `number` of a window, with the commit of step `head` applied. They come in
@@ -84,7 +84,7 @@ impl Instruction {
             | Self::Restore { .. }
             | Self::Assemble { .. } => self.reaches(),
             Self::Build
-            | Self::Unload
+            | Self::Unload(_)
             | Self::Undo { .. }
             | Self::Offer { .. }
             | Self::Mix { .. }
@@ -113,7 +113,7 @@ impl Instruction {
             Self::Compute { head, leased } => {
                 Activity::Compute { step: head.step + 1, index: leased.index }
             }
-            Self::Unload => Activity::Other("export"),
+            Self::Unload(_) => Activity::Other("export"),
             Self::Apply { commit, .. } => Activity::Update { step: commit.head.step },
             Self::Train { number, .. } => Activity::Train { number: *number },
             Self::Absorb { step, .. } => Activity::Update { step: *step },
@@ -173,7 +173,7 @@ pub enum Done {
     Built(Box<Description>),
     /// A micro-batch is added.
     Computed(Computed),
-    /// The sum that was kept on the device is in host memory.
+    /// A sum that was on the device is in host memory.
     Unloaded(Arc<Buffer>),
     /// A micro-batch of a lease is trained, and its window is over if this holds a report.
     Trained(Round, Option<(WindowReport, Slices)>),
@@ -202,6 +202,7 @@ pub struct Description {
 
 /// How far a micro-batch has brought its subtree.
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Computed {
     /// It has more micro-batches.
     Partway,
@@ -218,4 +219,10 @@ pub struct Subtree {
     pub(crate) tally: Tally,
     pub(crate) sum: Sum,
     pub(crate) peak_memory: Option<u64>,
+}
+
+impl Subtree {
+    pub(crate) fn is_in(&self, place: Option<&DeviceSum>) -> bool {
+        matches!(&self.sum, Sum::Device(own) if Some(own) == place)
+    }
 }

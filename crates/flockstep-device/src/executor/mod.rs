@@ -1,6 +1,7 @@
 //! Carries out instructions on the compute thread. Only this and the strategies call a workload.
 
 mod instruction;
+mod link;
 mod lookahead;
 mod patching;
 mod plain;
@@ -21,6 +22,7 @@ use flockstep_core::workload::{Built, Measure, Outbox};
 use flockstep_core::{Config, Factory, Head, Pool, Prefix, WorkloadError};
 pub(crate) use instruction::{Activity, Computed, Description, Subtree};
 pub use instruction::{Done, Instruction};
+pub use link::GroupLink;
 use patching::Builder;
 pub(crate) use replica::Replica;
 pub(crate) use subtree::LeasedMicroBatch;
@@ -38,6 +40,7 @@ pub(crate) struct Tools<'a> {
 pub struct Executor {
     builder: Builder,
     pool: Pool,
+    link: GroupLink,
     replica: Option<Replica>,
     run_state: Option<Box<dyn RunState>>,
     /// How many of the run's patches the replica has had.
@@ -46,10 +49,11 @@ pub struct Executor {
 
 impl Executor {
     /// An executor that builds its workload at its first instruction.
-    pub fn new(config: Config, factory: Factory, pool: Pool) -> Self {
+    pub fn new(config: Config, factory: Factory, pool: Pool, link: GroupLink) -> Self {
         Self {
             builder: Builder { config, factory },
             pool,
+            link,
             replica: None,
             run_state: None,
             patched: 0,
@@ -89,6 +93,9 @@ impl Executor {
         self.patched = patched;
         let replica = self.replica.insert(replica);
         let (config, pool) = (&self.builder.config, &self.pool);
+        if !std::mem::replace(&mut replica.is_linked, true) {
+            self.link.open(&mut replica.built, config)?;
+        }
         let run_state =
             self.run_state.take().map_or_else(|| strategy::run_state(config.mode, replica), Ok)?;
         let run_state = self.run_state.insert(run_state).as_mut();
@@ -100,6 +107,7 @@ impl Executor {
         Ok(match instruction {
             Instruction::Build => {
                 let probe = workload.probe(&replica.order.micro_batch(&Head::START, 0))?;
+                let probe = probe.map(|probe| link::restrict(probe, config));
                 let (outline, revision) = (spec.outline(), revision.clone());
                 let on_device = spec.on_device;
                 Done::Built(Box::new(Description { outline, revision, probe, on_device }))
@@ -107,7 +115,7 @@ impl Executor {
             Instruction::Compute { head, leased } => {
                 Done::Computed(replica.compute(head, &leased, outbox)?)
             }
-            Instruction::Unload => Done::Unloaded(replica.unload(outbox)?),
+            Instruction::Unload(sum) => Done::Unloaded(replica.unload(sum, outbox)?),
             Instruction::Apply { commit, sum } => {
                 replica.apply(&commit, sum, &self.pool, config.on_non_finite)?;
                 Done::Applied

@@ -76,7 +76,7 @@ impl Gradients for Plain<'_> {
         }))
     }
 
-    fn unload(&mut self, _: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError> {
+    fn unload(&mut self, _: Sum, _: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError> {
         Err(never_kept())
     }
 

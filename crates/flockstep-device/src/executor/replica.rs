@@ -28,6 +28,8 @@ pub(crate) struct Replica {
     partial: Partial,
     /// Whether the state is still as the factory built it.
     pub(crate) pristine: bool,
+    /// Whether its workload has been asked to take part in groups.
+    pub(super) is_linked: bool,
     /// The patches that it follows, and the warm ones among them, with which it was built.
     pub(crate) in_force: InForce,
     pub(crate) warm: Settings,
@@ -52,8 +54,19 @@ impl Replica {
             let batches = batches.map(|(head, index)| order.micro_batch(&head, index));
             gradients.prepare(&Vec::from_iter(batches))?;
         }
-        let (partial, pristine, rate) = (Partial::default(), true, None);
-        Ok(Self { built, order, batching, partial, pristine, in_force, warm, rate, clip_norm })
+        let (partial, pristine, is_linked, rate) = (Partial::default(), true, false, None);
+        Ok(Self {
+            built,
+            order,
+            batching,
+            partial,
+            pristine,
+            is_linked,
+            in_force,
+            warm,
+            rate,
+            clip_norm,
+        })
     }
 
     /// Computes a micro-batch of the step after `head`.
@@ -78,8 +91,12 @@ impl Replica {
         })
     }
 
-    pub(crate) fn unload(&mut self, outbox: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError> {
-        with_gradients(&mut self.built, &mut self.partial, outbox.pool, |it| it.unload(outbox))
+    pub(crate) fn unload(
+        &mut self,
+        sum: Sum,
+        outbox: Outbox<'_>,
+    ) -> Result<Arc<Buffer>, WorkloadError> {
+        with_gradients(&mut self.built, &mut self.partial, outbox.pool, |it| it.unload(sum, outbox))
     }
 
     pub(crate) fn apply(

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use flockstep_core::tree::{Leaves, Node, TreeSum};
 use flockstep_core::workload::{
-    Gradients, Measure, MicroBatch, Outbox, Outcome, Pass, Passed, Slot, Summed, Touched,
+    DeviceSum, Gradients, Measure, MicroBatch, Outbox, Outcome, Pass, Passed, Slot, Summed, Touched,
 };
 use flockstep_core::{Culprit, Tally, WorkloadError};
 
@@ -22,6 +22,8 @@ pub struct LeasedMicroBatch {
     pub(crate) index: u32,
     /// Whether the subtree is needed in host memory.
     pub(crate) exports: bool,
+    /// Where a group needs it.
+    pub(crate) target: Option<DeviceSum>,
     pub(crate) interrupt: Arc<AtomicBool>,
 }
 
@@ -36,7 +38,7 @@ impl Passes<'_> {
     pub(super) fn compute(&mut self, leased: &LeasedMicroBatch) -> Result<Computed, WorkloadError> {
         let &LeasedMicroBatch { leaves, node, index, exports, .. } = leased;
         let mut pass = pass(leaves, node, index, (self.batch)(index));
-        pass.interrupt = Arc::clone(&leased.interrupt);
+        (pass.target, pass.interrupt) = (leased.target.clone(), Arc::clone(&leased.interrupt));
         Ok(match (self.gradients.pass(&pass, exports.then_some(self.outbox))?, pass.last) {
             (Passed::Partway, false) => Computed::Partway,
             (Passed::Summed(summed), true) => Computed::Whole(self.seal(leaves, node, summed)?),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use flockstep_core::message::checkpoint::{Capture, CheckpointError, Receipt, Restored, Share};
 use flockstep_core::message::comm::{CommError, CommMsg, Peer, Tag, Task};
 use flockstep_core::message::control::{DeviceMsg, Ending, Report};
+use flockstep_core::message::group::{GroupMsg, News};
 use flockstep_core::patch::Patches;
 use flockstep_core::{Buffer, Prefix, Round, RunId, SessionId, Tensors, WorkloadError};
 
@@ -22,6 +23,8 @@ pub struct Identity {
     pub pid: u32,
     /// Whether it can write the run directory.
     pub has_run_dir: bool,
+    /// Whether its links to other hosts are encrypted.
+    pub has_tls: bool,
     /// Its sessions count up from here, so this must be far from any other worker's.
     pub first_session: u64,
 }
@@ -37,6 +40,8 @@ pub enum Input {
     Done(Result<Done, WorkloadError>),
     /// A communication task has ended.
     Communicated(Tag, Result<Arc<Buffer>, CommError>),
+    /// The workload has news of the group of a round.
+    Group(Round, News),
     /// A slice of the merge of a round is merged.
     Merged(Round, usize, Result<Arc<Buffer>, WorkloadError>),
     /// The store has answered the request of a round.
@@ -62,6 +67,8 @@ pub enum Action {
     Submit(Task),
     /// Tell the communication actor something that has no answer.
     Comm(CommMsg),
+    /// Tell the workload something about its group, beside any instruction.
+    Group(GroupMsg),
     /// Ask the store, for the order of a round.
     Store(Round, StoreRequest),
     /// Stop. This is the last action.

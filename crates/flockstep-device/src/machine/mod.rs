@@ -36,7 +36,7 @@ pub(crate) use io::Channel;
 pub use io::{Action, Identity, Input, StoreReply, StoreRequest};
 pub(crate) use worker::Worker;
 
-pub use crate::executor::{Done, Executor, Instruction};
+pub use crate::executor::{Done, Executor, GroupLink, Instruction};
 pub use crate::strategy::windows::{Gathered, Merger};
 use crate::strategy::{self, Strategy};
 
@@ -122,6 +122,7 @@ impl Machine {
                 self.strategy.communicated(&mut self.worker, tag, result)?;
             }
             Input::Communicated(tag, result) => self.transferred(tag, result),
+            Input::Group(group, news) => self.strategy.group_news(&mut self.worker, group, news),
             Input::Stored(round, reply) => self.stored(round, reply)?,
             Input::Tick => {
                 self.watch_compute()?;
@@ -146,6 +147,7 @@ impl Machine {
         match order {
             Order::Heartbeat { members } => self.worker.session.members = members,
             Order::Step(_)
+            | Order::Group(_)
             | Order::Windows(_)
             | Order::Merge(_)
             | Order::Mix { .. }
@@ -193,7 +195,7 @@ impl Machine {
 
     fn commit(&mut self, commit: Arc<Commit>) -> Result<(), Ending> {
         let head = commit.head;
-        let instruction = self.strategy.commit(commit).ok_or_else(|| {
+        let instruction = self.strategy.commit(&mut self.worker, commit).ok_or_else(|| {
             Ending::Failed(format!(
                 "step {} was committed, but this worker lacks its gradient",
                 head.step
@@ -232,7 +234,7 @@ impl Machine {
         self.strategy.drop_attempt(&mut self.worker);
         self.drop_transfers();
         self.release();
-        self.strategy.drop_leases(&mut self.worker);
+        self.strategy.lose_scheduler(&mut self.worker);
         self.restoring = None;
         self.worker.compute.retain(|instruction| {
             instruction.reaches().is_some() || matches!(instruction, Instruction::Undo { .. })

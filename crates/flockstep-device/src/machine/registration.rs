@@ -29,9 +29,10 @@ impl Machine {
         let beat_at = self.worker.now + self.worker.config.heartbeat_interval();
         self.worker.session.state = State::Open { session, opened: self.worker.now, beat_at };
         self.worker.actions.push(Action::Connect(session));
-        let Identity { run, peer, pid, has_run_dir, .. } = self.worker.identity;
+        let Identity { run, peer, pid, has_run_dir, has_tls, .. } = self.worker.identity;
         let mut registration = Registration::new(run, peer, pid, outline, revision);
         (registration.has_run_dir, registration.probe) = (has_run_dir, probe);
+        registration.has_tls = has_tls;
         (registration.round, registration.head) = (self.round, self.worker.head);
         (registration.progress, registration.members) =
             (self.progress(), self.worker.session.members);

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use flockstep_core::config::Mode;
 use flockstep_core::message::comm::{CommError, Tag};
 use flockstep_core::message::control::{Commit, Ending, Order};
+use flockstep_core::message::group::News;
 use flockstep_core::workload::PendingSnapshot;
 use flockstep_core::{Buffer, Digest, Head, Prefix, Round, Snapshot, WorkloadError};
 
@@ -73,6 +74,9 @@ pub(crate) trait Strategy: Debug + Send {
         result: Result<Arc<Buffer>, CommError>,
     ) -> Result<(), Ending>;
 
+    /// Takes what the workload says of a `group`.
+    fn group_news(&mut self, _worker: &mut Worker, _group: Round, _news: News) {}
+
     /// Takes the result of an [`Action::Merge`](crate::machine::Action::Merge).
     fn merged(
         &mut self,
@@ -85,13 +89,13 @@ pub(crate) trait Strategy: Debug + Send {
     }
 
     /// The instruction that applies `commit`, or `None` if this worker lacks its update.
-    fn commit(&mut self, commit: Arc<Commit>) -> Option<Instruction>;
+    fn commit(&mut self, worker: &mut Worker, commit: Arc<Commit>) -> Option<Instruction>;
 
     /// Gives up the attempt at the next commit.
     fn drop_attempt(&mut self, worker: &mut Worker);
 
-    /// Gives up whatever is trained beside the attempts.
-    fn drop_leases(&mut self, _worker: &mut Worker) {}
+    /// Gives up whatever goes on beside the attempts.
+    fn lose_scheduler(&mut self, worker: &mut Worker);
 
     /// Forgets what was computed from the state, which is being replaced.
     fn forget_gradients(&mut self) {}

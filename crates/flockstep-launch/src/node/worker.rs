@@ -36,7 +36,7 @@ impl Worker {
 
     async fn try_run(self, drain: impl Future<Output = ()>) -> Result<Ending, Cause> {
         let Self { config, factory, run, id, network, has_run_dir, store, scheduler } = self;
-        let mut comm = CommConfig::new(run, id);
+        let (mut comm, has_tls) = (CommConfig::new(run, id), network.security.has_tls());
         (comm.listen, comm.security) = (network.listen, network.security);
         comm.advertise = network.advertise.map(|advertised| advertised.ip);
         comm.advertise_port = network.advertise.and_then(|advertised| advertised.port);
@@ -55,7 +55,7 @@ impl Worker {
         };
         let mut device = DeviceArgs::new(config, factory, run, peer, ports);
         device.pool = pool;
-        device.has_run_dir = has_run_dir;
+        (device.has_run_dir, device.has_tls) = (has_run_dir, has_tls);
         let device = actors.tree.spawn("device", DeviceActor, device).await?;
         Ok(actors.watch(device.into(), drain).await)
     }

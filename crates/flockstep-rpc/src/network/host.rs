@@ -13,7 +13,7 @@ pub struct Host {
 }
 
 /// This host's name.
-pub(super) fn name() -> String {
+pub fn name() -> String {
     std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
 }
 

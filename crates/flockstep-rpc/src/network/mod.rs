@@ -14,7 +14,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket}
 
 use flockstep_run::{Error, ErrorKind};
 use flockstep_security::Security;
-pub use host::Host;
+pub use host::{Host, name as host_name};
 
 #[derive(Debug, thiserror::Error)]
 pub enum NetworkError {

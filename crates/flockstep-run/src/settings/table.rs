@@ -194,7 +194,8 @@ const FAILURES: &[Setting] = &[
 ];
 
 const COMMUNICATION: &[Setting] = &[
-    setting!("exchange" "FORM", exchange, "Where gradients are added: auto, or host to export them even from a lone worker"),
+    setting!("exchange" "FORM", exchange, "How gradients get from device to device: auto, host, nccl or gloo"),
+    setting!("exchange-without-tls" "BOOL", exchange_without_tls, "Whether a run with TLS lets NCCL or Gloo carry gradients between hosts, unencrypted"),
     setting!("transport" "KIND", transport, "How tensors travel: auto, shm or tcp"),
     setting!("compression" "CODEC", compression, "How gradients and deltas are encoded: none, bf16, f16 or int8"),
     setting!("bandwidth-limit" "RATE", bandwidth_limit, "The most that a worker sends to its peers, such as 20Mbit, or none",

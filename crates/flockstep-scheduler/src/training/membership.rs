@@ -110,7 +110,7 @@ impl Machine {
         transfers::abort_from(&mut run.cluster, worker);
         run.saves.relieve(&mut run.cluster, worker);
         self.vetting.abort_by(&mut run.cluster, worker);
-        self.strategy.revoke_leases(run, worker);
+        self.strategy.set_aside(run, worker);
         match &mut self.phase {
             Phase::Training(attempt) if followed => attempt.retry(run.now()),
             Phase::Checking(check) => check.forget(worker),
@@ -154,7 +154,7 @@ impl Machine {
                     run.cluster.members[worker].standing = Standing::Unchecked;
                     transfers::abort_from(&mut run.cluster, worker);
                     run.saves.relieve(&mut run.cluster, worker);
-                    self.strategy.revoke_leases(run, worker);
+                    self.strategy.set_aside(run, worker);
                 }
             }
         }

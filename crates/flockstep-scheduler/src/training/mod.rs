@@ -187,6 +187,7 @@ impl Machine {
                 true
             }
             Answer::Retracted => phase.attempt(from).map(|it| it.retry(run.now())).is_some(),
+            Answer::Group(news) => strategy.group_news(run, from, news),
             Answer::Trained(report) => strategy.trained(run, from, report),
             Answer::Mixed => strategy.mixed(from),
             Answer::Checked(digest) => {

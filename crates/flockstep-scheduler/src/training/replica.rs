@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use flockstep_core::message::comm::Peer;
 use flockstep_core::message::control::{Ending, Progress, Registration};
+use flockstep_core::message::group::Libraries;
 use flockstep_core::{Head, Round, WorkerId};
 
 use crate::cluster;
@@ -44,6 +45,8 @@ pub(super) enum LinkProbe {
 #[derive(Debug)]
 pub(super) struct Replica {
     pub(super) has_run_dir: bool,
+    pub(super) has_tls: bool,
+    pub(super) libraries: Libraries,
     /// Its [kind](flockstep_core::workload::Probe::kind) of device.
     pub(super) kind: String,
     pub(super) standing: Standing,
@@ -71,9 +74,12 @@ pub(super) struct Replica {
 
 impl Replica {
     pub(super) fn new(registration: &Registration) -> Self {
+        let probe = registration.probe.as_ref();
         Self {
             has_run_dir: registration.has_run_dir,
-            kind: registration.probe.as_ref().map(|probe| probe.kind.clone()).unwrap_or_default(),
+            has_tls: registration.has_tls,
+            libraries: probe.map(|probe| probe.libraries.clone()).unwrap_or_default(),
+            kind: probe.map(|probe| probe.kind.clone()).unwrap_or_default(),
             standing: Standing::Stale { head: registration.head },
             progress: registration.progress,
             late: false,

@@ -15,8 +15,11 @@ use flockstep_device::machine::{Done, Executor, Instruction};
 use flockstep_scheduler::machine::Action;
 
 use super::{Violation, require};
+use crate::resident::Memory;
 use crate::scenario::Scenario;
 use crate::workload;
+use flockstep_core::Port;
+use flockstep_device::machine::GroupLink;
 
 /// Far above the rounding of the model's counts, and below what one sample adds to them.
 const ROUNDING: f64 = 0.05;
@@ -232,8 +235,9 @@ impl<'a> Histories<'a> {
 
     /// The canonical digest and the validation loss that a new worker finds in `checkpoint`.
     fn examine(&self, checkpoint: &Checkpoint) -> Result<(Digest, f64), Violation> {
-        let factory = workload::factory(self.scenario, Arc::default(), false);
-        let mut executor = Executor::new(self.scenario.config.clone(), factory, Pool::new());
+        let factory = workload::factory(self.scenario, Arc::default(), &Memory::default(), false);
+        let (config, link) = (self.scenario.config.clone(), GroupLink::new(Port::new(drop)));
+        let mut executor = Executor::new(config, factory, Pool::new(), link);
         let restored = Restored::new(checkpoint.clone());
         let round = Round::default();
         let instructions = [

@@ -250,7 +250,7 @@ impl World<'_> {
         exchange.subtrees.clear();
     }
 
-    fn link_works(&self, one: WorkerId, other: WorkerId) -> bool {
+    pub(super) fn link_works(&self, one: WorkerId, other: WorkerId) -> bool {
         let answers = |id| {
             self.workers
                 .get(&id)

@@ -29,6 +29,8 @@ impl World<'_> {
         match fault {
             Fault::Join => self.start_worker(),
             Fault::FillDisk => self.store.is_full = true,
+            Fault::Miswire => self.groups.miswire = true,
+            Fault::Jam => self.groups.jam = true,
             Fault::Save => self.request(Request::Save(Port::new(drop))),
             Fault::Patch(key, value) => {
                 let settings = [(key.into(), value.into())].into();

@@ -3,6 +3,7 @@
 mod control;
 mod fabric;
 mod faults;
+mod groups;
 mod scheduler;
 mod store;
 mod worker;
@@ -46,6 +47,8 @@ enum Happening {
     Scheduler(u64, ToScheduler),
     /// Time to see whether the tasks of a tag can end.
     Settle(Tag),
+    /// The same for the collective of a group.
+    PollGroup(Round),
     /// The scenario's fault of this index.
     Fault(usize),
     StartWorker,
@@ -85,6 +88,7 @@ pub(crate) struct World<'a> {
     term: u64,
     sessions: BTreeMap<SessionId, control::Session>,
     fabric: fabric::Fabric,
+    groups: groups::Groups,
     store: store::Store,
 
     /// The furthest step committed, and when the run last got anywhere.
@@ -118,6 +122,7 @@ impl<'a> World<'a> {
             term: 0,
             sessions: BTreeMap::new(),
             fabric: fabric::Fabric::default(),
+            groups: groups::Groups::default(),
             store: store::Store::default(),
             furthest: 0,
             progressed: Duration::ZERO,
@@ -166,6 +171,7 @@ impl<'a> World<'a> {
             Happening::Worker(id, what) => return self.wake_worker(id, what),
             Happening::Scheduler(term, what) => return self.wake_scheduler(term, what),
             Happening::Settle(tag) => self.settle(tag),
+            Happening::PollGroup(id) => self.poll_group(id),
             Happening::Fault(index) => self.inject(index),
             Happening::StartWorker => self.start_worker(),
             Happening::StartScheduler => self.start_scheduler(),

@@ -136,6 +136,9 @@ impl World<'_> {
             Event::WorkerLeft { reason, .. } if reason.contains("--compute-timeout") => {
                 self.count("eviction for hung compute")
             }
+            Event::ExchangeChosen { reason, .. } if reason.contains("a gradient within") => {
+                self.count("group that hung")
+            }
             Event::Waiting { reason } if reason.contains("catch up") => {
                 self.count("pause for a joiner")
             }

@@ -10,13 +10,14 @@ use std::time::Duration;
 use flockstep_core::message::comm::Peer;
 use flockstep_core::message::control::{Answer, Command, DeviceMsg, Order};
 use flockstep_core::patch::Patches;
-use flockstep_core::{Digest, Round, WorkerId};
+use flockstep_core::{Digest, Port, Round, WorkerId};
 use flockstep_device::machine::{
-    Action, Done, Executor, Identity, Input, Instruction, Machine, Merger,
+    Action, Done, Executor, GroupLink, Identity, Input, Instruction, Machine, Merger,
 };
 
 use super::{Happening, RUN, ToWorker, World};
 use crate::oracle::{Oracle, Violation};
+use crate::resident::Memory;
 use crate::workload::{self, Sabotage};
 
 pub(super) struct Worker {
@@ -35,6 +36,7 @@ pub(super) struct Worker {
     pub(super) stall: Duration,
     stalled: bool,
     pub(super) sabotage: Arc<Sabotage>,
+    pub(super) memory: Memory,
 }
 
 impl Worker {
@@ -81,16 +83,18 @@ impl World<'_> {
             peer,
             pid: id.0,
             has_run_dir: true,
+            has_tls: false,
             first_session: u64::from(id.0) << 32,
         };
         // Worker 0, which some scenarios spare, is of either kind.
         let accelerated =
             self.scenario.mixed && (u64::from(id.0) + self.scenario.seed / 4) % 2 == 1;
-        let factory = workload::factory(self.scenario, Arc::clone(&sabotage), accelerated);
+        let (memory, link) = (Memory::default(), GroupLink::new(Port::new(drop)));
+        let factory = workload::factory(self.scenario, Arc::clone(&sabotage), &memory, accelerated);
         let worker = Worker {
             machine: Machine::new(config, identity, self.now),
             merger: Merger::new(config, &factory, self.pool.clone()),
-            executor: Executor::new(config.clone(), factory, self.pool.clone()),
+            executor: Executor::new(config.clone(), factory, self.pool.clone(), link),
             alarm: None,
             checked: None,
             reached: 0,
@@ -100,6 +104,7 @@ impl World<'_> {
             stall: Duration::ZERO,
             stalled: false,
             sabotage,
+            memory,
         };
         self.workers.insert(id, worker);
         self.at(self.now, Happening::Worker(id, ToWorker::Tick));
@@ -114,6 +119,7 @@ impl World<'_> {
 
     fn bury(&mut self, id: WorkerId) {
         self.workers.remove(&id);
+        self.leave_group(id);
         self.disturb_fabric();
         let start_up = if self.random.bool() { self.scenario.latency } else { self.scenario.bulk };
         self.after(start_up, Happening::StartWorker);
@@ -131,7 +137,15 @@ impl World<'_> {
             ToWorker::Tick => Input::Tick,
             ToWorker::Input(input) => input,
             ToWorker::InstructionEnds(instruction, patches) => {
-                self.finish_instruction(id, instruction, &patches)?
+                let done = self.finish_instruction(id, instruction, &patches)?;
+                if !self.workers.get(&id).is_some_and(|it| it.memory.take_written()) {
+                    done
+                } else {
+                    // A group has the last bucket before the workload knows what it has computed.
+                    self.settle_group_of(id);
+                    self.after(self.scenario.latency, Happening::Worker(id, ToWorker::Input(done)));
+                    return Ok(());
+                }
             }
             ToWorker::StoreAnswers(round, request) => {
                 Input::Stored(round, self.serve_worker(request)?)
@@ -162,6 +176,7 @@ impl World<'_> {
             }
             Action::Submit(task) => self.submit(id, task),
             Action::Comm(message) => self.tell_fabric(id, message),
+            Action::Group(message) => self.tell_group(id, message),
             Action::Store(round, request) => self.after(
                 self.scenario.bulk,
                 Happening::Worker(id, ToWorker::StoreAnswers(round, request)),
@@ -236,6 +251,9 @@ impl World<'_> {
                 worker.checked = None
             }
             _ => {}
+        }
+        if worker.memory.take_wiped() {
+            self.rebuild_in_group(id);
         }
         for start in announced.take() {
             self.wake_worker(id, ToWorker::Input(Input::Exported(start)))?;

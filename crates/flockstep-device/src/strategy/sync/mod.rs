@@ -3,28 +3,34 @@
 //! 1. `obey` takes the lease, which is some subtrees of the step, and starts the reduction.
 //! 2. `next_instruction` has the compute thread do the lease's micro-batches, one at a time
 //!    (`executor/subtree.rs`).
-//! 3. `exported` and `done` pass each subtree's sum on to the communication actor.
-//! 4. `communicated` keeps the sum of the whole step, and tells the scheduler.
+//! 3. `exported` and `done` pass each subtree's sum on to the communication actor. A group takes
+//!    it straight from the device.
+//! 4. `communicated` or `group_news` keeps the sum of the whole step, and tells the scheduler.
 //! 5. `commit` has the compute thread apply that sum (`executor/replica.rs`).
 //!
 //! The scheduler's side is `training/strategy/sync/mod.rs` in `flockstep-scheduler`.
 
+mod form;
+mod member;
 mod step;
 
 use std::sync::Arc;
 
 use flockstep_core::message::comm::{CommError, Tag};
-use flockstep_core::message::control::{Commit, Ending, Order};
+use flockstep_core::message::control::{Answer, Commit, Ending, Order};
+use flockstep_core::message::group::{GroupMsg, GroupOrder, News};
 use flockstep_core::{Buffer, Head, Prefix, Round};
+use member::Member;
 use step::Step;
 
 use super::{Backlog, RunState, Strategy, wrong_mode};
 use crate::executor::{Done, Instruction};
-use crate::machine::Worker;
+use crate::machine::{Action, Worker};
 
 #[derive(Debug, Default)]
 pub(super) struct Synchronous {
     step: Step,
+    member: Option<Member>,
 }
 
 impl Strategy for Synchronous {
@@ -35,8 +41,23 @@ impl Strategy for Synchronous {
         head: Result<Head, Ending>,
         order: Order,
     ) -> Result<(), Ending> {
-        let Order::Step(reduction) = order else { return Err(wrong_mode(&order)) };
-        self.step.begin_attempt(worker, round, head?, reduction)
+        match order {
+            Order::Step(reduction) => {
+                let is_trial =
+                    self.member.as_mut().is_some_and(|it| std::mem::take(&mut it.trial_is_next));
+                self.step.begin_attempt(worker, round, head?, reduction, is_trial)
+            }
+            Order::Group(order) => self.obey_as_member(worker, round, head, order),
+            other => Err(wrong_mode(&other)),
+        }
+    }
+
+    fn group_news(&mut self, worker: &mut Worker, group: Round, news: News) {
+        match news {
+            _ if self.member.as_ref().is_none_or(|member| member.group != group) => {}
+            News::Reduced => self.step.reduced_by_group(worker),
+            news => worker.answer(group, Answer::Group(news)),
+        }
     }
 
     fn next_instruction(&mut self, worker: &mut Worker) -> Option<Instruction> {
@@ -68,7 +89,10 @@ impl Strategy for Synchronous {
         self.step.reduced(worker, result)
     }
 
-    fn commit(&mut self, commit: Arc<Commit>) -> Option<Instruction> {
+    fn commit(&mut self, worker: &mut Worker, commit: Arc<Commit>) -> Option<Instruction> {
+        if let Some((member, (subtrees, sum))) = self.member.as_ref().zip(self.step.trial()) {
+            member.try_out(worker, subtrees, sum);
+        }
         let sum = match commit.attempt {
             Some(round) => Some(self.step.take_sum(round)?),
             None => None,
@@ -80,6 +104,10 @@ impl Strategy for Synchronous {
         self.step.drop_attempt(worker);
     }
 
+    fn lose_scheduler(&mut self, worker: &mut Worker) {
+        self.leave_group(worker);
+    }
+
     fn forget_gradients(&mut self) {
         self.step.forget_subtrees();
     }
@@ -88,6 +116,41 @@ impl Strategy for Synchronous {
         let (micro_batches, tasks) = self.step.in_hand();
         let answers_soon = self.step.unfinished().is_some();
         Backlog { micro_batches, tasks, answers_soon, trains_alone: false }
+    }
+}
+
+impl Synchronous {
+    fn obey_as_member(
+        &mut self,
+        worker: &mut Worker,
+        round: Round,
+        head: Result<Head, Ending>,
+        order: GroupOrder,
+    ) -> Result<(), Ending> {
+        let no_group = || Ending::Failed("a step came before its group".into());
+        match (order, &mut self.member) {
+            (GroupOrder::Join(seat), member) => *member = Some(Member::join(worker, round, seat)),
+            (GroupOrder::Leave, _) => self.leave_group(worker),
+            (GroupOrder::Step, member) => {
+                let places = member.as_ref().and_then(|member| member.reduce(worker, round));
+                self.step.drop_attempt(worker);
+                self.step.begin_group_attempt(
+                    worker,
+                    round,
+                    head?,
+                    places.ok_or_else(no_group)?,
+                )?;
+            }
+            (_, None) => return Err(no_group()),
+            (GroupOrder::Note(note), _) => worker.actions.push(Action::Group(GroupMsg::Note(note))),
+            (GroupOrder::Plan(plan), Some(member)) => member.plan = Some(plan),
+            (GroupOrder::Try, Some(member)) => member.trial_is_next = true,
+        }
+        Ok(())
+    }
+
+    fn leave_group(&mut self, worker: &mut Worker) {
+        worker.actions.extend(self.member.take().map(|_| Action::Group(GroupMsg::Leave)));
     }
 }
 

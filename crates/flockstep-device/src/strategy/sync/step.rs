@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flockstep_core::config::{Exchange, Transport};
 use flockstep_core::message::comm::{
     CommError, CommMsg, Operation, Priority, Reduction, Tag, Task,
 };
 use flockstep_core::message::control::{Answer, Ending};
 use flockstep_core::tree::{Leaves, Node};
-use flockstep_core::workload::Sum;
+use flockstep_core::workload::{DeviceSum, Outline, Sum};
 use flockstep_core::{Batching, Buffer, Head, Prefix, Round};
 
+use super::form::Form;
+use super::member::Places;
 use crate::executor::{Computed, Instruction, LeasedMicroBatch, Subtree};
 use crate::machine::{Action, Channel, Worker};
 
@@ -23,18 +24,8 @@ pub(super) struct Step {
     held: BTreeMap<Node, Subtree>,
     /// The subtree in progress, and the index of its next micro-batch.
     cursor: Option<(Node, u32)>,
-}
-
-/// How the subtrees of an attempt become the step's sum.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Form {
-    /// This worker has the whole tree, and nobody else needs its sum.
-    Alone,
-    /// The communication actors add them up in host memory, as their buckets arrive there.
-    Host,
-    /// The same for whole subtrees, which the sum then replaces. That saves a gradient's memory,
-    /// and a later attempt must compute them again.
-    HostInPlace,
+    /// Where the latest group has written its sum. A subtree that was there is lost.
+    overwritten: Option<DeviceSum>,
 }
 
 #[derive(Debug)]
@@ -50,6 +41,49 @@ struct Attempt {
     /// When this worker last contributed, or else when the attempt began.
     contributed: Duration,
     reduced: Option<Sum>,
+}
+
+impl Attempt {
+    fn new(
+        worker: &Worker,
+        round: Round,
+        head: Head,
+        form: Form,
+        lease: Vec<Node>,
+    ) -> Result<Self, Ending> {
+        let batching = Batching::new(&worker.config, &outline(worker, round)?.train);
+        Ok(Self {
+            round,
+            form,
+            leaves: batching.leaves(batching.settle(head.position)),
+            lease: lease[..].into(),
+            missing: lease,
+            streaming: false,
+            contributed: worker.now,
+            reduced: None,
+        })
+    }
+
+    /// A group may have the sum before this worker knows that its own subtrees were right.
+    fn report_if_reduced(&self, worker: &mut Worker) {
+        if self.reduced.is_some() && self.missing.is_empty() {
+            worker.answer(self.round, Answer::Reduced);
+        }
+    }
+
+    fn reduced(&mut self, worker: &mut Worker, sum: Sum) {
+        metrics::histogram!("flockstep_device_phase_seconds", "phase" => "reduce")
+            .record(worker.now - self.contributed);
+        self.reduced = Some(sum);
+        self.report_if_reduced(worker);
+    }
+}
+
+/// The model that the attempt of `round` trains.
+fn outline(worker: &Worker, round: Round) -> Result<&Outline, Ending> {
+    let switched = worker.patches.switch_for(round.step + 1).map(|switch| &switch.outline);
+    let outline = switched.or(worker.built.as_ref().map(|built| &built.outline));
+    outline.ok_or_else(|| Ending::Failed("a step came before a model".into()))
 }
 
 impl Step {
@@ -78,7 +112,7 @@ impl Step {
 
     pub(super) fn forget_subtrees(&mut self) {
         self.held.clear();
-        self.cursor = None;
+        (self.cursor, self.overwritten) = (None, None);
     }
 
     /// The attempt and the subtree in progress, if it still wants that.
@@ -87,37 +121,33 @@ impl Step {
         attempt.missing.contains(&node).then_some((attempt, node))
     }
 
+    pub(super) fn is_through_group(&self) -> bool {
+        self.attempt.as_ref().is_some_and(|attempt| attempt.form.places().is_some())
+    }
+
     pub(super) fn begin_attempt(
         &mut self,
         worker: &mut Worker,
         round: Round,
         head: Head,
         mut reduction: Reduction,
+        is_trial: bool,
     ) -> Result<(), Ending> {
-        let switched = worker.patches.switch_for(round.step + 1).map(|switch| &switch.outline);
-        let outline = switched.or(worker.built.as_ref().map(|built| &built.outline));
-        let outline = outline.ok_or_else(|| Ending::Failed("a step came before a model".into()))?;
-        let batching = Batching::new(&worker.config, &outline.train);
-        let (tag, form) = (Channel::Gradient.tag(round), Self::form_of(worker, &reduction));
-        self.held.retain(|node, _| reduction.nodes.contains(node));
-        self.attempt = Some(Attempt {
-            round,
-            form,
-            leaves: batching.leaves(batching.settle(head.position)),
-            lease: reduction.nodes[..].into(),
-            missing: reduction.nodes.clone(),
-            streaming: false,
-            contributed: worker.now,
-            reduced: None,
-        });
+        let (tag, form) = (Channel::Gradient.tag(round), Form::of(worker, &reduction, is_trial));
+        let overwritten = self.overwritten.as_ref();
+        self.held.retain(|node, it| reduction.nodes.contains(node) && !it.is_in(overwritten));
+        let attempt = Attempt::new(worker, round, head, form, reduction.nodes.clone())?;
+        let form = &self.attempt.insert(attempt).form;
 
         worker.actions.push(Action::Comm(CommMsg::Retire { below: tag }));
-        if form != Form::Alone {
-            reduction.in_place = form == Form::HostInPlace;
+        if form.is_through_host() {
+            reduction.in_place = *form == Form::HostInPlace;
             let mut task = Task::new(tag, Operation::TreeReduce(reduction), Priority::High);
-            task.compression = worker.config.compression;
+            if *form != Form::HostForTrial {
+                task.compression = worker.config.compression;
+            }
             // Buffers are values, not gradients: a variance that is rounded to 0 never recovers.
-            task.exact_tail = outline.buffer_elements;
+            task.exact_tail = outline(worker, round)?.buffer_elements;
             worker.actions.push(Action::Submit(task));
         }
         for node in self.held.keys().copied().collect::<Vec<_>>() {
@@ -127,29 +157,31 @@ impl Step {
         Ok(())
     }
 
-    fn form_of(worker: &Worker, Reduction { nodes, roster, owners, .. }: &Reduction) -> Form {
-        let alone = nodes.len() == 1 && roster.as_ref().is_some_and(|it| it.members.len() == 1);
-        // Only then is the host's memory the scarce kind, and no time is lost by sending late.
-        let shares_memory = worker.built.as_ref().is_some_and(|built| !built.on_device)
-            && worker.config.transport != Transport::Tcp
-            && owners.iter().all(|owner| owner.address.ip() == worker.identity.peer.address.ip());
-        if alone && worker.config.exchange == Exchange::Auto {
-            Form::Alone
-        } else if worker.config.accumulate > 1 && shares_memory {
-            Form::HostInPlace
-        } else {
-            Form::Host
-        }
+    /// A group takes only subtrees that are computed into its `places`.
+    pub(super) fn begin_group_attempt(
+        &mut self,
+        worker: &mut Worker,
+        round: Round,
+        head: Head,
+        places: Places,
+    ) -> Result<(), Ending> {
+        self.forget_subtrees();
+        worker.compute.disown_compute();
+        self.overwritten = Some(places.sum.clone());
+        let lease = places.subtrees.iter().map(|held| held.0).collect();
+        self.attempt = Some(Attempt::new(worker, round, head, Form::Group(places), lease)?);
+        Ok(())
     }
 
     pub(super) fn next_micro_batch(&mut self, worker: &mut Worker) -> Option<Instruction> {
         let (head, node) = (worker.head?, self.unfinished()?);
         let Attempt { leaves, lease, form, .. } = self.attempt.as_ref()?;
-        let (leaves, lease, exports) = (*leaves, Arc::clone(lease), *form != Form::Alone);
-        // It was computed for an attempt in which this worker was alone.
-        if self.held.contains_key(&node) {
+        let (leaves, lease, exports) = (*leaves, Arc::clone(lease), form.is_through_host());
+        let target = form.places().and_then(|places| places.of(node)).cloned();
+        // It was computed for an attempt in which it stayed on the device.
+        if let Some(subtree) = self.held.get(&node) {
             self.cursor = Some((node, leaves.under(node).end));
-            return Some(Instruction::Unload);
+            return Some(Instruction::Unload(subtree.sum.clone()));
         }
         let index = self.next_index(leaves, node);
         if index == leaves.under(node).start {
@@ -158,22 +190,15 @@ impl Step {
             worker.compute.pace.restart();
         }
         self.cursor = Some((node, index + 1));
-        Some(Instruction::Compute {
-            head,
-            leased: LeasedMicroBatch {
-                leaves,
-                lease,
-                node,
-                index,
-                exports,
-                interrupt: Arc::default(),
-            },
-        })
+        let interrupt = Arc::default();
+        let leased = LeasedMicroBatch { leaves, lease, node, index, exports, target, interrupt };
+        Some(Instruction::Compute { head, leased })
     }
 
     /// Sends the start of the subtree in progress on its way.
     pub(super) fn exported(&mut self, worker: &mut Worker, data: Prefix) {
-        if let Some((attempt, node)) = self.wanted().filter(|it| it.0.form == Form::Host) {
+        let streams = |form: &Form| matches!(form, Form::Host | Form::HostForTrial);
+        if let Some((attempt, node)) = self.wanted().filter(|it| streams(&it.0.form)) {
             attempt.streaming = true;
             let tag = Channel::Gradient.tag(attempt.round);
             worker.actions.push(Action::Comm(CommMsg::ContributePart { tag, node, data }));
@@ -182,9 +207,14 @@ impl Step {
 
     /// Takes a micro-batch's result, and says whether it is still part of the lease.
     pub(super) fn computed(&mut self, worker: &mut Worker, computed: Computed) -> bool {
-        let wanted = self.wanted().map(|(attempt, _)| (attempt.round, attempt.streaming));
+        let in_group = self.is_through_group();
+        let wanted =
+            self.wanted().map(|(attempt, _)| (attempt.round, attempt.streaming || in_group));
         match computed {
             Computed::Partway => {}
+            Computed::Whole(subtree) if !in_group && subtree.is_in(self.overwritten.as_ref()) => {
+                self.cursor = None;
+            }
             Computed::Whole(subtree) => {
                 let node = subtree.node;
                 let exported = if let Sum::Host(sum) = &subtree.sum { sum.len() } else { 0 };
@@ -218,23 +248,24 @@ impl Step {
 
     /// Gives the attempt a subtree that is held, if it lacks that and can take it where it is.
     fn contribute(&mut self, worker: &mut Worker, node: Node) {
-        let Step { attempt: Some(attempt), held, cursor } = self else { return };
+        let Step { attempt: Some(attempt), held, cursor, .. } = self else { return };
         let unloading = cursor.is_some_and(|at| at.0 == node);
         let Some(subtree) = held.get(&node).filter(|_| attempt.missing.contains(&node)) else {
             return;
         };
-        let (round, form, tally) = (attempt.round, attempt.form, subtree.tally.clone());
-        let data = match (form, subtree.sum.clone()) {
+        let (round, tally) = (attempt.round, subtree.tally.clone());
+        let data = match (&attempt.form, subtree.sum.clone()) {
             // It is on its way to the host.
-            (_, Sum::Kept) if unloading => return,
+            (_, Sum::Kept | Sum::Device(_)) if unloading => return,
             (Form::Alone, sum) => {
                 attempt.reduced = Some(sum);
                 None
             }
+            (Form::Group(_), _) => None,
             (_, Sum::Host(data)) => Some(data),
-            (_, Sum::Kept) => return,
+            (_, Sum::Kept | Sum::Device(_)) => return,
         };
-        if form == Form::HostInPlace {
+        if attempt.form == Form::HostInPlace {
             held.remove(&node);
         }
         attempt.missing.retain(|&other| other != node);
@@ -242,12 +273,10 @@ impl Step {
         let pace = worker.compute.pace.usual().unwrap_or_default();
         worker.answer(round, Answer::Computed { node, tally, pace });
         let tag = Channel::Gradient.tag(round);
-        match data {
-            Some(data) => {
-                worker.actions.push(Action::Comm(CommMsg::Contribute { tag, node, data }))
-            }
-            None => worker.answer(round, Answer::Reduced),
-        }
+        worker
+            .actions
+            .extend(data.map(|data| Action::Comm(CommMsg::Contribute { tag, node, data })));
+        attempt.report_if_reduced(worker);
     }
 
     pub(super) fn reduced(
@@ -256,15 +285,28 @@ impl Step {
         result: Result<Arc<Buffer>, CommError>,
     ) -> Result<(), Ending> {
         let Some(attempt) = &mut self.attempt else { return Ok(()) };
-        let round = attempt.round;
         match result {
-            Ok(sum) => attempt.reduced = Some(Sum::Host(sum)),
-            Err(error) => return worker.attempt_failed(round, error),
+            Ok(sum) => attempt.reduced(worker, Sum::Host(sum)),
+            Err(error) => worker.attempt_failed(attempt.round, error)?,
         }
-        metrics::histogram!("flockstep_device_phase_seconds", "phase" => "reduce")
-            .record(worker.now - attempt.contributed);
-        worker.answer(round, Answer::Reduced);
         Ok(())
+    }
+
+    pub(super) fn reduced_by_group(&mut self, worker: &mut Worker) {
+        if let Some(attempt) = &mut self.attempt
+            && let Some(places) = attempt.form.places()
+        {
+            attempt.reduced(worker, Sum::Device(places.sum.clone()));
+        }
+    }
+
+    /// This worker's subtrees and the step's sum, if the attempt is a group's trial.
+    pub(super) fn trial(&self) -> Option<(Vec<Arc<Buffer>>, Arc<Buffer>)> {
+        let attempt = self.attempt.as_ref().filter(|it| it.form == Form::HostForTrial)?;
+        let on_host =
+            |sum: &Sum| if let Sum::Host(sum) = sum { Some(Arc::clone(sum)) } else { None };
+        let subtrees = attempt.lease.iter().map(|node| on_host(&self.held.get(node)?.sum));
+        subtrees.collect::<Option<_>>().zip(on_host(attempt.reduced.as_ref()?))
     }
 
     /// The step's sum, if the attempt of `round` has got it.
@@ -273,7 +315,9 @@ impl Step {
     }
 
     pub(super) fn drop_attempt(&mut self, worker: &mut Worker) {
-        if let Some(Attempt { round, reduced: None, .. }) = self.attempt.take() {
+        if let Some(Attempt { round, reduced: None, form, .. }) = self.attempt.take()
+            && form.places().is_none()
+        {
             worker.cancel(Channel::Gradient.tag(round));
         }
     }

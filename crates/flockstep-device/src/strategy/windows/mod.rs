@@ -101,7 +101,7 @@ impl Strategy for Windows {
         self.merge.as_mut().map_or(Ok(()), |merge| merge.merged(worker, round, slice, result))
     }
 
-    fn commit(&mut self, commit: Arc<Commit>) -> Option<Instruction> {
+    fn commit(&mut self, _: &mut Worker, commit: Arc<Commit>) -> Option<Instruction> {
         self.leases.note_recorded(&commit.leases);
         match commit.attempt {
             Some(round) => self.merge.as_ref()?.instruction(round, commit.head.step),
@@ -113,7 +113,7 @@ impl Strategy for Windows {
         self.merge.take().into_iter().for_each(|merge| merge.cancel(worker));
     }
 
-    fn drop_leases(&mut self, worker: &mut Worker) {
+    fn lose_scheduler(&mut self, worker: &mut Worker) {
         self.gossip.unmix(worker);
         self.leases.set(worker, Vec::new());
     }

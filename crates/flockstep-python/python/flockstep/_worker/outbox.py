@@ -2,12 +2,24 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from torch import Tensor
 
 from flockstep._worker.device import Device, Mark
 from flockstep._worker.memory import Buffer
 from flockstep._worker.packing import Bucket, Packing
+
+
+class Destination(Protocol):
+    """Where the sum of a subtree goes."""
+
+    places: list[Tensor]
+    is_on_device: bool
+    """Whether the sum can be added up in its places."""
+
+    def send(self, bucket: Bucket, sums: Sequence[Tensor | None]) -> None: ...
+    def flush(self) -> None: ...
 
 
 class Outbox:
@@ -17,18 +29,13 @@ class Outbox:
         """`announce` is told how many bytes at the start of `buffer` are final."""
         device.pin(buffer)
         self._device, self._announce = device, announce
-        self.places = packing.places(buffer)
+        self.places, self.is_on_device = packing.places(buffer), device.is_host
         self._flying: deque[tuple[Mark, int]] = deque()
 
     def send(self, bucket: Bucket, sums: Sequence[Tensor | None]) -> None:
         """Starts to copy the next bucket, whose entries have these `sums`."""
         with self._device.downloading([total for total in sums if total is not None]):
-            for index, total in zip(bucket.entries, sums, strict=True):
-                if total is None:
-                    # To add +0.0 would change a -0.0, which a worker that adds nothing keeps.
-                    self.places[index].fill_(-0.0)
-                elif total is not self.places[index]:
-                    self.places[index].copy_(total, non_blocking=True)
+            bucket.fill(self.places, sums)
             self._flying.append((self._device.mark(), bucket.end))
         while self._flying and self._flying[0][0].query():
             self._announce(self._flying.popleft()[1])

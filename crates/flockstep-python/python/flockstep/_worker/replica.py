@@ -7,7 +7,7 @@ Invariants:
 
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from flockstep._worker import copies, device, means, modes, rules
 from flockstep._worker.build import Built
 from flockstep._worker.channel import Message
 from flockstep._worker.feeder import Fed
+from flockstep._worker.groups.sums import Sums
 from flockstep._worker.hooks import StepHooks
 from flockstep._worker.memory import Buffer
 from flockstep._worker.outbox import Outbox
@@ -38,12 +39,13 @@ _QUICK_SECONDS = 0.5
 class Replica:
     def __init__(self, built: Built) -> None:
         self._built, self._workload, self._backend = built, built.workload, built.backend
-        self._device = device.activate(self._backend.device)
+        self.device = device.activate(self._backend.device)
         self._backend.settle()
-        self._move_to(self._device.name)
+        self._move_to(self.device.name)
         self._parameters = list(built.inventory.parameters.values())
         self.packing = Packing(built.inventory.shapes, len(self._parameters))
-        self.subtree, self.state = Subtree(built, self._device, self.packing), built.state
+        self.sums = Sums(self.device, self.packing)
+        self.subtree, self.state = Subtree(built, self.device, self.packing), built.state
         self._buffers = self.subtree.buffers
         self._hooks, self._derive = StepHooks(self._parameters), rules.derived(self._workload.model)
         self._copies = copies.find(self._workload) if built.has_init else []
@@ -82,7 +84,7 @@ class Replica:
 
     def probe(self, order: Order) -> float | None:
         """The seconds of one micro-batch. If it fails, the step that needs it will say why."""
-        warms_up = self.subtree.compiler.in_use or not self._device.is_host
+        warms_up = self.subtree.compiler.in_use or not self.device.is_host
         if self._first_seconds > _QUICK_SECONDS and not warms_up:
             return self._first_seconds
         with suppress(Exception):
@@ -90,20 +92,22 @@ class Replica:
         return None
 
     def outbox(self, buffer: Buffer, announce: Callable[[int], None]) -> Outbox:
-        return Outbox(self._device, self.packing, buffer, announce)
+        return Outbox(self.device, self.packing, buffer, announce)
 
-    def unload(self, outbox: Outbox) -> None:
-        """Exports the sum that was kept on the device."""
-        sums = self.subtree.slots.take()
+    def unload(self, outbox: Outbox, named: str | None = None) -> None:
+        """Exports the sum that is `named`, or else the one that was kept."""
+        sums = self._on_device(named)
         for bucket in self.packing.buckets:
             outbox.send(bucket, [sums[index] for index in bucket.entries])
         outbox.flush()
 
-    def step(self, update: Message, divisors: Message, buffer: Buffer | None) -> bool:
-        """Steps with the sum in `buffer`, or else the one that was kept, if that is finite."""
+    def step(
+        self, update: Message, divisors: Message, buffer: Buffer | None, named: str | None = None
+    ) -> bool:
+        """Steps with the sum in `buffer`, or else one on the device, if that is finite."""
         if buffer is not None:
-            self._device.pin(buffer)
-        sums = self.subtree.slots.take() if buffer is None else self.packing.places(buffer)
+            self.device.pin(buffer)
+        sums = self._on_device(named) if buffer is None else self.packing.places(buffer)
         self.subtree.clear()
         gradients, buffers, count = {}, {}, len(self._parameters)
         with self.subtree.stopwatch.updating(), _context.at(update["step"], update["epoch"]):
@@ -112,9 +116,9 @@ class Replica:
                     raise RuntimeError(f"entry {index} was touched, but has no sum")
                 if index < count:
                     parameter = self._parameters[index]
-                    gradients[parameter] = means.like(parameter, total, self._device)
+                    gradients[parameter] = means.like(parameter, total, self.device)
                 else:
-                    buffers[index - count] = total.to(self._device.name, non_blocking=True)
+                    buffers[index - count] = total.to(self.device.name, non_blocking=True)
             if self._built.inventory.may_thaw:
                 held = set(self._built.stepper.held())
                 gradients = {p: gradient for p, gradient in gradients.items() if p in held}
@@ -122,16 +126,21 @@ class Replica:
                 self._buffers.assign(buffers, update["notes"], divisors["micro_batches"])
                 self._derive()
                 self._update(gradients, update)
+        if named is not None:
+            self.sums[named].release()
         return finite
+
+    def _on_device(self, named: str | None) -> Sequence[Tensor | None]:
+        return self.subtree.slots.take() if named is None else self.sums[named].places
 
     def _divide(self, gradients: dict[Tensor, Tensor], buffers: list[Tensor], by: Message) -> bool:
         sums, weight = list(gradients.values()), by["weight"]
         if self._hooks:
-            if not means.divide(sums, buffers, self._device, weight, None):
+            if not means.divide(sums, buffers, self.device, weight, None):
                 return False
             self._hooks.run(gradients)
             weight = 1
-        return means.divide(sums, buffers, self._device, weight, by["clip_norm"])
+        return means.divide(sums, buffers, self.device, weight, by["clip_norm"])
 
     def _update(self, gradients: dict[Tensor, Tensor], update: Message) -> None:
         built, step = self._built, update["step"]
@@ -157,7 +166,7 @@ class Replica:
         order = Order(state.step, state.epoch, seed, tuple(samples))
         model = workload.model if workload.eval_model is None else workload.eval_model
         with self._inspecting(model), self.subtree.compiler.running(trains=False):
-            fed = Fed.of(source, order, source.load(order), self._device)
+            fed = Fed.of(source, order, source.load(order), self.device)
             loss = workload.eval_loss or workload.loss
             return self.subtree.measure(model, loss, order, fed, Readings()).message()
 

@@ -6,13 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flockstep._worker import backend, codec, failure, memory, observer, process
 from flockstep._worker.build import Built
 from flockstep._worker.channel import Channel, Message
 from flockstep._worker.copier import Copier
+from flockstep._worker.groups import libraries
 from flockstep._worker.memory import Buffer, Buffers
+from flockstep._worker.outbox import Destination
 from flockstep._worker.replica import Replica
 from flockstep._worker.slots import Place
 from flockstep._worker.source import Order
@@ -82,12 +85,24 @@ class Server:
     def probe(self, batch: Message) -> Message:
         seconds = self._replica.probe(Order.of(batch))
         process.return_freed_memory()
-        return self._built.backend.describe() | {"seconds": seconds}
+        found = libraries.available(self._built.backend.device)
+        return self._built.backend.describe() | {"seconds": seconds, "libraries": found}
 
     def compute(
-        self, batch: Message, ahead: list[Message], buffer: Buffer | None = None, **place: Any
+        self,
+        batch: Message,
+        ahead: list[Message],
+        target: str | None,
+        forget: list[str],
+        buffer: Buffer | None = None,
+        **place: Any,
     ) -> Message | str:
-        outbox = None if buffer is None else self._replica.outbox(buffer, self._exported)
+        self._replica.sums.forget(forget)
+        outbox: Destination | None = None
+        if target is not None:
+            outbox = self._replica.sums.get_or_make(target)
+        elif buffer is not None:
+            outbox = self._replica.outbox(buffer, self._exported)
         orders = Order.of(batch), list(map(Order.of, ahead))
         try:
             self._replica.retry()
@@ -97,11 +112,27 @@ class Server:
             self._replica.subtree.clear()
             raise
 
-    def unload(self, buffer: Buffer) -> None:
-        self._replica.unload(self._replica.outbox(buffer, self._exported))
+    def unload(self, named: str | None, buffer: Buffer) -> None:
+        self._replica.unload(self._replica.outbox(buffer, self._exported), named)
 
-    def step(self, means: Message, buffer: Buffer | None = None, **update: Any) -> bool:
-        return self._replica.step(update, means, buffer)
+    def open_groups(self, file: int) -> None:
+        replica, channel = self._replica, Channel(socket.socket(socket.AF_UNIX, fileno=file))
+        # Some builds of torch have no `torch.distributed`, and are never told to join.
+        if torch.distributed.is_available():
+            from flockstep._worker.groups.member import Groups
+
+            Groups(channel, replica.device, replica.packing, replica.sums)
+
+    def step(
+        self,
+        means: Message,
+        named: str | None,
+        forget: list[str],
+        buffer: Buffer | None = None,
+        **update: Any,
+    ) -> bool:
+        self._replica.sums.forget(forget)
+        return self._replica.step(update, means, buffer, named)
 
     def evaluate(self, split: int, seed: int, samples: list[int]) -> Message:
         return self._replica.evaluate(split, seed, samples)

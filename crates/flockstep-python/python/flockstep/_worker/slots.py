@@ -2,7 +2,7 @@
 
 A slot holds autograd's own tensors, so `m` micro-batches cost `m - 1` additions and no copy. In the
 last backward pass of a sum that is exported, each bucket is finished and sent as soon as all its
-gradients have come. On a CPU the bottom slot then lives in the buffer that it is exported to.
+gradients have come. The bottom slot lives in its destination, if that is on the device.
 
 Under reentrant checkpointing a parameter gets several gradients in one pass, and an unused one gets
 none. So a bucket waits for as many as any earlier pass gave. One more after that spoils the sum.
@@ -19,7 +19,7 @@ from flockstep._errors import UsageError
 from flockstep._worker.device import Device
 from flockstep._worker.inventory import Inventory
 from flockstep._worker.means import Finiteness
-from flockstep._worker.outbox import Outbox
+from flockstep._worker.outbox import Destination
 from flockstep._worker.packing import Packing
 
 Slot = list[Tensor | None]
@@ -63,11 +63,11 @@ class Slots:
 
     def clear(self) -> None:
         self._stack: list[Slot] = []
-        self._outbox: Outbox | None = None
+        self._outbox: Destination | None = None
         self.touched: set[int] = set()
         self.spoiled = False
 
-    def start(self, place: Place, outbox: Outbox | None) -> None:
+    def start(self, place: Place, outbox: Destination | None) -> None:
         """Begins a pass, which goes on with `backward` if it counts, and then with `finish`."""
         self._place, self._outbox = place, outbox
         if not place.chained:
@@ -155,7 +155,7 @@ class Slots:
         slot = self._stack[-1]
         if (total := slot[index]) is not None:
             total.add_(gradient.to(torch.float32))
-        elif self._outbox is not None and self._device.is_host and len(self._stack) == 1:
+        elif self._outbox is not None and self._outbox.is_on_device and len(self._stack) == 1:
             slot[index] = self._outbox.places[index].copy_(gradient)
         else:
             # Autograd may give two parameters views of the same memory, and sums are made in place.
@@ -171,7 +171,7 @@ class Slots:
             _add(self._stack[number - 1], self._stack[number], entries)
         return [self._stack[bottom][index] for index in entries]
 
-    def _send_bucket(self, outbox: Outbox) -> None:
+    def _send_bucket(self, outbox: Destination) -> None:
         bucket = self._buckets[self._sent]
         self._sent += 1
         sums = self._merge(bucket.entries)

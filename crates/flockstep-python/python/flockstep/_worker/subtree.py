@@ -21,7 +21,7 @@ from flockstep._worker.compiler import Compiler
 from flockstep._worker.device import Device
 from flockstep._worker.feeder import Fed, Feeder
 from flockstep._worker.measure import Measure, scalar
-from flockstep._worker.outbox import Outbox
+from flockstep._worker.outbox import Destination
 from flockstep._worker.packing import Packing
 from flockstep._worker.readings import Readings
 from flockstep._worker.slots import Place, Slots
@@ -74,7 +74,7 @@ class Subtree:
         self._checks: list[Callable[[], None]] = []
 
     def compute(
-        self, order: Order, ahead: list[Order], place: Place, outbox: Outbox | None
+        self, order: Order, ahead: list[Order], place: Place, outbox: Destination | None
     ) -> Message | str:
         """Answers as `Passed` in `protocol.rs`."""
         if place.first:
@@ -174,12 +174,12 @@ class Subtree:
         mean = measure.total / measure.weight if measure.mean is None else measure.mean
         return mean / self._built.micro_batches, measure.weight * self._built.micro_batches
 
-    def _conclude(self, outbox: Outbox | None) -> Message | str:
+    def _conclude(self, outbox: Destination | None) -> Message | str:
         changes = self._changes.read(self._readings)
         spoiled = self._readings.number(self.slots.finiteness.spoiled)
         if outbox is not None:
             outbox.flush()
-        elif not self._device.is_host:
+        if not self._device.is_host and (outbox is None or outbox.is_on_device):
             # The device has work in hand now, and will have none after the wait.
             self.feeder.run_ahead()
         finite = not spoiled()

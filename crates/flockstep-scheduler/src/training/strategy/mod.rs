@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use flockstep_core::config::Mode;
 use flockstep_core::message::admin::Status;
+use flockstep_core::message::group::News;
 use flockstep_core::tree::Node;
 use flockstep_core::window::WindowReport;
 use flockstep_core::{Tally, WorkerId};
@@ -49,7 +50,10 @@ pub(super) trait Strategy: Debug + Send {
     /// Commits an attempt whose update every follower holds.
     fn commit(&mut self, run: &mut Run, attempt: &Attempt) -> Phase;
 
-    // The next three are for a strategy whose workers compute within an attempt.
+    /// Takes back what it has asked of a worker that is no longer current.
+    fn set_aside(&mut self, run: &mut Run, worker: WorkerId);
+
+    // The next four are for a strategy whose workers compute within an attempt.
 
     fn computed(
         &mut self,
@@ -60,6 +64,10 @@ pub(super) trait Strategy: Debug + Send {
         _tally: Tally,
         _pace: Duration,
     ) -> bool {
+        false
+    }
+
+    fn group_news(&mut self, _run: &mut Run, _from: OrderId, _news: News) -> bool {
         false
     }
 
@@ -95,9 +103,6 @@ pub(super) trait Strategy: Debug + Send {
 
     /// Tells the workers of any change to their leases.
     fn send_leases(&mut self, _run: &mut Run) {}
-
-    /// Takes back the leases of a worker that is no longer current.
-    fn revoke_leases(&mut self, _run: &mut Run, _worker: WorkerId) {}
 
     /// Takes the work from workers whose compute is stuck, and says whether there were any.
     fn relieve_stuck_workers(&mut self, _run: &mut Run) -> bool {

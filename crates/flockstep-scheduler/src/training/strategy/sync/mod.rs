@@ -1,12 +1,16 @@
 //! One synchronous step as the scheduler sees it, in order.
 //!
 //! 1. `start` leases the step's micro-batches out, as subtrees of one fixed tree.
-//! 2. `computed` takes each subtree's loss and counts. The workers add the gradients up themselves.
+//! 2. `computed` takes each subtree's loss and counts. The workers add the gradients up themselves,
+//!    in the form that `exchange` picks.
 //! 3. `review` makes another attempt if a worker is lost, late or new.
 //! 4. `commit` runs once every follower holds the sum. The commit is sent with the next lease.
 //!
 //! The worker's side is `strategy/sync/mod.rs` in `flockstep-device`.
 
+mod exchange;
+mod form;
+mod group;
 mod leases;
 mod orders;
 mod plan;
@@ -16,20 +20,24 @@ mod totals;
 
 use std::time::Duration;
 
+use exchange::Exchange;
 use flockstep_core::config::Compression;
 use flockstep_core::message::control::Commit;
+use flockstep_core::message::group::News;
 use flockstep_core::tree::Node;
 use flockstep_core::{Event, Tally, WorkerId};
 use leases::Leases;
 use stragglers::Stragglers;
 
 use super::{Attempt, Phase, Run, Strategy};
+use crate::cluster::OrderId;
 use crate::training::transfers;
 
 #[derive(Debug, Default)]
 pub(super) struct Synchronous {
     leases: Leases,
     stragglers: Stragglers,
+    exchange: Exchange,
     /// The number of workers that were left without a lease, as the user was last told.
     spares: u32,
 }
@@ -45,7 +53,8 @@ impl Strategy for Synchronous {
         run.waiting_for = None;
         self.leases.start_step(run.history.model().batching.leaves(run.history.position()));
         self.stragglers.start_step();
-        Some(Phase::Training(self.attempt(run, run.now())))
+        self.exchange.start_step(run);
+        Some(Phase::Training(self.attempt(run, None)))
     }
 
     fn computed(
@@ -62,18 +71,21 @@ impl Strategy for Synchronous {
         let member = &mut run.cluster.members[worker];
         (member.progress.applied, member.progress.pace) = (run.history.step(), Some(pace));
         member.late = false;
+        self.exchange.computed(now);
         lease.outstanding() == 0 && self.stragglers.time_first_lease(attempt.started(), now)
     }
 
     fn review(&mut self, run: &mut Run, attempt: &mut Attempt) -> Option<Phase> {
         if run.must_wind_down() || run.lacks_workers() {
+            self.exchange.give_up(run);
             return Some(Phase::Boundary);
         }
         self.stragglers.take_over(run, attempt, &mut self.leases);
         let joined = transfers::follow_those_on_head(&mut run.cluster, run.history.head())
             | run.start_transfers();
-        if joined || attempt.retry_is_due(run.now()) {
-            *attempt = self.attempt(run, attempt.started());
+        if joined || attempt.retry_is_due(run.now()) || self.exchange.has_broken(run, &self.leases)
+        {
+            *attempt = self.attempt(run, Some(attempt));
         }
         None
     }
@@ -98,7 +110,16 @@ impl Strategy for Synchronous {
         (commit.attempt, commit.tally) = (Some(attempt.round()), tally);
         run.publish(commit, attempt.started(), |worker| self.leases.has_work(worker));
         self.stragglers.time_step(run.now() - attempt.started());
+        self.exchange.committed(run.now(), attempt.started());
         Phase::Boundary
+    }
+
+    fn group_news(&mut self, run: &mut Run, from: OrderId, news: News) -> bool {
+        self.exchange.hear(run, from, news)
+    }
+
+    fn set_aside(&mut self, run: &mut Run, worker: WorkerId) {
+        self.exchange.lose(run, worker);
     }
 
     fn computing(&self) -> Vec<WorkerId> {
@@ -124,11 +145,12 @@ impl Strategy for Synchronous {
 
 impl Synchronous {
     /// Leases out what nobody has, and orders the step under a new round. Workers keep their leases
-    /// from an earlier attempt, so they compute nothing twice.
-    fn attempt(&mut self, run: &mut Run, started: Duration) -> Attempt {
+    /// from an `earlier` attempt, so they compute nothing twice.
+    fn attempt(&mut self, run: &mut Run, earlier: Option<&Attempt>) -> Attempt {
+        let started = earlier.map_or(run.now(), Attempt::started);
         let able = run.cluster.members.able();
         self.leases.fill_gaps(&run.cluster, &able);
-        let attempt = orders::send(run, &self.leases, &able, started);
+        let attempt = self.exchange.attempt(run, &self.leases, &able, started, earlier.is_none());
         self.stragglers.watch(run, &attempt, &self.leases);
         attempt
     }

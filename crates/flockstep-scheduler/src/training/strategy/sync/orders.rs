@@ -1,4 +1,4 @@
-//! The orders of one attempt at a step: what each follower computes, and whom it exchanges with.
+//! The orders of an attempt through the host: what each follower computes, and whom it sends to.
 //!
 //! The gradient is cut into slices, and each slice has an *owner* that adds it up. Only the owners
 //! get the whole roster of who has which subtree, which keeps the orders small in a large cluster.

@@ -119,7 +119,7 @@ impl Strategy for Windows {
         self.leases.send(&mut run.cluster);
     }
 
-    fn revoke_leases(&mut self, run: &mut Run, worker: WorkerId) {
+    fn set_aside(&mut self, run: &mut Run, worker: WorkerId) {
         self.leases.revoke(run, worker);
         self.gossip.cancel_mixes_of(run, worker);
     }
