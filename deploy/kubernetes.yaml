@@ -77,6 +77,9 @@ spec:
             - --device=auto
             - --run-dir=/runs/train
             - --credentials=/credentials
+            # NCCL is the fast way between GPUs, but it has no TLS. Make this true if you trust the
+            # network between the pods. While it is false, gradients go through host memory.
+            - --exchange-without-tls=false
             # Long enough for another pod to get a node and pull the image.
             - --join-timeout=30m
           resources:

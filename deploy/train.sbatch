@@ -4,7 +4,7 @@
 #   sbatch deploy/train.sbatch flockstep --python train.py:workload --steps 100000 --run-dir runs/a
 #
 # The first argument is the training program, and the rest go to its `launch`. Options in front of
-# the script's name override those below.
+# the script's name override those below. `sbatch deploy/train.sbatch flockstep doctor` checks the nodes.
 
 #SBATCH --job-name=flockstep
 #SBATCH --nodes=2
@@ -20,6 +20,10 @@ program=${1:?name the training program, and then its settings}
 shift
 
 export FLOCKSTEP_DEVICE=${FLOCKSTEP_DEVICE:-auto}
+
+# NCCL is the fast way between GPUs, but it has no TLS. Make this true if you trust the network
+# between the nodes. While it is false, a job on several nodes sends gradients through host memory.
+export FLOCKSTEP_EXCHANGE_WITHOUT_TLS=${FLOCKSTEP_EXCHANGE_WITHOUT_TLS:-false}
 
 # Every node must be able to read this folder.
 export FLOCKSTEP_CREDENTIALS=${FLOCKSTEP_CREDENTIALS:-$HOME/.flockstep/credentials}

@@ -58,7 +58,7 @@ pub(crate) fn test_the_rest() -> Result<()> {
 }
 
 /// pytest on the built `flockstep` binary, with the packages of these further `environments`.
-fn pytest(environments: &[PathBuf]) -> Result<Command> {
+pub(crate) fn pytest(environments: &[PathBuf]) -> Result<Command> {
     let tools = peers::environment("python-tools", &TOOLS)?;
     let folders = [&tools].into_iter().chain(environments).map(|bin| packages(bin));
     let folders = folders.collect::<Result<Vec<_>>>()?;

@@ -193,13 +193,22 @@ impl<M: Module, I, B> Replica<M, I, B> {
         })
     }
 
-    /// The time of one micro-batch, to the end of its last kernel.
-    pub(crate) fn time(&mut self, batch: &MicroBatch) -> Result<Duration, WorkloadError> {
-        let started = Instant::now();
-        self.compute(batch, Slot(0))?;
-        self.slots = Slots::default();
-        self.model.backend.plain.sync().map_err(WorkloadError::failed)?;
-        Ok(started.elapsed())
+    /// The time and the loss of a micro-batch, from its second run, as the first fills caches and
+    /// compiles kernels. If the two losses differ, the run is not reproducible.
+    pub(crate) fn try_twice(
+        &mut self,
+        batch: &MicroBatch,
+    ) -> Result<(Duration, f64), WorkloadError> {
+        let mut run = || {
+            let started = Instant::now();
+            let loss = self.compute(batch, Slot(0))?.measure.loss;
+            self.slots = Slots::default();
+            self.model.backend.plain.sync().map_err(WorkloadError::failed)?;
+            Ok::<_, WorkloadError>((started.elapsed(), loss))
+        };
+        let ((_, first), (time, loss)) = (run()?, run()?);
+        self.model.backend.reproducible &= first.to_bits() == loss.to_bits();
+        Ok((time, loss))
     }
 
     pub(crate) fn constants(&mut self) -> Result<Constants, WorkloadError> {

@@ -3,7 +3,6 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::time::Duration;
 
 use burn::module::Module;
 use flockstep_core::job::JobBatch;
@@ -20,8 +19,6 @@ use crate::replica::Replica;
 
 /// The micro-batches whose shards are fetched ahead.
 const LOOKAHEAD: usize = 8;
-/// A probe that takes less is run again, as the first run pays for filling caches.
-const QUICK: Duration = Duration::from_millis(200);
 
 /// One replica of a Burn module with its optimizer and its data, as a [`Builder`](crate::Builder)
 /// makes it.
@@ -94,16 +91,17 @@ impl<M: Module, I, B> Workload for BurnWorkload<M, I, B> {
     }
 
     fn probe(&mut self, batch: &MicroBatch) -> Result<Option<Probe>, WorkloadError> {
-        // A GPU compiles its kernels in the first run, however long that takes.
-        let time = self.watch(|replica| match replica.time(batch)? {
-            first if first < QUICK || replica.spec.on_device => replica.time(batch),
-            first => Ok(first),
-        });
-        if time.is_ok() {
-            self.watch(|replica| replica.check_weighting(batch))?;
-        }
         // If the micro-batch fails, the step that needs it will say why.
-        Ok(Some(self.0.model.backend.probe(time.ok())))
+        let Ok((time, loss)) = self.watch(|replica| replica.try_twice(batch)) else {
+            return Ok(Some(self.0.model.backend.probe(None)));
+        };
+        self.watch(|replica| replica.check_weighting(batch))?;
+        let mut probe = self.0.model.backend.probe(Some(time));
+        if self.0.model.backend.reproducible {
+            // So a worker that runs another build, or reads other data, is of another kind.
+            probe.kind = format!("{}, first loss {loss}", probe.kind);
+        }
+        Ok(Some(probe))
     }
 
     fn prefetcher(&mut self) -> Option<&mut dyn Prefetch> {

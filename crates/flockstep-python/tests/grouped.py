@@ -1,11 +1,15 @@
-"""`everything`, whose workers note each step that goes through their group, and come to harm in the
-phase of a collective that the file `strike` names."""
+"""Workloads that watch their group."""
 
 import os
 import signal
 from contextlib import suppress
 from pathlib import Path
+from threading import Event
 
+import torch
+from torch import nn
+
+import flockstep
 import workloads
 from flockstep._worker import packing
 from flockstep._worker.groups import libraries, notes, reduction
@@ -53,8 +57,46 @@ def miscopy(rows, additions, add=reduction._add):
 
 
 def everything(config):
+    """Its workers note each step of their group, and come to harm as the file `strike` says."""
     if config.operational("miscopy", False):
         reduction._add = miscopy
     for phase, place in PLACES.items():
         watch(phase, *place)
     return workloads.everything(config)
+
+
+def layers(_):
+    """The backward pass stops before its last layer, until the group has added up a bucket."""
+    model = nn.Sequential(*(nn.Linear(96, 96) for _ in range(4)))
+    reducing, added, run, add = Event(), Event(), reduction.Reduction.run, reduction._Stage.run
+
+    def running(*arguments):
+        added.clear()
+        reducing.set()
+        run(*arguments)
+        reducing.clear()
+
+    def adding(stage, own, width, wire):
+        sums = add(stage, own, width, wire)
+        if reducing.is_set():
+            workloads.note("sent", values=len(own[0]), bytes=len(own[0]) * wire.itemsize)
+            added.set()
+        return sums
+
+    def stop(_):
+        if reducing.is_set():
+            workloads.note("overlaps", overlapped=added.wait(20))
+
+    def loss(model, batch):
+        hidden = model[0](batch[0])
+        if hidden.requires_grad:
+            hidden.register_hook(stop)
+        return model[1:](hidden).square().mean()
+
+    reduction.Reduction.run, reduction._Stage.run = running, adding
+    return flockstep.Workload(
+        model=model,
+        optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+        train=torch.utils.data.TensorDataset(torch.randn(64, 96)),
+        loss=loss,
+    )

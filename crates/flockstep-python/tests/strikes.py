@@ -99,6 +99,8 @@ def survive(folders, form, flags, signals, strikes):
             return all(new[0] <= old[0] + 8 and new[1] <= old[1] for old, new in pairs)
 
         until(f"the descriptors and threads to be as few as {before}", is_flat)
+        pairs = zip(before, arena.used(), strict=True)
+        assert all(new[2] < old[2] + 64 for old, new in pairs), (before, arena.used())
         print(f"(descriptors, threads, MiB) before: {before}, and after: {arena.used()}")
         digest = arena.digest()
     assert not cluster.events("replica_diverged")

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import strikes
-from cluster import BINARY, Cluster, ranks, train
+from cluster import BINARY, HERE, Cluster, ranks, train
 from conftest import EVERYTHING, STEPS, notes
 from test_faults import assert_same_result
 
@@ -95,6 +95,14 @@ def test_a_group_that_cannot_form_says_why_and_is_not_tried_again(tmp_path, refe
     assert "absent0" in reason
 
 
+def test_buckets_are_added_up_during_the_backward_pass_and_bf16_halves_them(tmp_path):
+    flags = "--steps 100 --micro-batches 2 --workers 2 --min-workers 2 --exchange gloo"
+    cluster = train(tmp_path, f"{HERE / 'grouped.py'}:layers", f"{flags} --compression bf16")
+    assert {note["overlapped"] for note in notes(cluster, "overlaps")} == {True}
+    sent = notes(cluster, "sent")
+    assert sum(it["bytes"] for it in sent) < 2.01 * sum(it["values"] for it in sent)
+
+
 @pytest.mark.parametrize("compression", ["bf16", "f16"])
 def test_compressed_sums_are_near_the_exact_ones(tmp_path, reference, compression):
     cluster = on(tmp_path, 2, f"--compression {compression}")
@@ -103,4 +111,4 @@ def test_compressed_sums_are_near_the_exact_ones(tmp_path, reference, compressio
     assert not cluster.events("replica_diverged")
     assert cluster.summary["reproducible"] is False
     ours, exact = (load_file(run.dir / "model.safetensors") for run in (cluster, reference))
-    torch.testing.assert_close(ours["head.weight"], exact["head.weight"], atol=0.05, rtol=0)
+    torch.testing.assert_close(ours["body.weight"], exact["body.weight"], atol=0.05, rtol=0)

@@ -139,6 +139,27 @@ fn a_probe_measures_the_device_and_changes_nothing() {
 }
 
 #[test]
+fn a_probe_tells_other_code_apart_and_marks_a_batcher_that_keeps_state() {
+    let probed = |shift: fn(f32) -> f32| {
+        let calls = std::cell::Cell::new(0.0);
+        let batcher = move |items: Vec<f32>, device: &Device| {
+            let shift = shift(calls.replace(calls.get() + 1.0));
+            column(items.iter().map(|item| item + shift).collect(), device)
+        };
+        let model = Model::init(&context(), Net::new).unwrap();
+        let builder = Builder::new(model, numbers(32), batcher, Net::loss);
+        let mut workload = builder.optimizer(SgdConfig::new().init(), 0.1).build().unwrap();
+        let batch = micro_batch(1, &[1, 2, 4]);
+        let kind = workload.probe(&batch).unwrap().unwrap().kind;
+        (kind, workload.compute(&batch, flockstep::workload::Slot(0)).unwrap().reproducible)
+    };
+    let (plain, other) = (probed(|_| 0.0), probed(|_| 1.0));
+    assert_eq!(plain, probed(|_| 0.0));
+    assert!(plain.1 && other.1 && plain.0 != other.0);
+    assert!(!probed(|calls| calls).1);
+}
+
+#[test]
 fn a_task_gets_the_model_for_inference_and_an_unknown_one_is_refused() {
     let task = |net: &Net, batch: &JobBatch, _: &Device| {
         Ok(batch

@@ -73,8 +73,11 @@ impl World<'_> {
             }
             GroupMsg::Reduce { plan, subtrees, sum, .. } => Posted::Step { plan, subtrees, sum },
         };
+        // Trials come first, and would take every jam.
+        if self.groups.jam && (matches!(posted, Posted::Step { .. }) || self.random.u8(..16) == 0) {
+            (group.is_jammed, self.groups.jam) = (true, false);
+        }
         assert!(group.posted.insert(worker, posted).is_none(), "{worker} posted two collectives");
-        group.is_jammed |= std::mem::take(&mut self.groups.jam);
         self.settle_group(id);
     }
 

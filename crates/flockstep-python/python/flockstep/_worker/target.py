@@ -50,9 +50,10 @@ class Target:
 
     def code(self) -> str:
         """The user's own source files that are imported, each with its hash."""
-        if (file := getattr(self._module, "__file__", None)) is None:
+        file = getattr(self._module, "__file__", None)
+        # A module may come from an archive, or from this package.
+        if file is None or not (own := Path(file).resolve()).is_file():
             return ""
-        own = Path(file).resolve()
         root = own.parents[self._module.__name__.count(".")]
         # Libraries may lie beneath the project's folder, or beside an installed workload.
         is_installed, package = _is_library(own), self._module.__name__.partition(".")[0]

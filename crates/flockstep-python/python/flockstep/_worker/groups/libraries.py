@@ -107,6 +107,8 @@ class Nccl(Library):
         os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(max(round(self.seat.seconds), 1))
         if ipaddress.ip_address(self.seat.address).is_loopback:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        # Its status service would answer any user of this host, on a port that is never closed.
+        os.environ.setdefault("NCCL_RAS_ENABLE", "0")
         if self.seat.shares_gpu:
             # NCCL lets ranks share a GPU only if it takes them to be on different hosts.
             os.environ.setdefault("NCCL_HOSTID", uuid.uuid4().hex)
