@@ -149,7 +149,8 @@ fn a_run_on_s3_saves_resumes_elsewhere_and_serves_the_tools() {
     assert_eq!(second.summary().digest, second.reference().train_to(20).digest());
     assert_is_model_of(&second, "run/model.safetensors", 20);
 
-    assert_eq!(kept(&mut first, STORE), ["full 15", "full 20"]);
+    // Each of the two run directories keeps its own last two.
+    assert_eq!(kept(&mut first, STORE), ["full 5", "full 10", "full 15", "full 20"]);
     assert_mentions(&tool(&mut first, "gc run", 2), &["another run has taken over"]);
     tool(&mut first, &format!("export {STORE} --step 15"), 0);
     assert_is_model_of(&first, "model-15.safetensors", 15);
