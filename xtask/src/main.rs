@@ -36,7 +36,8 @@ enum Task {
     Sim(Forwarded),
     /// Plant bugs in the state machines, and require the simulator to catch each
     Mutants,
-    /// Kill, freeze and add real processes during one run, and compare its digest
+    /// Kill, freeze and add real processes during one run, and compare its digest. `chaos gloo` does
+    /// that to PyTorch workers in the middle of their collectives
     #[command(disable_help_flag = true)]
     Chaos(Forwarded),
 }
