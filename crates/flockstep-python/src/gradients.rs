@@ -85,7 +85,9 @@ impl Gradients for PythonWorkload {
     }
 
     fn step(&mut self, sum: Sum, means: Means, update: &Update) -> Result<bool, WorkloadError> {
-        (self.filler, self.target) = (None, None);
+        self.filler = None;
+        // A sum that was kept may lie where a group had wanted it.
+        self.target.take_if(|_| !matches!(sum, Sum::Kept));
         let (named, forget) = (self.name(&sum), self.sums.forgotten());
         let buffer = match sum {
             Sum::Kept | Sum::Device(_) => None,

@@ -53,6 +53,7 @@ enum Order {
         library: Library,
         rank: u32,
         size: u32,
+        per_host: u32,
         shares_gpu: bool,
         address: IpAddr,
         seconds: f64,
@@ -138,9 +139,9 @@ impl Link {
         let mut lent = None;
         let order = match message {
             GroupMsg::Join { address, .. } => {
-                let Seat { library, rank, size, shares_gpu, patience, .. } = seat;
+                let Seat { library, rank, size, per_host, shares_gpu, patience } = seat;
                 let seconds = patience.as_secs_f64();
-                Order::Join { group, library, rank, size, shares_gpu, address, seconds }
+                Order::Join { group, library, rank, size, per_host, shares_gpu, address, seconds }
             }
             GroupMsg::Note(note) => Order::Note(note),
             GroupMsg::Try { plan, subtrees, sum, elements } => {

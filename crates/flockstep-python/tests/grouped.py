@@ -5,6 +5,7 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 from threading import Event
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -12,11 +13,12 @@ from torch import nn
 import flockstep
 import workloads
 from flockstep._worker import packing
-from flockstep._worker.groups import libraries, notes, reduction
+from flockstep._worker.groups import libraries, notes, reduction, sums
 
 # Several buckets, so that some leave while others are computed.
 packing._LEAST = 20_000
 
+SUMS = WeakSet()
 PLACES = {
     "connecting": (libraries.Library, "__init__"),
     "publishing": (notes.Notes, "wait"),
@@ -46,7 +48,9 @@ def watch(phase, owner, name):
         harm(phase)
         result = original(*arguments)
         if phase == "start":
-            workloads.note("reductions")
+            workloads.note("reductions", subtrees=len(arguments[-1]["subtrees"]), sums=len(SUMS))
+        elif phase == "connecting":
+            workloads.note("joins")
         return result
 
     setattr(owner, name, watched)
@@ -62,6 +66,15 @@ def everything(config):
         reduction._add = miscopy
     for phase, place in PLACES.items():
         watch(phase, *place)
+    make, is_tight = sums.FlatSum.__init__, config.operational("tight", False)
+
+    def counted(made, *arguments):
+        if is_tight:
+            raise torch.OutOfMemoryError("scripted")
+        make(made, *arguments)
+        SUMS.add(made)
+
+    sums.FlatSum.__init__ = counted
     return workloads.everything(config)
 
 

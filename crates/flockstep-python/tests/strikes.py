@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 from cluster import HERE, Cluster, until
+from conftest import notes
 
 WORKLOAD = f"{HERE / 'grouped.py'}:everything"
 PHASES = ["scattering", "connecting", "adding", "publishing", "gathering", "trial", "start", "end"]
@@ -103,6 +104,10 @@ def survive(folders, form, flags, signals, strikes):
         assert all(new[2] < old[2] + 64 for old, new in pairs), (before, arena.used())
         print(f"(descriptors, threads, MiB) before: {before}, and after: {arena.used()}")
         digest = arena.digest()
+    # Nor has any worker piled up sums on its device.
+    assert all(
+        note["sums"] <= note["subtrees"] + 1 for note in notes(cluster, "reductions")[-WORKERS:]
+    )
     assert not cluster.events("replica_diverged")
     assert not cluster.events("worker_left", worker=0)
     assert not cluster.events("checkpoint_restored")

@@ -52,3 +52,9 @@ def test_a_rank_without_torch_is_named_and_the_links_are_still_measured():
     assert status == 1, output
     assert re.search(r"rank 1 on .* is broken: .*/absent/python", output)
     assert re.search(r"^host +between .*B/s$", output, re.MULTILINE), output
+
+
+def test_a_library_that_is_asked_for_and_missing_is_a_problem():
+    status, output = examine([[BINARY, "doctor", *FLAGS, "--exchange", "nccl"]])
+    assert status == 1, output
+    assert "There is no nccl" in output

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import statistics
 import subprocess
 
 import pytest
@@ -11,6 +12,9 @@ from safetensors.torch import load_file
 import strikes
 from cluster import BINARY, HERE, Cluster, ranks, train
 from conftest import EVERYTHING, STEPS, notes
+from flockstep._worker.groups.sums import Sums
+from flockstep._worker.packing import Packing
+from lagging import Lagging
 from test_faults import assert_same_result
 
 
@@ -29,6 +33,11 @@ def reductions(cluster):
     )
 
 
+def usual_sums_beyond_subtrees(cluster):
+    leased = [note for note in notes(cluster, "reductions") if note["subtrees"]]
+    return statistics.mode(note["sums"] - note["subtrees"] for note in leased)
+
+
 @pytest.mark.parametrize("workers", [2, 3, 4, 5])
 def test_a_group_has_the_bits_of_a_lone_worker(tmp_path, reference, workers):
     cluster = on(tmp_path, workers)
@@ -36,6 +45,7 @@ def test_a_group_has_the_bits_of_a_lone_worker(tmp_path, reference, workers):
     assert forms(cluster)[:2] == [("host", "until gloo is ready"), ("gloo", "--exchange gloo")]
     assert reductions(cluster) >= workers
     assert "gloo (--exchange gloo)" in cluster.output
+    assert usual_sums_beyond_subtrees(cluster) == 1
 
 
 def test_so_does_one_with_a_spare_worker_that_sums_in_place(tmp_path_factory):
@@ -43,7 +53,7 @@ def test_so_does_one_with_a_spare_worker_that_sums_in_place(tmp_path_factory):
     assert forms(alone) == [("alone", "the run has one worker")]
     assert_same_result(three, alone)
     assert three.events("spare_workers")
-    assert reductions(three)
+    assert usual_sums_beyond_subtrees(three) == 0
 
 
 def on_hosts(folder, hosts, flags):
@@ -93,6 +103,14 @@ def test_a_group_that_cannot_form_says_why_and_is_not_tried_again(tmp_path, refe
     [_, (form, reason)] = forms(cluster)
     assert form == "host"
     assert "absent0" in reason
+    assert len(notes(cluster, "joins")) == 2
+
+
+def test_a_device_with_no_room_for_a_group_goes_on_through_the_host(tmp_path, reference):
+    cluster = on(tmp_path, 2, "--set tight=true")
+    assert_same_result(cluster, reference)
+    assert not cluster.events("worker_left")
+    assert "no memory to spare for a group" in forms(cluster)[-1][1]
 
 
 def test_buckets_are_added_up_during_the_backward_pass_and_bf16_halves_them(tmp_path):
@@ -112,3 +130,15 @@ def test_compressed_sums_are_near_the_exact_ones(tmp_path, reference, compressio
     assert cluster.summary["reproducible"] is False
     ours, exact = (load_file(run.dir / "model.safetensors") for run in (cluster, reference))
     torch.testing.assert_close(ours["body.weight"], exact["body.weight"], atol=0.05, rtol=0)
+
+
+def test_on_a_gpu_a_subtree_gives_its_memory_back_for_the_update():
+    packing = Packing([torch.Size([3, 5])], 1)
+    sums = Sums(Lagging(torch.device("cpu")), packing)
+    sums.in_group = True
+    first = sums.get_or_make("first")
+    sums.forget(["first"], before_update=True)
+    assert first.values.untyped_storage().size() == 0
+    assert sums.get_or_make("second") is first
+    first.send(packing.buckets[0], [torch.ones(3, 5)])
+    assert first.values[:15].tolist() == [1.0] * 15

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use flockstep_comm::Communicator;
-use flockstep_core::config::Exchange;
+use flockstep_core::config::{Device, Exchange};
 use flockstep_core::message::comm::{CommMsg, Operation, Peer, Priority, Tag, Task};
 use flockstep_core::message::group::{Library, Seat};
 use flockstep_core::{Config, Port, Round};
@@ -20,8 +20,9 @@ use super::speed::{self, Outcome, PATIENCE, Trial};
 /// How long the slowest rank may take to start, and a host to answer.
 const START: Duration = Duration::from_secs(25);
 const REACH: Duration = Duration::from_secs(3);
-/// No measurement starts later than this.
-const LAST_CALL: Duration = Duration::from_secs(48);
+/// How long a group may take to form and be timed, and all of the checkup.
+const GROUP: Duration = Duration::from_secs(25);
+const ALL: Duration = Duration::from_secs(57);
 const REACH_CHANNEL: u32 = u32::MAX;
 
 pub(super) struct Checkup<'a> {
@@ -47,12 +48,14 @@ impl Checkup<'_> {
         let library = self.library(&mut findings);
         for (number, teams) in (0..).zip(rounds(&findings.hosts)) {
             for library in [None].into_iter().chain(library.map(Some)) {
-                let is_late = self.meeting.share(self.started.elapsed() > LAST_CALL, PATIENCE)?;
-                if is_late.contains(&Some(true)) {
-                    findings.notes.push("There was no time for the other measurements.".into());
+                let spent = self.meeting.share(self.started.elapsed(), PATIENCE)?;
+                let left =
+                    ALL.saturating_sub(spent.into_iter().flatten().max().unwrap_or_default());
+                if left < PATIENCE {
+                    findings.is_cut_short = true;
                     return Ok(findings);
                 }
-                self.measure(&mut findings, number, &teams, library)?;
+                self.measure(&mut findings, number, &teams, library.zip(Some(left.min(GROUP))))?;
             }
         }
         Ok(findings)
@@ -88,9 +91,14 @@ impl Checkup<'_> {
             Exchange::Nccl => &[Library::Nccl],
             Exchange::Gloo => &[Library::Gloo],
         };
+        let is_torch_on_gpus =
+            self.member.is_some() && self.config.device.of_worker(0) != Device::Cpu;
         let library = wanted.iter().copied().find(|&library| {
             let lack = all.iter().find_map(|it| it.libraries.get(library).as_ref().err());
-            findings.notes.extend(lack.map(|lack| format!("There is no {library}: {lack}.")));
+            let is_needed = self.config.exchange != Exchange::Auto
+                || (is_torch_on_gpus && library == Library::Nccl);
+            let said = if is_needed { &mut findings.lacks } else { &mut findings.notes };
+            said.extend(lack.map(|lack| format!("There is no {library}: {lack}.")));
             lack.is_none()
         })?;
         if findings.hosts.len() > 1 && !self.may_leave_host() {
@@ -105,13 +113,13 @@ impl Checkup<'_> {
         !self.has_tls || self.config.exchange_without_tls
     }
 
-    /// Times all the `teams` at once, through the host or through a `library`.
+    /// Times all the `teams` at once, through the host, or through a `library` within some time.
     fn measure(
         &mut self,
         findings: &mut Findings,
         number: u32,
         teams: &[Team],
-        library: Option<Library>,
+        library: Option<(Library, Duration)>,
     ) -> io::Result<()> {
         let may_run = |team: &&Team| {
             findings.all_reach(team)
@@ -126,11 +134,14 @@ impl Checkup<'_> {
                 });
                 self.meeting.share(own.unwrap_or(Outcome::Idle), 2 * PATIENCE)?
             }
-            Some(library) => {
+            Some((library, patience)) => {
+                let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
+                let address =
+                    if self.may_leave_host() { self.comm.peer().address.ip() } else { loopback };
                 let trial = own.zip(self.member.as_ref()).map(|((hosts, ranks), member)| {
                     let id = Round { attempt: number.into(), ..Round::default() };
-                    let place = (id, seat(findings, library, ranks, self.rank));
-                    Trial::start(member, place, ranks, self.comm.peer(), findings.host_speed(hosts))
+                    let place = (id, seat(findings, library, patience, ranks, self.rank));
+                    Trial::start(member, place, ranks, address, findings.host_speed(hosts))
                 });
                 speed::through_groups(&mut self.meeting, trial)?
             }
@@ -144,17 +155,24 @@ impl Checkup<'_> {
             });
             let speed = speeds.collect::<Result<Vec<_>, _>>();
             let speed = speed.map(|speeds| speeds.into_iter().fold(f64::INFINITY, f64::min));
+            let library = library.map(|(library, _)| library);
             findings.measurements.push(Measurement { library, hosts: hosts.clone(), speed });
         }
         Ok(())
     }
 }
 
-fn seat(findings: &Findings, library: Library, ranks: &[usize], own: usize) -> Seat {
+fn seat(
+    findings: &Findings,
+    library: Library,
+    patience: Duration,
+    ranks: &[usize],
+    own: usize,
+) -> Seat {
     let stations = ranks.iter().filter_map(|&rank| findings.stations[rank].as_ref());
     let members =
         stations.filter_map(|it| Some((it.peer.address.ip(), &it.device.as_ref().ok()?.libraries)));
-    let first = Seat::first(library, &Vec::from_iter(members), PATIENCE - Duration::from_secs(1));
+    let first = Seat::first(library, &Vec::from_iter(members), patience - Duration::from_secs(1));
     Seat { rank: ranks.iter().take_while(|&&rank| rank != own).count() as u32, ..first }
 }
 

@@ -43,7 +43,10 @@ pub(super) struct Findings {
     /// A host, another that it does not reach, and why.
     pub(super) unreached: BTreeMap<[usize; 2], String>,
     pub(super) measurements: Vec<Measurement>,
+    /// The libraries that a run would need and not find.
+    pub(super) lacks: Vec<String>,
     pub(super) notes: Vec<String>,
+    pub(super) is_cut_short: bool,
 }
 
 impl Findings {
@@ -68,7 +71,7 @@ impl Findings {
 
     /// All that is wrong, a line for each.
     pub(super) fn problems(&self) -> Vec<String> {
-        let mut problems = self.device_problems();
+        let mut problems = [self.device_problems(), self.lacks.clone()].concat();
         let link = |(&[from, to], cause): (&[usize; 2], _)| {
             format!("{} cannot reach {}: {cause}", self.hosts[from].name, self.hosts[to].name)
         };

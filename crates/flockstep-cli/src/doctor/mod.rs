@@ -86,7 +86,10 @@ pub(super) fn run(
     print(findings.tables() + "\n")?;
     let problems = findings.problems();
     if problems.is_empty() {
-        return print("All is well.");
+        return print(match findings.is_cut_short {
+            true => "Nothing above is wrong, but there was no time to measure the rest.",
+            false => "All is well.",
+        });
     }
     print(problems.join("\n"))?;
     Err(Cause::Failed(format!("found {}", counted(problems.len() as u64, "problem", "problems")))

@@ -1,6 +1,7 @@
 //! Times one form of the exchange among some ranks, which are a *team*.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::device::Member;
 use super::meeting::Meeting;
 
-/// How long a team may take over one form.
+/// How long a team may take to go through the host, and a rank to say something.
 pub(super) const PATIENCE: Duration = Duration::from_secs(8);
 /// Gradients grow from the least size to the largest for as long as one takes less than `ENOUGH`.
 const ELEMENTS: [usize; 4] = [1 << 17, 1 << 20, 1 << 23, 1 << 23];
@@ -73,10 +74,10 @@ impl<'a> Trial<'a> {
         member: &'a Member,
         (id, seat): (Round, Seat),
         team: &'a [usize],
-        own: Peer,
+        address: IpAddr,
         speed: f64,
     ) -> Self {
-        member.orders.send(GroupMsg::Join { group: id, seat, address: own.address.ip() });
+        member.orders.send(GroupMsg::Join { group: id, seat, address });
         let elements =
             ((speed * ENOUGH) as usize / size_of::<f32>()).clamp(ELEMENTS[0], ELEMENTS[3]);
         Self { member, id, seat, team, elements, times: Vec::new(), started: Instant::now() }
@@ -101,8 +102,9 @@ impl<'a> Trial<'a> {
                 return Outcome::Failed(error.to_string());
             }
         }
-        match self.started.elapsed() > PATIENCE {
-            true => Outcome::Failed(format!("it got no answer in {PATIENCE:?}")),
+        let patience = self.seat.patience + Duration::from_secs(1);
+        match self.started.elapsed() > patience {
+            true => Outcome::Failed(format!("it was not done within {patience:.0?}")),
             false => Outcome::Busy,
         }
     }

@@ -158,7 +158,7 @@ pub enum GroupOrder {
 #[derive(Debug)]
 #[expect(missing_docs, reason = "each variant's text covers its fields")]
 pub enum GroupMsg {
-    /// Leave any group, and form this one. Peers reach this host at `address`.
+    /// Leave any group, and form this one. The library listens on `address`.
     Join { group: Round, seat: Seat, address: IpAddr },
     /// Another member has published this.
     Note(Note),

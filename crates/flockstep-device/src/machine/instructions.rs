@@ -60,6 +60,12 @@ impl Machine {
         let Some(instruction) = self.worker.compute.running.take() else { return Ok(()) };
         let done = match result {
             Ok(done) => done,
+            Err(WorkloadError::OutOfMemory(_))
+                if matches!(instruction.activity, Activity::Compute { .. })
+                    && self.strategy.make_room(&mut self.worker) =>
+            {
+                Done::Computed(Computed::Again)
+            }
             Err(error) => return self.instruction_failed(instruction.activity, error),
         };
         self.worker.compute.applied = instruction.reaches.unwrap_or(self.worker.compute.applied);

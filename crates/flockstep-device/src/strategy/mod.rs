@@ -74,6 +74,11 @@ pub(crate) trait Strategy: Debug + Send {
         result: Result<Arc<Buffer>, CommError>,
     ) -> Result<(), Ending>;
 
+    /// A micro-batch has run out of memory. Says whether it has made room, and will try again.
+    fn make_room(&mut self, _worker: &mut Worker) -> bool {
+        false
+    }
+
     /// Takes what the workload says of a `group`.
     fn group_news(&mut self, _worker: &mut Worker, _group: Round, _news: News) {}
 

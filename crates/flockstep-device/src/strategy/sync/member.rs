@@ -1,5 +1,6 @@
 //! This worker as a member of a [group](flockstep_core::message::group).
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use flockstep_core::message::group::{GroupMsg, Plan, Seat};
@@ -15,7 +16,7 @@ const TRIAL_ELEMENTS: usize = 1 << 20;
 #[derive(Debug)]
 pub(super) struct Member {
     pub(super) group: Round,
-    rank: u32,
+    seat: Seat,
     pub(super) plan: Option<Arc<Plan>>,
     /// Whether the next attempt through the host is the group's trial.
     pub(super) trial_is_next: bool,
@@ -35,16 +36,24 @@ impl Places {
 }
 
 impl Member {
-    pub(super) fn join(worker: &mut Worker, group: Round, seat: Seat) -> Self {
-        let address = worker.identity.peer.address.ip();
-        worker.actions.push(Action::Group(GroupMsg::Join { group, seat, address }));
-        Self { group, rank: seat.rank, plan: None, trial_is_next: false }
+    pub(super) fn new(group: Round, seat: Seat) -> Self {
+        Self { group, seat, plan: None, trial_is_next: false }
+    }
+
+    pub(super) fn join(&self, worker: &mut Worker) {
+        // A group that may not leave its host opens no port that another could reach.
+        let address = match worker.identity.has_tls && !worker.config.exchange_without_tls {
+            true => Ipv4Addr::LOCALHOST.into(),
+            false => worker.identity.peer.address.ip(),
+        };
+        let join = GroupMsg::Join { group: self.group, seat: self.seat, address };
+        worker.actions.push(Action::Group(join));
     }
 
     /// Starts the reduction of the attempt of `round`, which waits for each bucket to be computed.
     pub(super) fn reduce(&self, worker: &mut Worker, round: Round) -> Option<Places> {
         let plan = self.plan.clone()?;
-        let nodes = plan.nodes_of(self.rank);
+        let nodes = plan.nodes_of(self.seat.rank);
         let subtrees =
             Vec::from_iter((1..=nodes.len()).map(|number| DeviceSum::new(round, number)));
         // To write the sum over a subtree saves a gradient's memory, and costs its work in a redo.

@@ -31,7 +31,21 @@ use crate::machine::{Action, Worker};
 pub(super) struct Synchronous {
     step: Step,
     member: Option<Member>,
+    room: Room,
 }
+
+/// What groups have to do with the device's memory.
+#[derive(Debug, Default, PartialEq, Eq)]
+enum Room {
+    #[default]
+    Free,
+    /// One may have some of it, even if it has ended.
+    Shared,
+    /// It has run out while this worker was in one, so the worker joins no other.
+    TooSmall,
+}
+
+const TOO_SMALL: &str = "its device has no memory to spare for a group";
 
 impl Strategy for Synchronous {
     fn obey(
@@ -50,6 +64,19 @@ impl Strategy for Synchronous {
             Order::Group(order) => self.obey_as_member(worker, round, head, order),
             other => Err(wrong_mode(&other)),
         }
+    }
+
+    fn make_room(&mut self, worker: &mut Worker) -> bool {
+        if self.room != Room::Shared {
+            return false;
+        }
+        self.step.forget_subtrees_on_device();
+        self.room = Room::Free;
+        if let Some(member) = &self.member {
+            self.room = Room::TooSmall;
+            worker.answer(member.group, Answer::Group(News::Failed(TOO_SMALL.into())));
+        }
+        true
     }
 
     fn group_news(&mut self, worker: &mut Worker, group: Round, news: News) {
@@ -129,7 +156,15 @@ impl Synchronous {
     ) -> Result<(), Ending> {
         let no_group = || Ending::Failed("a step came before its group".into());
         match (order, &mut self.member) {
-            (GroupOrder::Join(seat), member) => *member = Some(Member::join(worker, round, seat)),
+            (GroupOrder::Join(seat), member) => {
+                let member = member.insert(Member::new(round, seat));
+                if self.room == Room::TooSmall {
+                    worker.answer(round, Answer::Group(News::Failed(TOO_SMALL.into())));
+                } else {
+                    self.room = Room::Shared;
+                    member.join(worker);
+                }
+            }
             (GroupOrder::Leave, _) => self.leave_group(worker),
             (GroupOrder::Step, member) => {
                 let places = member.as_ref().and_then(|member| member.reduce(worker, round));

@@ -115,6 +115,10 @@ impl Step {
         (self.cursor, self.overwritten) = (None, None);
     }
 
+    pub(super) fn forget_subtrees_on_device(&mut self) {
+        self.held.retain(|_, subtree| matches!(subtree.sum, Sum::Host(_)));
+    }
+
     /// The attempt and the subtree in progress, if it still wants that.
     fn wanted(&mut self) -> Option<(&mut Attempt, Node)> {
         let (attempt, (node, _)) = (self.attempt.as_mut()?, self.cursor?);

@@ -56,20 +56,16 @@ class Device:
         """The moment at which the work given so far is done."""
         return _Now()
 
-    def main_mark(self) -> Mark:
-        """The same for the work of the main thread, from any thread."""
-        return self.mark()
+    def as_main(self) -> AbstractContextManager[object]:
+        """Within it, any thread's work and memory are the main thread's."""
+        return nullcontext()
 
     def aside(self) -> AbstractContextManager[object]:
-        """Within it, this thread's work goes beside the main thread's."""
+        """Within it, this thread's work goes beside that of all others."""
         return nullcontext()
 
     def follow(self, mark: Mark) -> None:
         """Makes this thread's later work, and not the thread, wait for `mark`."""
-
-    def zeros(self, elements: int) -> Tensor:
-        """`f32` values that belong to the main thread's work, whichever thread asks."""
-        return torch.zeros(elements, dtype=torch.float32, device=self.name)
 
     def pin(self, buffer: Buffer) -> None:
         """Lets the device copy to and from `buffer` by itself."""
@@ -98,7 +94,7 @@ class Cuda(Device):
         super().__init__(name)
         torch.cuda.set_device(name)
         self._up, self._down = torch.cuda.Stream(name), torch.cuda.Stream(name)
-        self._main, self._side = torch.cuda.current_stream(), torch.cuda.Stream(name, priority=-1)
+        self._main = torch.cuda.current_stream()
         self._pinned: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._peak, self._peak_read = 0, float("-inf")
 
@@ -107,20 +103,15 @@ class Cuda(Device):
         event.record()
         return event
 
-    def main_mark(self) -> Mark:
-        with torch.cuda.stream(self._main):
-            return self.mark()
+    def as_main(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._main)
 
     def aside(self) -> AbstractContextManager[object]:
         torch.cuda.set_device(self.name)
-        return torch.cuda.stream(self._side)
+        return torch.cuda.stream(torch.cuda.Stream(self.name, priority=-1))
 
     def follow(self, mark: Any) -> None:
         mark.wait()
-
-    def zeros(self, elements: int) -> Tensor:
-        with torch.cuda.stream(self._main):
-            return super().zeros(elements)
 
     def pin(self, buffer: Buffer) -> None:
         if buffer in self._pinned:

@@ -2,6 +2,7 @@
 
 import gc
 import socket
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ class Server:
         self._channel = channel
         self._listed: list[Tensor] = []
         self._copier = Copier()
+        self._make_room: Callable[[], None] = lambda: None
 
     @cached_property
     def _replica(self) -> Replica:
@@ -98,18 +100,16 @@ class Server:
         **place: Any,
     ) -> Message | str:
         self._replica.sums.forget(forget)
-        outbox: Destination | None = None
-        if target is not None:
-            outbox = self._replica.sums.get_or_make(target)
-        elif buffer is not None:
-            outbox = self._replica.outbox(buffer, self._exported)
         orders = Order.of(batch), list(map(Order.of, ahead))
         try:
             self._replica.retry()
+            outbox = self._destination(target, buffer)
             return self._replica.subtree.compute(*orders, Place(**place), outbox)
-        except BaseException:
+        except BaseException as error:
             # What is left of the device's memory may have to do for a checkpoint.
             self._replica.subtree.clear()
+            if failure.is_out_of_memory(error):
+                self._make_room()
             raise
 
     def unload(self, named: str | None, buffer: Buffer) -> None:
@@ -121,7 +121,8 @@ class Server:
         if torch.distributed.is_available():
             from flockstep._worker.groups.member import Groups
 
-            Groups(channel, replica.device, replica.packing, replica.sums)
+            groups = Groups(channel, replica.device, replica.packing, replica.sums)
+            self._make_room = groups.make_room
 
     def step(
         self,
@@ -131,7 +132,7 @@ class Server:
         buffer: Buffer | None = None,
         **update: Any,
     ) -> bool:
-        self._replica.sums.forget(forget)
+        self._replica.sums.forget(forget, before_update=True)
         return self._replica.step(update, means, buffer, named)
 
     def evaluate(self, split: int, seed: int, samples: list[int]) -> Message:
@@ -198,6 +199,11 @@ class Server:
             self._replica.subtree.feeder.run_ahead()
         elif operation == "observe" and (on_event := self._built.workload.on_event):
             observer.follow(*self._journal, on_event, self._channel)
+
+    def _destination(self, target: str | None, buffer: Buffer | None) -> Destination | None:
+        if target is not None:
+            return self._replica.sums.get_or_make(target)
+        return None if buffer is None else self._replica.outbox(buffer, self._exported)
 
     def _exported(self, end: int) -> None:
         self._channel.send({"exported": end})

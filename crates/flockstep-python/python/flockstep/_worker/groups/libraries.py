@@ -1,11 +1,13 @@
 """NCCL and Gloo, through private backends of `torch.distributed`, and all in which they differ.
 
-Only a group's own thread calls its backend, as NCCL's abort must not run beside another call. So
-that thread never waits for a peer without calling `check`, which raises once it is to leave.
+A group's own thread makes all calls, the abort too, as that is not safe beside another call. So the
+thread never waits for a peer without calling `check`, which raises once it is to leave. Only if it
+is stuck within the library does another thread abort.
 """
 
 import ipaddress
 import os
+import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -23,8 +25,8 @@ from flockstep._worker.groups.sums import POLL_SECONDS
 
 # Before it, a communicator that does not block could not be aborted, or could hang.
 _LEAST_NCCL = (2, 27)
-# The scheduler decides when a collective has taken too long.
-_FOR_EVER = timedelta(days=7)
+# A collective waits for as long as a peer computes. The scheduler decides when that is too long.
+_LONGEST_WAIT = timedelta(hours=1)
 _UNUSED_TAG = 1
 
 
@@ -33,10 +35,20 @@ class Seat:
     library: str
     rank: int
     size: int
+    per_host: int
     shares_gpu: bool
     address: str
     seconds: float
     """How long it may take to connect."""
+
+    def teams(self) -> dict[str, range]:
+        """The ranks of the whole group, and those that this one deals with in each stage."""
+        teams = {"all": range(self.size)}
+        if 1 < self.per_host < self.size:
+            host, place = divmod(self.rank, self.per_host)
+            teams[f"host-{host}"] = range(host * self.per_host, (host + 1) * self.per_host)
+            teams[f"place-{place}"] = range(place, self.size, self.per_host)
+        return teams
 
 
 def available(device: torch.device) -> Message:
@@ -57,83 +69,106 @@ def available(device: torch.device) -> Message:
 
 
 class Library:
-    backend: Any = None
-
     def __init__(self, seat: Seat, device: Device, check: Callable[[], None]) -> None:
         self.seat, self.device, self.check = seat, device, check
+        self.backends: dict[tuple[int, ...], Any] = {}
+        """One for each team, since a backend connects every two of its ranks."""
+        self._timeout = timedelta(seconds=seat.seconds)
+        self._aborted = threading.Lock()
+
+    @property
+    def of_all(self) -> Any:
+        return next(iter(self.backends.values()))
 
     def connect(self, store: "dist.Store") -> None:
-        raise NotImplementedError
+        for name, team in self.seat.teams().items():
+            own = dist.PrefixStore(name, store)
+            self.backends[tuple(team)] = self._connect(own, team.index(self.seat.rank), len(team))
 
     def wait(self, work: Any) -> None:
         """Makes what is given to the device from now on wait for a collective."""
         work.wait()
 
+    def check_all(self) -> None:
+        """As `check`, and raises too if the library has found a peer gone."""
+        self.check()
+
     def finish(self) -> None:
         """Returns once the device has done all that this thread has given it."""
         done = self.device.mark()
         while not done.query():
-            self.check()
-            self._check_peers()
+            self.check_all()
             time.sleep(5e-5)
-        self._check_peers()
+        self.check_all()
 
-    def stop_timing(self) -> None:
-        """Once all is connected, a collective may wait for as long as a peer computes."""
-        self.backend._set_default_timeout(_FOR_EVER)
+    def be_patient(self) -> None:
+        for backend in self.backends.values():
+            backend._set_default_timeout(_LONGEST_WAIT)
+
+    def abort(self) -> None:
+        """Ends every collective, whatever the peers do. Only the first call does anything."""
+        if self._aborted.acquire(blocking=False):
+            for backend in list(self.backends.values()):
+                # It has failed already, and nothing else is left to try.
+                with suppress(RuntimeError):
+                    backend._set_default_timeout(self._timeout)
+                    self._abort(backend)
 
     def close(self) -> None:
-        """Ends every collective, whatever the peers do, and frees all that the backend has."""
-        try:
-            if self.backend is not None:
-                self._abort()
-        finally:
-            self.backend = None
+        """Frees all that it has, and returns once the device does nothing more for it."""
+        self.abort()
+        self.backends = {}
         self.device.mark().synchronize()
 
-    def _abort(self) -> None:
-        self.backend.abort()
+    def _connect(self, store: "dist.Store", rank: int, size: int) -> Any:
+        raise NotImplementedError
 
-    def _check_peers(self) -> None:
-        pass
+    def _abort(self, backend: Any) -> None:
+        backend.abort()
 
 
 class Nccl(Library):
     def connect(self, store: "dist.Store") -> None:
-        # Torch would end the process at a peer's death, and torchrun even asks it to.
-        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-        for name in ("BLOCKING_WAIT", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "PROPAGATE_ERROR"):
+        # At a peer's death torch would end the process, as torchrun even asks it to, or else sleep
+        # for a minute while it holds a lock.
+        for name in ("ASYNC_ERROR_HANDLING", "BLOCKING_WAIT", "ENABLE_MONITORING"):
             os.environ[f"TORCH_NCCL_{name}"] = "0"
+        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = os.environ["TORCH_NCCL_PROPAGATE_ERROR"] = "0"
+        os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "1"
         os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(max(round(self.seat.seconds), 1))
-        if ipaddress.ip_address(self.seat.address).is_loopback:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        # It would otherwise connect in the middle of a step, for each size that is new to it.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
         # Its status service would answer any user of this host, on a port that is never closed.
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")
+        if ipaddress.ip_address(self.seat.address).is_loopback:
+            os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         if self.seat.shares_gpu:
             # NCCL lets ranks share a GPU only if it takes them to be on different hosts.
             os.environ.setdefault("NCCL_HOSTID", uuid.uuid4().hex)
+        super().connect(store)
+
+    def check_all(self) -> None:
+        self.check()
+        for backend in self.backends.values():
+            if (error := backend.get_error().name) != "SUCCESS":
+                raise RuntimeError(f"NCCL reports {error}; NCCL_DEBUG=WARN logs why")
+
+    def _connect(self, store: "dist.Store", rank: int, size: int) -> Any:
         kind: Any = dist.ProcessGroupNCCL
         options = kind.Options()
         options.config.blocking, options.is_high_priority_stream = 0, True
-        options._timeout = timedelta(seconds=self.seat.seconds)
-        self.backend = kind(store, self.seat.rank, self.seat.size, options)
-        self.backend.eager_connect_single_device(self.device.name)
-
-    def _check_peers(self) -> None:
-        if (error := self.backend.get_error().name) != "SUCCESS":
-            raise RuntimeError(f"NCCL reports {error}; NCCL_DEBUG=WARN logs why")
+        options._timeout = self._timeout
+        backend = kind(store, rank, size, options)
+        try:
+            backend.eager_connect_single_device(self.device.name)
+        except BaseException:
+            with suppress(RuntimeError):
+                backend.abort()
+            raise
+        return backend
 
 
 class Gloo(Library):
-    def connect(self, store: "dist.Store") -> None:
-        kind: Any = dist.ProcessGroupGloo
-        options = kind._Options()
-        options._timeout = timedelta(seconds=self.seat.seconds)
-        names = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
-        own = {"interface": names[0]} if names else {"hostname": self.seat.address}
-        options._devices = [kind.create_device(**own)]
-        self.backend = kind(store, self.seat.rank, self.seat.size, options)
-
     def wait(self, work: Any) -> None:
         while not work.is_completed():
             self.check()
@@ -141,12 +176,21 @@ class Gloo(Library):
                 work.wait(timedelta(seconds=POLL_SECONDS))
         work.wait()
 
-    def _abort(self) -> None:
+    def _connect(self, store: "dist.Store", rank: int, size: int) -> Any:
+        kind: Any = dist.ProcessGroupGloo
+        options = kind._Options()
+        options._timeout = self._timeout
+        names = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
+        own = {"interface": names[0]} if names else {"hostname": self.seat.address}
+        options._devices = [kind.create_device(**own)]
+        return kind(store, rank, size, options)
+
+    def _abort(self, backend: Any) -> None:
         # Gloo's own abort leaves a call waiting for a frozen peer. But a receive that times out
         # closes every connection. It fails sooner than that on one that is closed already.
-        for peer in set(range(self.seat.size)) - {self.seat.rank}:
+        for peer in set(range(backend.size())) - {backend.rank()}:
             with suppress(RuntimeError):
-                never = self.backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+                never = backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
                 never.wait(timedelta(milliseconds=1))
 
 

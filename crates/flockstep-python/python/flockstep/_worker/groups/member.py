@@ -25,6 +25,8 @@ from flockstep._worker.packing import Packing
 News = Message | str | None
 Job = Callable[[libraries.Library], News]
 _MOST_REASON = 600
+# A group's thread that has not left by then is stuck within its library.
+_STUCK_SECONDS = 5
 
 
 class _Group:
@@ -35,7 +37,9 @@ class _Group:
         self._ending = threading.Lock()
         self._deadline: float | None = time.monotonic() + seat.seconds
         self.notes: Notes | None = Notes(self._publish, self._check)
-        threading.Thread(target=self._live, name="flockstep-group", daemon=True).start()
+        self._library = libraries.KINDS[seat.library](seat, device, self._check)
+        self._thread = threading.Thread(target=self._live, name="flockstep-group", daemon=True)
+        self._thread.start()
 
     def do(self, job: Job) -> None:
         with self._ending:
@@ -45,11 +49,21 @@ class _Group:
                 self._jobs.put(job)
 
     def leave(self) -> None:
-        self._left = True
-        self._jobs.put(None)
+        if not self._left:
+            self._left = True
+            self._jobs.put(None)
+            threading.Thread(target=self._see_out, name="flockstep-abort", daemon=True).start()
+
+    def await_end(self, seconds: float) -> bool:
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _see_out(self) -> None:
+        if not self.await_end(_STUCK_SECONDS) and self._deadline is None:
+            self._library.abort()
 
     def _live(self) -> None:
-        library = libraries.KINDS[self._seat.library](self._seat, self._device, self._check)
+        library = self._library
         with self._device.aside():
             try:
                 self._serve(library)
@@ -93,7 +107,7 @@ class Groups:
                 self._channel.send({"group": group, "news": news})
 
         self.leave()
-        self._sums.keep_spares(wanted=True)
+        self._sums.in_group = True
         self._group = _Group(libraries.Seat(**seat), self._device, tell)
 
     def note(self, key: str, value: list[int]) -> None:
@@ -105,7 +119,7 @@ class Groups:
 
         def job(library: libraries.Library) -> News:
             seconds = Reduction(library, stages).try_out(rows)
-            library.stop_timing()
+            library.be_patient()
             return {"passed": {"seconds": seconds}}
 
         self._do(job)
@@ -119,9 +133,16 @@ class Groups:
         self._do(job)
 
     def leave(self) -> None:
-        self._sums.keep_spares(wanted=False)
+        self._sums.in_group = False
+        self._sums.drop_spares()
         if self._group is not None:
             self._group.leave()
+
+    def make_room(self) -> None:
+        """Frees all the memory that groups have, for a micro-batch that has not had enough."""
+        self.leave()
+        if self._group is not None and self._group.await_end(2 * _STUCK_SECONDS):
+            self._sums.clear()
 
     def _do(self, job: Job) -> None:
         if self._group is not None:

@@ -30,25 +30,20 @@ class _Stage:
         additions: list[Message],
         roots: list[int],
     ) -> None:
-        def counts(ranks: list[int]) -> list[int]:
-            return list(map(int, map(set(ranks).__contains__, range(library.seat.size))))
-
         self._library, self._additions, self._roots = library, additions, roots
-        self.peers, self._to_all, self._to_none = len(peers), counts(peers), counts([])
-        self._turns = [(len(ranks), counts(ranks)) for ranks in turns]
+        self._backend, self.peers = library.backends[tuple(peers)], len(peers)
+        self._turns = [[int(peer in senders) for peer in peers] for senders in map(set, turns)]
 
     def run(self, own: Sequence[Tensor], width: int, wire: torch.dtype) -> list[Tensor]:
         """Deals out the `own` subtrees in slices of `width`, and adds up those that it gets."""
-        library, senders = self._library, [count for count, _ in self._turns]
+        library, senders = self._library, list(map(sum, self._turns))
         rows = torch.empty(sum(senders), width, dtype=wire, device=library.device.name)
         scattering = []
-        for turn, (received, (_, counts)) in enumerate(
-            zip(rows.split(senders), self._turns, strict=True)
-        ):
-            sent, to = rows[:0], self._to_none
-            if turn < len(own):
-                sent, to = _narrow(own[turn], wire).view(self.peers, width), self._to_all
-            scattering.append(library.backend.alltoall_base(received, sent, counts, to))
+        for turn, counts in enumerate(self._turns):
+            received, sends = rows[sum(senders[:turn]) :][: senders[turn]], turn < len(own)
+            sent = _narrow(own[turn], wire).view(self.peers, width) if sends else rows[:0]
+            to = [int(sends)] * self.peers
+            scattering.append(self._backend.alltoall_base(received, sent, counts, to))
         for work in scattering:
             library.wait(work)
         rows = _add(rows.float(), self._additions)
@@ -64,7 +59,7 @@ class Reduction:
 
     def run(self, packing: Packing, sums: Sums, order: Message) -> None:
         device, check = self._library.device, self._library.check
-        subtrees = list(map(sums.get_or_make, order["subtrees"]))
+        subtrees = [sums.wait_for(name, check) for name in order["subtrees"]]
         total: FlatSum | None = None
         for start, end, wire in self._chunks(packing, _WIRE[order["compression"]]):
             for subtree in subtrees:
@@ -72,6 +67,7 @@ class Reduction:
             if total is None:
                 # Not before now, when the last step's sum is free to be used again.
                 total = sums.get_or_make(order["total"])
+                sums.drop_spares()
                 device.follow(total.unused)
             self._exchange([it.values[start:end] for it in subtrees], total.values[start:end], wire)
         self._finish()
@@ -112,6 +108,10 @@ class Reduction:
         return -(-elements // self._multiple) * self._multiple
 
     def _exchange(self, own: Sequence[Tensor], total: Tensor, wire: torch.dtype) -> None:
+        self._library.check_all()
+        if len(self._stages) > 1:
+            # Collectives of several communicators could block each other on the device.
+            self._land()
         width = len(total)
         for stage in self._stages:
             width //= stage.peers
@@ -120,7 +120,7 @@ class Reduction:
         self._land()
         is_direct = wire == total.dtype and len(self._stages) == 1
         landing = total if is_direct else torch.empty_like(total, dtype=wire)
-        work = self._library.backend._allgather_base(landing, _narrow(own[0], wire))
+        work = self._library.of_all._allgather_base(landing, _narrow(own[0], wire))
         self._gathering.append((work, landing, total))
 
     def _land(self) -> None:

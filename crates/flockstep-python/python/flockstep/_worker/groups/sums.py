@@ -24,19 +24,29 @@ class FlatSum:
 
     def __init__(self, device: Device, packing: Packing) -> None:
         self._device = device
-        self.values = device.zeros(packing.buckets[-1].end // 4 + _PADDING)
+        elements = packing.buckets[-1].end // 4 + _PADDING
+        with device.as_main():
+            self.values = torch.zeros(elements, dtype=torch.float32, device=device.name)
+            self.release()
         self.places = packing.views(self.values.view(torch.uint8))
         self._changed = threading.Condition()
         self._final: list[tuple[int, Mark]] = []
         """For each bucket so far, the elements up to its end, and when they are final."""
-        self.release()
 
     def release(self) -> None:
-        """Notes that the compute thread has given the device its last work on these values."""
-        self.unused = self._device.main_mark()
+        """Notes that the main thread has given the device its last work on these values."""
+        self.unused = self._device.mark()
+
+    def empty(self) -> None:
+        """Gives the memory back, and keeps the views, which are slow to make."""
+        self.values.untyped_storage().resize_(0)
 
     def reset(self) -> None:
         self._final = []
+        if not (storage := self.values.untyped_storage()).size():
+            with self._device.as_main():
+                storage.resize_(self.values.nbytes)
+                self.release()
 
     def send(self, bucket: Bucket, sums: Sequence[Tensor | None]) -> None:
         bucket.fill(self.places, sums)
@@ -57,32 +67,50 @@ class FlatSum:
 
 
 class Sums:
-    """The compute thread and the group's thread may each be the first to name a sum."""
+    """The main thread makes a step's subtrees, and then the group's thread makes their total.
+
+    They take the places of the last step's, so there is never more than one step needs.
+    """
 
     def __init__(self, device: Device, packing: Packing) -> None:
         self._device, self._packing = device, packing
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
         self._named: dict[str, FlatSum] = {}
-        self._spare: list[FlatSum] | None = None
+        self._spare: list[FlatSum] = []
+        self.in_group = False
 
     def __getitem__(self, name: str) -> FlatSum:
         return self._named[name]
 
+    def wait_for(self, name: str, check: Callable[[], None]) -> FlatSum:
+        with self._changed:
+            while name not in self._named:
+                check()
+                self._changed.wait(POLL_SECONDS)
+            return self._named[name]
+
     def get_or_make(self, name: str) -> FlatSum:
-        with self._lock:
+        with self._changed:
             if name not in self._named:
                 made = self._spare.pop() if self._spare else FlatSum(self._device, self._packing)
                 made.reset()
                 self._named[name] = made
+                self._changed.notify()
             return self._named[name]
 
-    def forget(self, names: Iterable[str]) -> None:
-        with self._lock:
+    def forget(self, names: Iterable[str], *, before_update: bool = False) -> None:
+        with self._changed:
             freed = [self._named.pop(name) for name in names if name in self._named]
-            if self._spare is not None:
-                self._spare += freed
+            for spare in freed if self.in_group else []:
+                # An optimizer needs room on a GPU, whose memory is as quick to get again.
+                if before_update and not self._device.is_host:
+                    spare.empty()
+                self._spare.append(spare)
 
-    def keep_spares(self, *, wanted: bool) -> None:
-        """While there is a group, each step needs the memory that the last one had."""
-        with self._lock:
-            self._spare = [] if wanted else None
+    def drop_spares(self) -> None:
+        with self._changed:
+            self._spare = []
+
+    def clear(self) -> None:
+        with self._changed:
+            self._named, self._spare = {}, []
