@@ -1,7 +1,7 @@
-//! Servers from conda-forge, for the tests to start.
+//! Programs from conda-forge, for the tests to use.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -17,15 +17,20 @@ pub(crate) fn program(variable: &str, package: &str, name: &str) -> Result<Optio
     }
     let prefix = shell::target_dir().join(package.replace('=', "-"));
     let program = prefix.join("bin").join(name);
-    if !program.exists() {
-        let works = |name: &&str| Command::new(name).arg("--version").output().is_ok();
-        let Some(installer) = ["micromamba", "mamba", "conda"].into_iter().find(works) else {
-            return Ok(None);
-        };
-        eprintln!("Installing {package} in {}", prefix.display());
-        let mut create = Command::new(installer);
-        create.args(["create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"]);
-        shell::run(create.arg("-p").arg(&prefix).arg(package))?;
+    if program.exists() {
+        return Ok(Some(program));
     }
-    Ok(Some(program))
+    Ok(install(&prefix, &[package])?.map(|()| program))
+}
+
+/// Installs `packages` in `prefix`. `None` means that there is nothing to install them with.
+pub(crate) fn install(prefix: &Path, packages: &[&str]) -> Result<Option<()>> {
+    let works = |name: &&str| Command::new(name).arg("--version").output().is_ok();
+    let Some(installer) = ["micromamba", "mamba", "conda"].into_iter().find(works) else {
+        return Ok(None);
+    };
+    eprintln!("Installing {} in {}", packages.join(" "), prefix.display());
+    let mut create = Command::new(installer);
+    create.args(["create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"]);
+    shell::run(create.arg("-p").arg(prefix).args(packages)).map(Some)
 }

@@ -3,6 +3,7 @@
 mod bench;
 mod chaos;
 mod conda;
+mod cuda;
 mod docs;
 mod etcd;
 mod install;

@@ -6,7 +6,7 @@ use std::thread;
 use anyhow::{Context, Result};
 
 use crate::shell::{self, BURN_PACKAGES};
-use crate::{docs, etcd, lint, mutants, peers, python, s3};
+use crate::{cuda, docs, etcd, lint, mutants, peers, python, s3};
 
 #[derive(clap::Args)]
 #[group(multiple = false)]
@@ -21,9 +21,15 @@ pub(crate) struct Options {
     /// Run only the tests of Burn on wgpu. They need a Vulkan driver, and Mesa's software one will do
     #[arg(long)]
     gpu: bool,
+    /// Only link Burn's CUDA backend, and check what it says when it finds no GPU
+    #[arg(long)]
+    cuda: bool,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
+    if options.cuda {
+        return cuda::run();
+    }
     if options.gpu {
         // Unoptimised, which builds in a fraction of the time. The models are tiny.
         return shell::run(shell::cargo_for_burn("test", &["wgpu"]).args(["--tests", "gpu::"]));
