@@ -76,7 +76,7 @@ def traffic(job: train.Job, interface: str, columns: tuple[int, ...]) -> dict[st
     first, before = read(train.WARM_UP_STEPS)
     last, after = read(first + COUNTED_STEPS - 1)
     leases = Counter(
-        (file, step) for file, step, _ in notes(job, "backward") if first < step <= last
+        (file, step) for file, step, _ in notes(job, "last gradient") if first < step <= last
     )
     gradients = (after - before) / (last - first) / job.gradient_bytes()
     return {"gradients": gradients, "lease": max(leases.values())}

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from flockstep._worker.channel import Message
 from flockstep._worker.device import Device
@@ -75,15 +76,22 @@ class Library:
         """One for each team, since a backend connects every two of its ranks."""
         self._timeout = timedelta(seconds=seat.seconds)
         self._aborted = threading.Lock()
-
-    @property
-    def of_all(self) -> Any:
-        return next(iter(self.backends.values()))
+        self._scratch: dict[Any, Tensor] = {}
 
     def connect(self, store: "dist.Store") -> None:
         for name, team in self.seat.teams().items():
             own = dist.PrefixStore(name, store)
             self.backends[tuple(team)] = self._connect(own, team.index(self.seat.rank), len(team))
+
+    def scratch(self, backend: Any, size: int) -> Tensor:
+        """So many bytes for a `backend` to receive in, until its next use. New pages are slow."""
+        if backend not in self._scratch or len(self._scratch[backend]) < size:
+            self._scratch[backend] = torch.empty(size, dtype=torch.uint8, device=self.device.name)
+        return self._scratch[backend][:size]
+
+    def gather(self, slices: Tensor, own: Tensor) -> list[Any]:
+        """Starts to fill `slices` with each rank's `own`."""
+        return [self.backends[tuple(range(self.seat.size))]._allgather_base(slices, own)]
 
     def wait(self, work: Any) -> None:
         """Makes what is given to the device from now on wait for a collective."""
@@ -117,7 +125,7 @@ class Library:
     def close(self) -> None:
         """Frees all that it has, and returns once the device does nothing more for it."""
         self.abort()
-        self.backends = {}
+        self.backends, self._scratch = {}, {}
         self.device.mark().synchronize()
 
     def _connect(self, store: "dist.Store", rank: int, size: int) -> Any:
@@ -169,6 +177,13 @@ class Nccl(Library):
 
 
 class Gloo(Library):
+    def gather(self, slices: Tensor, own: Tensor) -> list[Any]:
+        # Gloo's own gather goes through a new tensor, and copies everything twice.
+        backend = self.backends[tuple(range(self.seat.size))]
+        rows = slices.view(self.seat.size, -1)
+        rows[self.seat.rank].copy_(own)
+        return [backend.broadcast(row, rank) for rank, row in enumerate(rows)]
+
     def wait(self, work: Any) -> None:
         while not work.is_completed():
             self.check()

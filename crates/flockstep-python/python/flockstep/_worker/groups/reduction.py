@@ -37,7 +37,8 @@ class _Stage:
     def run(self, own: Sequence[Tensor], width: int, wire: torch.dtype) -> list[Tensor]:
         """Deals out the `own` subtrees in slices of `width`, and adds up those that it gets."""
         library, senders = self._library, list(map(sum, self._turns))
-        rows = torch.empty(sum(senders), width, dtype=wire, device=library.device.name)
+        room = library.scratch(self._backend, sum(senders) * width * wire.itemsize)
+        rows = room.view(wire).view(sum(senders), width)
         scattering = []
         for turn, counts in enumerate(self._turns):
             received, sends = rows[sum(senders[:turn]) :][: senders[turn]], turn < len(own)
@@ -54,7 +55,7 @@ class Reduction:
     def __init__(self, library: Library, stages: list[Message]) -> None:
         self._library, self._stages = library, [_Stage(library, **stage) for stage in stages]
         self._multiple = library.seat.size * SLICE_MULTIPLE
-        self._gathering: list[tuple[Any, Tensor, Tensor]] = []
+        self._gathering: list[tuple[list[Any], Tensor, Tensor]] = []
         """The gather in flight, with where it lands and where that belongs."""
 
     def run(self, packing: Packing, sums: Sums, order: Message) -> None:
@@ -120,13 +121,14 @@ class Reduction:
         self._land()
         is_direct = wire == total.dtype and len(self._stages) == 1
         landing = total if is_direct else torch.empty_like(total, dtype=wire)
-        work = self._library.of_all._allgather_base(landing, _narrow(own[0], wire))
-        self._gathering.append((work, landing, total))
+        works = self._library.gather(landing, _narrow(own[0], wire))
+        self._gathering.append((works, landing, total))
 
     def _land(self) -> None:
         while self._gathering:
-            work, landing, total = self._gathering.pop()
-            self._library.wait(work)
+            works, landing, total = self._gathering.pop()
+            for work in works:
+                self._library.wait(work)
             if landing is not total:
                 # Ranks go host by host, but the first stage has cut the chunk among a host's own.
                 within, size = self._stages[0].peers, self._library.seat.size
