@@ -85,7 +85,8 @@ def survive(folders, form, flags, signals, strikes):
     rough, calm = folders.mktemp("rough"), folders.mktemp("calm")
     flags = f"{ENDLESS} {flags} --check-every {CHECK_EVERY}"
     (rough / "gate").write_text("1")
-    workers = f"--workers {WORKERS} --exchange {form} --heartbeat-timeout 3s"
+    workers = f"--workers {WORKERS} --exchange {form}"
+    workers += " --heartbeat-timeout 3s" * ("SIGSTOP" in signals)
     with Cluster(rough, WORKLOAD, f"{flags} {workers}") as cluster:
         arena = Arena(cluster, form)
         cluster.wait_for("worker_joined", worker=WORKERS - 1)
