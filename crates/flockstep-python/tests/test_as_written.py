@@ -83,11 +83,37 @@ def wrapping():
     return {"model": model, "optimizer": both, "lr_scheduler": ExponentialLR(both, 0.8)}
 
 
+class Tracker:
+    def __init__(self):
+        self.steps, self.mean = 0, torch.zeros(())
+
+    def scale(self, norm):
+        self.steps += 1
+        self.mean += (norm - self.mean) / self.steps
+        return self.mean / norm
+
+
+class Tracked(optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, 0.1)
+        self.trackers = [Tracker() for _ in self.param_groups[0]["params"]]
+
+    def step(self):
+        for parameter, tracker in zip(self.param_groups[0]["params"], self.trackers, strict=True):
+            parameter.grad *= tracker.scale(parameter.grad.norm())
+        super().step()
+
+
+def tracking():
+    model = net()
+    return {"model": model, "optimizer": Tracked(model.parameters())}
+
+
 def reading_gradients():
     return {"after_step": lambda model, _: model[0].bias.sub_(model[0].bias.grad.abs())}
 
 
-@pytest.mark.parametrize("make", [unfreezing, altering, wrapping, reading_gradients])
+@pytest.mark.parametrize("make", [unfreezing, altering, wrapping, tracking, reading_gradients])
 def test_it_trains_as_in_a_plain_loop(make):
     assert_as_plain(make)
 

@@ -1,9 +1,12 @@
-"""An optimizer's state, with what its `state_dict` leaves out: inner optimizers and attributes."""
+"""An optimizer's state, with what its `state_dict` leaves out: inner optimizers, and the
+attributes of all of them and of the objects that help them."""
 
 import copy
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum
 from typing import Any
 
 import torch
@@ -28,6 +31,10 @@ class Hidden:
     def __init__(self, optimizer: Optimizer) -> None:
         self._root = optimizer
         self._all = dict(_within(optimizer, "optimizer", set()))
+        self._owners: dict[str, Any] = dict(self._all)
+        seen = set(map(id, self._all.values()))
+        for path, one in self._all.items():
+            self._owners.update(_helpers(one, path, seen))
         self._built = copy.deepcopy({k: v for k, v in self._attributes().items() if is_plain(v)})
 
     @property
@@ -63,7 +70,7 @@ class Hidden:
         for (path, name), value in (
             copy.deepcopy(self._built) | hidden.get("attributes", {})
         ).items():
-            owner = self._all[path]
+            owner = self._owners[path]
             vars(owner)[name] = self._unnamed(value, vars(owner).get(name))
 
     @contextmanager
@@ -88,9 +95,8 @@ class Hidden:
     def _attributes(self) -> dict[tuple[str, str], Any]:
         return {
             (path, name): value
-            for path, optimizer in self._all.items()
-            for name, value in vars(optimizer).items()
-            if name not in _USUAL and not name.endswith("_hooks")
+            for path, owner in self._owners.items()
+            for name, value in _own_attributes(owner).items()
         }
 
     def _is_state(self, key: tuple[str, str], value: Any, shown: set[int]) -> bool:
@@ -134,6 +140,33 @@ def _within(optimizer: Optimizer, path: str, seen: set[int]) -> Iterator[tuple[s
         for number, leaf in enumerate(nested.leaves(value) if name not in _USUAL else ()):
             if isinstance(leaf, Optimizer) and id(leaf) not in seen:
                 yield from _within(leaf, f"{path}.{name}.{number}", seen)
+
+
+def _own_attributes(owner: Any) -> dict[str, Any]:
+    is_optimizer = isinstance(owner, Optimizer)
+    return {
+        name: value
+        for name, value in vars(owner).items()
+        if not is_optimizer or (name not in _USUAL and not name.endswith("_hooks"))
+    }
+
+
+def _helpers(owner: Any, path: str, seen: set[int], depth: int = 2) -> Iterator[tuple[str, Any]]:
+    """The objects of the user's own classes that `owner` holds, such as a tracker of norms."""
+    for name, value in _own_attributes(owner).items() if depth else ():
+        held = [value] if hasattr(value, "__dict__") else nested.leaves(value)
+        for number, leaf in enumerate(held):
+            if id(leaf) not in seen and _is_helper(leaf):
+                seen.add(id(leaf))
+                yield (own := f"{path}.{name}.{number}"), leaf
+                yield from _helpers(leaf, own, seen, depth - 1)
+
+
+def _is_helper(value: Any) -> bool:
+    package = type(value).__module__.partition(".")[0]
+    is_foreign = package in sys.stdlib_module_names or package in ("torch", "flockstep")
+    is_other = isinstance(value, nn.Module | Tensor | Enum | type)
+    return hasattr(value, "__dict__") and not is_foreign and not is_other
 
 
 def _is_shown(state: Any, shown: set[int]) -> bool:
