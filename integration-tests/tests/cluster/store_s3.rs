@@ -154,9 +154,9 @@ fn a_run_on_s3_saves_resumes_elsewhere_and_serves_the_tools() {
     assert_mentions(&tool(&mut first, "gc run", 2), &["another run has taken over"]);
     tool(&mut first, &format!("export {STORE} --step 15"), 0);
     assert_is_model_of(&first, "model-15.safetensors", 15);
-    assert_mentions(&first.run("--workers 2").exits(0), &["step 20"]);
-    assert_eq!(first.summary(), second.summary());
-    assert_mentions(&tool(&mut first, "gc run", 0), &["0 artifacts and 0 unused files"]);
+    assert_mentions(&first.run("--workers 2").exits(2), &["after step 10 are not this run's"]);
+    second.variables = server.variables("secret");
+    assert_mentions(&tool(&mut second, "gc run", 0), &["0 artifacts and 0 unused files"]);
 
     assert_mentions(&tool(&mut first, "list s3://absent/a", 1), &["s3://absent/a", "NoSuchBucket"]);
     first.variables = server.variables("wrong");
