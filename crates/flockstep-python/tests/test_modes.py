@@ -67,8 +67,8 @@ def test_a_joiner_gets_the_same_model_and_a_resume_finishes(tmp_path, target, fl
 def test_each_window_is_merged_once_through_a_kill(tmp_path, mode):
     flags = f"--mode {mode} --window {WINDOW} --workers 2 --min-workers 2 --steps 1000000"
     with Cluster(tmp_path, REGRESSION, flags) as cluster:
-        cluster.wait_for("merged", step=2)
-        os.kill(cluster.wait_for("worker_joined")["pid"], signal.SIGKILL)
+        victim = cluster.wait_for("merged", step=2)["receipts"][0]["worker"]
+        os.kill(cluster.wait_for("worker_joined", worker=victim)["pid"], signal.SIGKILL)
 
         def receipts():
             return [r for event in cluster.events("merged") for r in event["receipts"]]
