@@ -8,11 +8,9 @@ metric, buffers of both kinds, and clipping.
 
 import contextlib
 import json
-import re
 import subprocess
 import sys
 import tempfile
-import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,15 +72,8 @@ def watch(binary: str, flags: str) -> tuple[float, int]:
         train.flockstep(binary, 1, "alone.py", f"{FLAGS} {flags}"), peer=False
     ) as job:
         job.warm_steps()
-        [address] = re.findall(r"dashboard is at (\S+)", (job.folder / "output").read_text())
-        with urllib.request.urlopen(f"{address}metrics") as response:
-            metrics = response.read().decode()
         reads = (job.folder / "reads").read_text().split("\n")[1:-1]
-
-    def total(name: str) -> float:
-        return float(re.findall(rf"^flockstep_device_{name}_total\S* (\S+)", metrics, re.M)[0])
-
-    return total("exported_bytes") / total("updates"), max(map(int, reads))
+        return job.exported_bytes(), max(map(int, reads))
 
 
 def digest(binary: str, workers: int) -> str:

@@ -25,6 +25,7 @@ def main(name: str, device: str, micro_batches: int, precision: str, style: str)
     loss_of: Callable[[nn.Module, train_models.Batch], Tensor] = train_models.loss
     if style == "fastest":
         loss_of = torch.compile(loss_of, mode="reduce-overhead" if on_gpu else None)
+        torch.autograd.set_multithreading_enabled(False)
         # A CUDA graph overwrites its outputs, so gradients are added into tensors of their own.
         for parameter in model.parameters():
             parameter.grad = torch.zeros_like(parameter)

@@ -12,11 +12,13 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -88,6 +90,18 @@ class Job:
 
     def gradient_bytes(self) -> int:
         return int((self.folder / "gradient-bytes").read_text())
+
+    def exported_bytes(self) -> float:
+        """The gradient bytes that a lone worker moves to the host in a step."""
+        self.signal(signal.SIGCONT)
+        [address] = re.findall(r"dashboard is at (\S+)", (self.folder / "output").read_text())
+        with urllib.request.urlopen(f"{address}metrics") as response:
+            metrics = response.read().decode()
+        exported, updates = (
+            float(re.findall(rf"^flockstep_device_{name}_total\S* (\S+)", metrics, re.M)[0])
+            for name in ("exported_bytes", "updates")
+        )
+        return exported / updates
 
     def warm_steps(self) -> list[float]:
         return self.steps(WARM_UP_STEPS, TIMED_STEPS, TIMED_SECONDS)

@@ -4,14 +4,14 @@
 //! conda-forge's, so that a package mirror is all that the check needs.
 
 use std::fs;
-use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::{conda, shell};
 
-/// conda-forge has no LLVM 23 yet, and 22 has every symbol that is linked.
+/// conda-forge has no LLVM 23 yet, and 22 has every symbol that is linked. NVRTC compiles the
+/// kernels, so none of it runs.
 const LLVM: [&str; 3] = ["llvmdev=22", "zlib", "libxml2-devel"];
 /// Where `tracel-llvm-bundler` looks, and the file by which it knows that it need not download.
 const FOLDER: &str = "tracel/tracel-llvm-23.1.0-4";
@@ -20,7 +20,7 @@ const INSTALLED: &str = ".tracel-llvm-installed";
 pub(crate) fn run() -> Result<()> {
     let mut build = shell::cargo();
     build.args(["build", "--locked", "-p", "digits", "--features", "cuda"]);
-    shell::run(build.env("XDG_DATA_HOME", data_folder()?))?;
+    shell::run(with_llvm(&mut build)?)?;
 
     let folder = shell::target_dir().join("cuda-run");
     let mut digits = Command::new(shell::target_dir().join("debug/digits"));
@@ -36,12 +36,12 @@ pub(crate) fn run() -> Result<()> {
     Ok(())
 }
 
-fn data_folder() -> Result<PathBuf> {
+pub(crate) fn with_llvm(build: &mut Command) -> Result<&mut Command> {
     let data = shell::target_dir().join("data");
     let llvm = data.join(FOLDER);
     if !llvm.join(INSTALLED).exists() {
         conda::install(&llvm, &LLVM)?.context("install micromamba, mamba or conda")?;
         fs::write(llvm.join(INSTALLED), "")?;
     }
-    Ok(data)
+    Ok(build.env("XDG_DATA_HOME", data))
 }

@@ -6,6 +6,7 @@ mod conda;
 mod cuda;
 mod docs;
 mod etcd;
+mod gather;
 mod install;
 mod lint;
 mod markdown;
@@ -32,6 +33,8 @@ enum Task {
     CheckInstall(install::Options),
     /// Measure Flockstep beside its peers
     Bench(bench::Options),
+    /// Build all that `gpu_checks.py` runs into one folder, for a machine with a GPU and no Rust
+    Gather,
     /// Run the real state machines through seeded faults
     #[command(disable_help_flag = true)]
     Sim(Forwarded),
@@ -60,6 +63,7 @@ fn main() -> Result<()> {
         Task::Sim(Forwarded { arguments }) => shell::run(
             shell::cargo().args(["run", "--release", "-p", "flockstep-sim", "--"]).args(arguments),
         ),
+        Task::Gather => gather::run(),
         Task::Mutants => mutants::run(),
         Task::Chaos(Forwarded { arguments }) => chaos::run(&arguments),
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 /// The packages that need Burn. They are built together, and for the CPU only in release, so that
 /// Burn is compiled once.
-pub(crate) const BURN_PACKAGES: [&str; 3] = ["flockstep-burn", "digits", "gpt"];
+pub(crate) const BURN_PACKAGES: [&str; 4] = ["flockstep-burn", "digits", "gpt", "guide"];
 
 /// The workspace's root.
 pub(crate) fn root() -> PathBuf {

@@ -1,8 +1,8 @@
 //! Puts a workload together from what a Burn user already has.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
+use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::module::{Module, ParamGroup};
 use burn::optim::ModuleOptimizer;
 use burn::tensor::Device;
@@ -11,27 +11,10 @@ use flockstep_core::job::JobBatch;
 use flockstep_core::workload::{Spec, Split};
 
 use crate::error::SetupError;
-use crate::rates::Rates;
+use crate::rates::Replay;
+use crate::recipe::{Recipe, criterion};
 use crate::replica::Replica;
 use crate::{BurnWorkload, Dataset, Loss, Model};
-
-type Batcher<I, B> = Box<dyn Fn(Vec<I>, &Device) -> B>;
-type Criterion<M, B> = Box<dyn Fn(&M, B) -> Result<Loss, WorkloadError>>;
-type Finish<M> = Box<dyn Fn(&M, &Path) -> Result<Option<String>, WorkloadError>>;
-type Task<M> = Box<dyn Fn(&M, &JobBatch, &Device) -> Result<Vec<Vec<u8>>, WorkloadError>>;
-
-/// The user's data and functions.
-pub(crate) struct Recipe<M, I, B> {
-    pub(crate) train: Dataset<I>,
-    pub(crate) validation: Vec<(String, Dataset<I>)>,
-    pub(crate) batcher: Batcher<I, B>,
-    pub(crate) eval_batcher: Option<Batcher<I, B>>,
-    pub(crate) loss: Criterion<M, B>,
-    pub(crate) eval_loss: Option<Criterion<M, B>>,
-    pub(crate) rates: Rates,
-    pub(crate) finish: Option<Finish<M>>,
-    pub(crate) tasks: BTreeMap<String, Task<M>>,
-}
 
 /// Builds the workload of a module `M`, whose samples `I` are made into batches `B`.
 ///
@@ -40,7 +23,7 @@ pub(crate) struct Recipe<M, I, B> {
 #[must_use]
 pub struct Builder<M, I, B> {
     model: Model<M>,
-    recipe: Recipe<M, I, B>,
+    pub(crate) recipe: Recipe<M, I, B>,
     optimizer: Option<ModuleOptimizer>,
     clip_norm: Option<f32>,
 }
@@ -54,31 +37,36 @@ impl<M: Module, I, B> Builder<M, I, B> {
         batcher: impl Fn(Vec<I>, &Device) -> B + 'static,
         loss: impl Fn(&M, B) -> Result<Loss, WorkloadError> + 'static,
     ) -> Self {
-        let recipe = Recipe {
-            train: train.into(),
-            validation: Vec::new(),
-            batcher: Box::new(batcher),
-            eval_batcher: None,
-            loss: Box::new(loss),
-            eval_loss: None,
-            rates: Rates::default(),
-            finish: None,
-            tasks: BTreeMap::new(),
-        };
+        Self::of(model, Recipe::new(train.into(), Box::new(batcher), criterion(loss)))
+    }
+
+    pub(crate) fn of(model: Model<M>, recipe: Recipe<M, I, B>) -> Self {
         Self { model, recipe, optimizer: None, clip_norm: None }
     }
 
     /// Sets the optimizer, with any parameter groups, and its base learning rate. It is required.
     pub fn optimizer(mut self, optimizer: impl Into<ModuleOptimizer>, learning_rate: f64) -> Self {
         self.optimizer = Some(optimizer.into());
-        self.recipe.rates.base = learning_rate;
+        (self.recipe.rates.base, self.recipe.rates.scheduler) = (learning_rate, None);
+        self
+    }
+
+    /// As [`optimizer`](Self::optimizer), with one of Burn's schedulers in place of the rate. It is
+    /// stepped once for each step of the run, and must depend on nothing else.
+    pub fn optimizer_with_scheduler(
+        mut self,
+        optimizer: impl Into<ModuleOptimizer>,
+        scheduler: impl Into<ModuleLrScheduler>,
+    ) -> Self {
+        self.optimizer = Some(optimizer.into());
+        self.recipe.rates.scheduler = Some(Replay::new(scheduler.into()));
         self
     }
 
     /// Multiplies the learning rate by `schedule(completed steps)`, such as
     /// [`warmup_cosine`](crate::warmup_cosine).
     pub fn schedule(mut self, schedule: impl Fn(u64) -> f64 + 'static) -> Self {
-        self.recipe.rates.schedule = Box::new(schedule);
+        self.recipe.rates.schedule = Some(Box::new(schedule));
         self
     }
 
@@ -113,7 +101,7 @@ impl<M: Module, I, B> Builder<M, I, B> {
         mut self,
         loss: impl Fn(&M, B) -> Result<Loss, WorkloadError> + 'static,
     ) -> Self {
-        self.recipe.eval_loss = Some(Box::new(loss));
+        self.recipe.eval_loss = Some(criterion(loss));
         self
     }
 
@@ -145,9 +133,16 @@ impl<M: Module, I, B> Builder<M, I, B> {
         let Self { model, recipe, optimizer, clip_norm } = self;
         let optimizer = optimizer.ok_or(SetupError::NoOptimizer)?;
         recipe.rates.check(&model.inventory)?;
+        let (train_metrics, eval_metrics) =
+            (recipe.train_gauges.has_metrics(), recipe.eval_gauges.has_metrics());
+        if (train_metrics || eval_metrics) && recipe.inference.is_none()
+            || eval_metrics && recipe.eval_loss.is_some()
+        {
+            return Err(SetupError::NoOutputs.into());
+        }
 
         let mut spec = Spec::new(model.inventory.layout(), recipe.train.spec.clone());
-        (spec.clip_norm, spec.takes_rate) = (clip_norm, true);
+        (spec.clip_norm, spec.takes_rate) = (clip_norm, recipe.rates.scheduler.is_none());
         spec.on_device = model.backend.is_gpu();
         spec.frozen = model.frozen_digest();
         for (name, data) in &recipe.validation {
@@ -159,6 +154,7 @@ impl<M: Module, I, B> Builder<M, I, B> {
                 Some(_) if spec.validation.iter().any(|split| split.name == *name) => {
                     return bad("is given twice");
                 }
+                Some(_) if eval_metrics => spec.validation.push(Split::new(name, 1)),
                 Some(len) => spec.validation.push(Split::new(name, len)),
             }
         }

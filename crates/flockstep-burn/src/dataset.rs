@@ -52,6 +52,16 @@ impl<I> Dataset<I> {
         }
     }
 
+    /// One of Burn's datasets, under the rules of [`from_fn`](Self::from_fn).
+    pub fn from_burn<E: std::error::Error + Send + Sync + 'static>(
+        dataset: impl burn::data::dataset::Dataset<I, E> + 'static,
+        identity: impl Into<String>,
+    ) -> Self {
+        Self::from_fn(dataset.len() as u64, identity, move |index| {
+            dataset.get(index as usize).map_err(WorkloadError::failed)
+        })
+    }
+
     /// Training samples that `get` generates from their index, without end and without epochs.
     pub fn endless(
         identity: impl Into<String>,

@@ -32,7 +32,7 @@ pub(crate) enum SetupError {
     SamePath(String),
     #[error(
         "{path} is trainable and {}, but Burn restores optimizer state only as f32: \
-         keep it in f32 and cast it in the forward pass, or freeze it", dtype.name()
+         keep it in f32 and give --precision bf16, or freeze it", dtype.name()
     )]
     NotF32 { path: String, dtype: DType },
     #[error(
@@ -43,6 +43,22 @@ pub(crate) enum SetupError {
     Unlike,
     #[error("the workload has no optimizer: call Builder::optimizer")]
     NoOptimizer,
+    #[error(
+        "Burn's scheduler gives every rate, so Builder::schedule and group_rate cannot be used"
+    )]
+    TwoSchedules,
+    #[error(
+        "Burn's metrics read the outputs of its steps: use Builder::from_steps with no eval_loss, \
+         or Loss::with_metric"
+    )]
+    NoOutputs,
+    #[error("--precision bf16: Burn has no bf16 arithmetic on {0}; use --device cuda")]
+    NoBf16(config::Device),
+    #[error(
+        "--precision is {wanted}, but this process already computes in {} on {device}, which Burn \
+         cannot change", found.name()
+    )]
+    OtherPrecision { wanted: config::Precision, found: DType, device: config::Device },
     #[error("{what} is {value}, but must be finite and at least 0")]
     BadRate { what: &'static str, value: f64 },
     #[error("the group given to Builder::group_rate matches no trainable parameter; they are {0}")]
@@ -68,8 +84,10 @@ pub(crate) enum RunError {
     NoSample { index: u64, len: u64 },
     #[error("there is no validation set {0}")]
     NoSplit(usize),
-    #[error("gradient slot {0} is empty")]
-    EmptySlot(usize),
+    #[error("the device holds no sum")]
+    NoSum,
+    #[error("a metric was given the output of another step than its own")]
+    OtherOutput,
     #[error("cannot read from the device: {0}")]
     Device(String),
     #[error("a bucket does not fit its buffer")]

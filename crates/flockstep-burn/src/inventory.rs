@@ -47,11 +47,6 @@ impl Item {
         matches!(self.role, Role::FloatBuffer | Role::IntegerBuffer)
     }
 
-    /// Checks that `data` could be this tensor's value.
-    pub(crate) fn check(&self, data: &TensorData) -> Result<(), RunError> {
-        self.check_shape(data, &self.shape)
-    }
-
     pub(crate) fn check_shape(&self, data: &TensorData, shape: &[usize]) -> Result<(), RunError> {
         if data.dtype() == self.dtype && data.shape().as_slice() == shape {
             return Ok(());
@@ -121,11 +116,19 @@ impl Inventory {
         Ok(Self { items, index })
     }
 
-    /// Checks that another build of the module, the `first`, had the same tensors.
-    pub(crate) fn check_like(&self, first: &Self) -> Result<(), SetupError> {
-        let key = |item: &Item| (item.path.clone(), item.role, item.shape.clone());
-        let alike = self.items.iter().map(key).eq(first.items.iter().map(key));
-        alike.then_some(()).ok_or(SetupError::Unlike)
+    /// The same stock in `twin`, which is another build of the module, with other ids.
+    pub(crate) fn in_twin(mut self, twin: &impl Module) -> Result<Self, SetupError> {
+        let mut sites = HashMap::new();
+        walk::visit(twin, |path, site| {
+            drop(sites.insert(path.to_owned(), (site.id(), site.shape())))
+        });
+        for item in &mut self.items {
+            let alike = sites.get(&item.path).filter(|(_, shape)| *shape == item.shape);
+            item.id = alike.ok_or(SetupError::Unlike)?.0;
+        }
+        self.index = self.items.iter().enumerate().map(|(index, item)| (item.id, index)).collect();
+        let is_known = sites.values().all(|(id, _)| self.index.contains_key(id));
+        (is_known && self.index.len() == self.items.len()).then_some(self).ok_or(SetupError::Unlike)
     }
 
     pub(crate) fn items(&self) -> &[Item] {

@@ -27,6 +27,8 @@
 //! }
 //! ```
 //!
+//! [`Builder::from_steps`] takes a model that was written for Burn's `Learner` as it is.
+//!
 //! A [`data::Pipeline`] may stand wherever a [`Dataset`] does, to train on files of any size.
 //!
 //! The features `wgpu` and `cuda` add the GPU backends that `--device` chooses among.
@@ -38,6 +40,7 @@ mod backend;
 mod builder;
 mod dataset;
 mod error;
+mod forward;
 mod fused;
 mod host;
 mod integers;
@@ -46,9 +49,15 @@ mod loss;
 mod model;
 mod optimizer_state;
 mod rates;
+mod readings;
+mod recipe;
 mod replica;
 mod schedule;
 mod slots;
+mod steps;
+mod subtree;
+mod training;
+mod trial;
 mod walk;
 mod weighting;
 mod workload;

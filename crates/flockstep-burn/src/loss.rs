@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use burn::tensor::Tensor;
-use flockstep_core::workload::Measure;
+use burn::tensor::{DType, Tensor};
 
 use crate::error::RunError;
+use crate::forward::{Backward, Figure, Figures, Forward, Report};
 
 /// A batch's loss, with the count that weighs it against the step's other batches.
 #[derive(Debug, Clone)]
@@ -13,7 +13,7 @@ use crate::error::RunError;
 pub struct Loss {
     value: Tensor<1>,
     reduction: Reduction,
-    metrics: BTreeMap<String, f64>,
+    metrics: BTreeMap<String, Figure<Tensor<1>>>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -44,7 +44,14 @@ impl Loss {
     /// Adds a metric as a `sum` over the same count, such as the number of right answers for
     /// `accuracy`. The run reports its mean.
     pub fn with_metric(mut self, name: impl Into<String>, sum: impl Into<f64>) -> Self {
-        self.metrics.insert(name.into(), sum.into());
+        self.metrics.insert(name.into(), Figure::Known(sum.into()));
+        self
+    }
+
+    /// As [`with_metric`](Self::with_metric), for the sum of the elements of `terms`, such as a 1 for
+    /// each right answer. They are read after the last micro-batch, so a GPU is not waited for.
+    pub fn with_metric_terms(mut self, name: impl Into<String>, terms: Tensor<1>) -> Self {
+        self.metrics.insert(name.into(), Figure::Unread(terms.detach()));
         self
     }
 
@@ -52,28 +59,22 @@ impl Loss {
         Self { value, reduction, metrics: BTreeMap::new() }
     }
 
-    /// Its value, if it is a mean with no count of its own.
-    pub(crate) fn bare_mean(self) -> Option<f64> {
-        let is_bare = matches!(self.reduction, Reduction::MeanOverSamples);
-        (is_bare && self.value.dims() == [1]).then(|| self.value.into_scalar())
-    }
-
-    /// The measure of a batch of `samples`, and the summed loss if the batch counts.
-    pub(crate) fn summed(self, samples: usize) -> Result<(Measure, Option<Tensor<1>>), RunError> {
-        let [elements] = self.value.dims();
+    /// A bare mean is one over `samples`.
+    pub(crate) fn into_forward(self, samples: u64) -> Result<Forward, RunError> {
+        let Self { value, reduction, metrics } = self;
+        let [elements] = value.dims();
         if elements != 1 {
             return Err(RunError::LossNotScalar(elements));
         }
-        let (count, factor) = match self.reduction {
-            Reduction::MeanOverSamples => (samples as u64, samples as f64),
+        let (count, factor) = match reduction {
+            Reduction::MeanOverSamples => (samples, samples as f64),
             Reduction::Mean(count) => (count, count as f64),
             Reduction::Sum(count) => (count, 1.0),
         };
-        if count == 0 {
-            return Ok((Measure::default(), None));
-        }
-        let mut measure = Measure::new(self.value.clone().into_scalar::<f64>() * factor, count);
-        measure.metrics = self.metrics;
-        Ok((measure, Some(self.value.mul_scalar(factor))))
+        let wide = if value.dtype() == DType::BF16 { value.cast(DType::F32) } else { value };
+        let figures = Figures::Loss { value: wide.clone().without_autodiff(), factor, metrics };
+        let is_counted = !matches!(reduction, Reduction::MeanOverSamples);
+        let backward = if count == 0 { Backward::Nothing } else { Backward::From(wide * factor) };
+        Ok(Forward { report: Report { count, is_counted, figures }, backward })
     }
 }

@@ -9,32 +9,40 @@
 //! 4. On the CPU, parameters are contiguous however they got their value. Kernels may add in
 //!    another order for other strides, and a replica that was loaded must match one that was not.
 //! 5. On a GPU, parameters come to the host only to be saved, sent or hashed.
+//! 6. Under `--precision bf16`, the user's code runs on a rounded copy, which follows each change.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Deref;
+use std::sync::Arc;
 
 use burn::module::Module;
-use burn::tensor::{Device, TensorData, Transaction};
+use burn::tensor::{DType, Device, TensorData};
 use flockstep_core::{Context, Digest, Tensors, WorkloadError, derive_seed};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Sharing};
 use crate::error::RunError;
-use crate::host::{from_host, portable, to_host};
+use crate::host::{from_host, to_host};
 use crate::inventory::{Inventory, Item, Role};
-use crate::walk::{self, Site, Value};
+use crate::readings::Readings;
+use crate::walk::{self, Elements, Site, Value};
 
 /// Tensors' values, by their index in the [`Inventory`].
 pub(crate) type Values = BTreeMap<usize, TensorData>;
+/// The same for buffers that are still on the device.
+pub(crate) type Buffers = BTreeMap<usize, Arc<dyn Site>>;
 
 /// A Burn module that is the same on every worker. It dereferences to the module.
-#[derive(Debug)]
 pub struct Model<M> {
     /// It steps out while it is updated, so that its tensors have one owner and change in place.
     module: Option<M>,
-    buffers: Values,
+    rounded: Option<M>,
+    /// Those of the [active](Self::active) module.
+    buffers: Buffers,
     pub(crate) inventory: Inventory,
     pub(crate) backend: Backend,
     pub(crate) seed: u64,
+    pub(crate) batch_size: u32,
     pub(crate) steps_are_whole: bool,
 }
 
@@ -60,72 +68,133 @@ impl<M: Module> Model<M> {
                 let seed = derive_seed(seed, &format!("parameter {path}"), &[]);
                 backend.seeded(seed, || site.dtype());
             });
-            Ok::<_, WorkloadError>((Inventory::of(&module)?, module))
+            Ok::<_, WorkloadError>(module)
         };
         backend.watch(|| {
-            let (mut inventory, mut module) = build_on(&Device::flex().autodiff())?;
+            let mut module = build_on(&Device::flex().autodiff())?;
+            let mut inventory = Inventory::of(&module)?;
             let values =
                 read(&inventory, &module, |item| item.role != Role::Frozen || backend.is_gpu())?;
             // Moving the module would do, but Burn cannot move booleans from the CPU to a GPU.
             if backend.is_gpu() {
-                let first = inventory;
-                (inventory, module) = build_on(&backend.training)?;
-                inventory.check_like(&first)?;
+                module = build_on(&backend.training)?;
+                inventory = inventory.in_twin(&module)?;
             }
-            let (module, buffers, backend) = (Some(module), Values::new(), backend.clone());
-            let steps_are_whole = context.micro_batches_per_update() == 1;
-            let mut model = Self { module, buffers, inventory, backend, seed, steps_are_whole };
+            let mut model = Self {
+                module: Some(module),
+                rounded: None,
+                buffers: Buffers::new(),
+                inventory,
+                backend: backend.clone(),
+                seed,
+                batch_size: context.micro_batch_size(),
+                steps_are_whole: context.micro_batches_per_update() == 1,
+            };
             model.commit(values);
             Ok(model)
         })
     }
 
-    /// Returns the buffers that forward passes have changed, and puts the committed ones back.
-    pub(crate) fn rewind(&mut self) -> Result<Values, RunError> {
+    /// The module that the user's code runs on.
+    pub(crate) fn active(&self) -> &M {
+        self.rounded.as_ref().unwrap_or(self)
+    }
+
+    /// The committed buffers.
+    pub(crate) fn buffers(&self) -> &Buffers {
+        &self.buffers
+    }
+
+    /// Runs `work` with Burn's generators starting from `seed`, and [rewinds](Self::rewind), even if
+    /// it has failed.
+    pub(crate) fn run<T>(
+        &mut self,
+        seed: u64,
+        sharing: &Sharing,
+        work: impl Fn(&M) -> Result<T, WorkloadError>,
+    ) -> Result<(T, Buffers), WorkloadError> {
+        if self.backend.may_share(sharing) {
+            let result = sharing.run(|| work(self.active()));
+            let buffers = self.rewind();
+            if let Some(result) = result {
+                return Ok((result?, buffers?));
+            }
+        }
+        let result = self.backend.seeded(seed, || work(self.active()));
+        let buffers = self.rewind();
+        Ok((result?, buffers?))
+    }
+
+    /// Returns the buffers as forward passes have left them, and puts the committed ones back.
+    pub(crate) fn rewind(&mut self) -> Result<Buffers, RunError> {
         if self.buffers.is_empty() {
-            return Ok(Values::new());
+            return Ok(Buffers::new());
         }
         // A `RunningState` holds its update back until `valid` or the next forward pass.
-        let mut changed = read(&self.inventory, &self.valid(), Item::is_buffer)?;
-        changed.retain(|index, data| data.as_bytes() != self.buffers[index].as_bytes());
-        if !changed.is_empty() {
-            self.commit(
-                changed.keys().map(|&index| (index, self.buffers[&index].clone())).collect(),
-            );
+        let left = self.hold_buffers(&self.active().valid());
+        let Self { module, rounded, inventory, buffers, .. } = self;
+        let committed = |id| {
+            let held = Arc::clone(buffers.get(&inventory.find(id)?.0)?);
+            Some(Value { elements: Elements::Held(held), trainable: false })
+        };
+        let active = if rounded.is_some() { rounded } else { module };
+        *active = active.take().map(|module| walk::replace(module, committed));
+        let form = |site: &Arc<dyn Site>| (site.dtype().name(), site.shape());
+        match left.iter().find(|(index, site)| form(site) != form(&buffers[index])) {
+            None => Ok(left),
+            Some((&index, site)) => {
+                let [found, expected] =
+                    [site, &buffers[&index]].map(form).map(|(of, shape)| format!("{of} {shape:?}"));
+                let path = inventory.items()[index].path.clone();
+                Err(RunError::Changed { path, found, expected })
+            }
         }
-        changed.iter().try_for_each(|(&index, data)| self.inventory.items()[index].check(data))?;
-        Ok(changed)
     }
 
-    /// The committed value of the buffer at `index`.
-    pub(crate) fn buffer(&self, index: usize) -> &TensorData {
-        &self.buffers[&index]
-    }
-
-    /// Lets `step` update the module's parameters.
-    pub(crate) fn optimize(&mut self, step: impl FnOnce(M) -> M) {
-        let Self { module, inventory, backend, .. } = self;
+    /// Lets `step` update the module's parameters, and commits new `buffers`.
+    pub(crate) fn update(&mut self, step: impl FnOnce(M) -> M, buffers: Values) {
+        let Self { module, rounded, inventory, backend, .. } = self;
+        *rounded = None;
         // The optimizer updates only the first path of a tied parameter, and may leave any strides.
         let tidy = |id| {
             let (_, item) = inventory.find(id)?;
-            let in_order = Value { data: None, trainable: true };
+            let in_order = Value { elements: Elements::InOrder, trainable: true };
             (item.role == Role::Parameter && !backend.is_gpu()).then_some(in_order)
         };
         *module = module.take().map(|module| walk::replace(step(module), tidy));
+        self.commit(buffers);
     }
 
     /// Gives tensors new `values`, which have their types and shapes.
     pub(crate) fn commit(&mut self, mut values: Values) {
-        let Self { module, inventory, buffers, .. } = self;
+        let Self { module, inventory, .. } = self;
         let new = |id| {
             let (index, item) = inventory.find(id)?;
-            let data = values.remove(&index)?;
-            if item.is_buffer() {
-                buffers.insert(index, data.clone());
-            }
-            Some(Value { data: Some(data), trainable: item.role == Role::Parameter })
+            let elements = Elements::Data(values.remove(&index)?);
+            Some(Value { elements, trainable: item.role == Role::Parameter })
         };
         *module = module.take().map(|module| walk::replace(module, new));
+        self.rounded = self.backend.narrow.map(|dtype| self.round_to(dtype));
+        self.buffers = self.hold_buffers(self.active());
+    }
+
+    fn round_to(&self, dtype: DType) -> M {
+        let rounded = |id| {
+            let (_, item) = self.inventory.find(id).filter(|(_, item)| item.dtype == DType::F32)?;
+            Some(Value { elements: Elements::Cast(dtype), trainable: item.role == Role::Parameter })
+        };
+        // A mere clone would share its running statistics.
+        walk::replace(self.valid().train(), rounded)
+    }
+
+    fn hold_buffers(&self, module: &M) -> Buffers {
+        let mut buffers = Buffers::new();
+        self.inventory.visit(module, |index, item, site| {
+            if item.is_buffer() {
+                buffers.insert(index, site.hold());
+            }
+        });
+        buffers
     }
 
     /// The frozen parameters or all the rest, each under its first path and as Burn would save it.
@@ -193,15 +262,14 @@ fn read(
     module: &impl Module,
     wanted: impl Fn(&Item) -> bool,
 ) -> Result<Values, RunError> {
-    let (mut indices, mut transaction) = (Vec::new(), Transaction::default());
+    let (mut indices, mut readings) = (Vec::new(), Readings::default());
     inventory.visit(module, |index, item, site| {
         if wanted(item) {
             indices.push(index);
-            transaction = site.enlist(std::mem::take(&mut transaction));
+            site.ask(&mut readings);
         }
     });
-    let values = transaction.try_execute().map_err(|error| RunError::Device(error.to_string()))?;
-    Ok(indices.into_iter().zip(values.into_iter().map(portable)).collect())
+    Ok(indices.into_iter().zip(readings.read()?.into_vec()).collect())
 }
 
 fn parse(
@@ -226,5 +294,11 @@ impl<M> Deref for Model<M> {
 
     fn deref(&self) -> &M {
         self.module.as_ref().expect("an update that panics ends its worker")
+    }
+}
+
+impl<M: fmt::Debug> fmt::Debug for Model<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.module.fmt(f)
     }
 }

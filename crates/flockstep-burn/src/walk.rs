@@ -5,16 +5,18 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId, Parameter};
 use burn::optim::GradientsParams;
 use burn::tensor::kind::{self, Basic};
-use burn::tensor::{Bool, DType, Gradients, Int, Tensor, TensorData, Transaction};
+use burn::tensor::{Bool, DType, Gradients, Int, Tensor, TensorData};
 
 use crate::host::portable;
+use crate::readings::{Asked, Readings};
 
 /// One of a module's tensors.
-pub(crate) trait Site {
+pub(crate) trait Site: Any + Send + Sync {
     /// The id, which tied parameters share.
     fn id(&self) -> ParamId;
     /// The type of the elements. Like the methods below, it initialises a lazy parameter.
@@ -27,26 +29,36 @@ pub(crate) trait Site {
     fn has_autodiff(&self) -> bool;
     /// A copy of the elements.
     fn data(&self) -> TensorData;
-    /// Adds the elements to those that `transaction` will read.
-    fn enlist(&self, transaction: Transaction) -> Transaction;
+    /// Adds the elements to the `readings`.
+    fn ask(&self, readings: &mut Readings) -> Asked;
+    /// A handle to the present elements, which copies none of them.
+    fn hold(&self) -> Arc<dyn Site>;
+    /// The elements of a tensor of floats, flattened and in `f32`.
+    fn flat(&self) -> Option<Tensor<1>>;
     /// A copy of the elements as Burn would save them, which for some layouts is transposed.
     fn saved(&self) -> TensorData;
     /// The elements that it would have after Burn had loaded `saved`, which has its saved shape.
     fn loaded(&self, saved: TensorData) -> TensorData;
-    /// Takes its gradient out of `gradients`, flattened.
+    /// Takes its gradient out of `gradients`, flattened and in `f32`.
     fn take_gradient(&self, gradients: &mut Gradients) -> Option<Tensor<1>>;
+    /// The same, of `gradients` that a `TrainStep` has given.
+    fn take_given(&self, gradients: &mut GradientsParams) -> Option<Tensor<1>>;
     /// Puts the flattened `gradient` into `gradients`.
     fn give_gradient(&self, gradient: Tensor<1>, gradients: &mut GradientsParams);
 }
 
 /// What only tensors of floats can do.
-trait Kind: Basic + kind::Transaction + Sized + 'static {
+trait Kind: Basic + kind::Autodiff + kind::Transaction + Sized + 'static {
     fn plain<const D: usize>(tensor: Tensor<D, Self>) -> Tensor<D, Self> {
         tensor
     }
 
-    fn gradient<const D: usize>(_: &Tensor<D, Self>, _: &mut Gradients) -> Option<Tensor<D>> {
+    fn floats<const D: usize>(_: Tensor<D, Self>) -> Option<Tensor<D>> {
         None
+    }
+
+    fn cast<const D: usize>(tensor: Tensor<D, Self>, _: DType) -> Tensor<D, Self> {
+        tensor
     }
 }
 
@@ -59,9 +71,18 @@ impl Kind for burn::tensor::Float {
         if matches!(tensor.dtype(), DType::QFloat(_)) { tensor.dequantize() } else { tensor }
     }
 
-    fn gradient<const D: usize>(tensor: &Tensor<D>, all: &mut Gradients) -> Option<Tensor<D>> {
-        tensor.grad_remove(all)
+    fn floats<const D: usize>(tensor: Tensor<D>) -> Option<Tensor<D>> {
+        Some(tensor)
     }
+
+    fn cast<const D: usize>(tensor: Tensor<D>, dtype: DType) -> Tensor<D> {
+        tensor.set_require_grad(false).cast(dtype)
+    }
+}
+
+fn flatten<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
+    let elements = tensor.shape().num_elements();
+    tensor.without_autodiff().reshape([elements]).cast(DType::F32)
 }
 
 impl<const D: usize, K: Kind> Site for Param<Tensor<D, K>>
@@ -92,8 +113,16 @@ where
         portable(self.base().into_data())
     }
 
-    fn enlist(&self, transaction: Transaction) -> Transaction {
-        transaction.register(self.base())
+    fn ask(&self, readings: &mut Readings) -> Asked {
+        readings.ask(self.base())
+    }
+
+    fn hold(&self) -> Arc<dyn Site> {
+        Arc::new(self.clone())
+    }
+
+    fn flat(&self) -> Option<Tensor<1>> {
+        K::floats(self.base()).map(flatten)
     }
 
     fn saved(&self) -> TensorData {
@@ -107,9 +136,11 @@ where
     }
 
     fn take_gradient(&self, gradients: &mut Gradients) -> Option<Tensor<1>> {
-        let gradient = K::gradient(&self.base(), gradients)?;
-        let elements = gradient.shape().num_elements();
-        Some(gradient.reshape([elements]))
+        K::floats(self.base())?.grad_remove(gradients).map(flatten)
+    }
+
+    fn take_given(&self, gradients: &mut GradientsParams) -> Option<Tensor<1>> {
+        gradients.remove::<D>(self.id).map(flatten)
     }
 
     fn give_gradient(&self, gradient: Tensor<1>, gradients: &mut GradientsParams) {
@@ -152,9 +183,18 @@ impl ModuleVisitor for Visitor<'_> {
 
 /// A tensor's new contents.
 pub(crate) struct Value {
-    /// With none it keeps its elements, and lays them out in row-major order.
-    pub(crate) data: Option<TensorData>,
+    pub(crate) elements: Elements,
     pub(crate) trainable: bool,
+}
+
+pub(crate) enum Elements {
+    Data(TensorData),
+    /// Those that it had when it was [held](Site::hold).
+    Held(Arc<dyn Site>),
+    /// Its own, in another type.
+    Cast(DType),
+    /// Its own, in row-major order.
+    InOrder,
 }
 
 /// Gives each tensor of `module` the value that `new` has for it, if any, and gives every later
@@ -183,19 +223,37 @@ impl Replacer<'_> {
             }
             let tensor = match (self.new)(id) {
                 None => old,
-                Some(Value { data, trainable }) => {
-                    let (device, dtype) = (old.device(), old.dtype());
-                    // The CPU backend copies nothing of a tensor that is in order and not shared.
-                    let data = data.unwrap_or_else(|| old.into_data());
-                    Parameter::set_require_grad(
-                        Tensor::from_data(data, (&device, dtype)),
-                        trainable,
-                    )
+                Some(Value { elements, trainable }) => {
+                    Parameter::set_require_grad(elements.in_place_of(old), trainable)
                 }
             };
             self.first.insert(id, Box::new(tensor.clone()));
             tensor
         })
+    }
+}
+
+impl Elements {
+    fn in_place_of<const D: usize, K: Kind>(self, old: Tensor<D, K>) -> Tensor<D, K>
+    where
+        Tensor<D, K>: Parameter,
+    {
+        let (device, dtype) = (old.device(), old.dtype());
+        match self {
+            // A device that computes in bf16 builds its module in that, too.
+            Self::Data(data) if data.dtype().is_float() => {
+                let dtype = data.dtype();
+                Tensor::from_data(data, (&device, dtype))
+            }
+            Self::Data(data) => Tensor::from_data(data, (&device, dtype)),
+            Self::Held(held) => {
+                let held: &dyn Any = &*held;
+                held.downcast_ref::<Param<Tensor<D, K>>>().map_or(old, Param::base)
+            }
+            Self::Cast(dtype) => K::cast(old, dtype),
+            // The CPU backend copies nothing of a tensor that is in order and not shared.
+            Self::InOrder => Tensor::from_data(old.into_data(), (&device, dtype)),
+        }
     }
 }
 

@@ -1,18 +1,16 @@
 //! The runtime's [`Workload`], for a Burn module. Every call that reaches the device is watched for
 //! the device's own failures.
 
-use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use burn::module::Module;
 use flockstep_core::job::JobBatch;
 use flockstep_core::workload::{
-    EvalBatch, Hardware, Hooks, Measure, MicroBatch, Outcome, Prefetch, Probe, Slot, Spec, Storage,
-    Update,
+    EvalBatch, Gradients, Hardware, Hooks, Means, Measure, MicroBatch, Outbox, Pass, Passed,
+    Prefetch, Probe, Spec, Storage, Sum, Update,
 };
-use flockstep_core::{
-    Buffer, Constants, Context, Filler, Pool, Snapshot, Tensors, Workload, WorkloadError,
-};
+use flockstep_core::{Buffer, Constants, Context, Snapshot, Tensors, Workload, WorkloadError};
 
 use crate::backend;
 use crate::replica::Replica;
@@ -42,33 +40,6 @@ impl<M: Module, I, B> Workload for BurnWorkload<M, I, B> {
         self.0.spec.clone()
     }
 
-    fn compute(&mut self, batch: &MicroBatch, slot: Slot) -> Result<Outcome, WorkloadError> {
-        self.watch(|replica| replica.compute(batch, slot))
-    }
-
-    fn add(&mut self, into: Slot, from: Slot) -> Result<(), WorkloadError> {
-        self.watch(|replica| Ok(replica.slots.add(into, from)?))
-    }
-
-    fn export(&mut self, slot: Slot, pool: &Pool) -> Result<Buffer, WorkloadError> {
-        self.watch(|replica| replica.slots.export(slot, &replica.spec.layout, pool))
-    }
-
-    fn export_part(
-        &mut self,
-        slot: Slot,
-        entries: Range<usize>,
-        into: &mut Filler,
-    ) -> Result<(), WorkloadError> {
-        self.watch(|Replica { slots, spec, model, .. }| {
-            slots.export_part(slot, entries, (&spec.layout, &model.backend.plain), into)
-        })
-    }
-
-    fn apply(&mut self, values: &Buffer, update: &Update) -> Result<(), WorkloadError> {
-        self.watch(|replica| replica.apply(values, update))
-    }
-
     fn snapshot(&mut self) -> Result<Snapshot, WorkloadError> {
         self.watch(Replica::snapshot)
     }
@@ -85,23 +56,16 @@ impl<M: Module, I, B> Workload for BurnWorkload<M, I, B> {
         self.watch(|replica| replica.process(batch))
     }
 
-    fn hardware(context: &Context) -> Result<Hardware, WorkloadError> {
-        // Burn promises no repeatable bits on a GPU, so a run takes none unless it is told to.
-        Ok(if context.has_placement() { backend::hardware() } else { Hardware::default() })
+    fn hardware(_: &Context) -> Result<Hardware, WorkloadError> {
+        Ok(backend::hardware())
     }
 
     fn probe(&mut self, batch: &MicroBatch) -> Result<Option<Probe>, WorkloadError> {
-        // If the micro-batch fails, the step that needs it will say why.
-        let Ok((time, loss)) = self.watch(|replica| replica.try_twice(batch)) else {
-            return Ok(Some(self.0.model.backend.probe(None)));
-        };
-        self.watch(|replica| replica.check_weighting(batch))?;
-        let mut probe = self.0.model.backend.probe(Some(time));
-        if self.0.model.backend.reproducible {
-            // So a worker that runs another build, or reads other data, is of another kind.
-            probe.kind = format!("{}, first loss {loss}", probe.kind);
-        }
-        Ok(Some(probe))
+        self.watch(|replica| replica.probe(batch)).map(Some)
+    }
+
+    fn gradients(&mut self) -> Option<&mut dyn Gradients> {
+        Some(self)
     }
 
     fn prefetcher(&mut self) -> Option<&mut dyn Prefetch> {
@@ -114,6 +78,26 @@ impl<M: Module, I, B> Workload for BurnWorkload<M, I, B> {
 
     fn hooks(&mut self) -> Option<&mut dyn Hooks> {
         Some(self)
+    }
+}
+
+impl<M: Module, I, B> Gradients for BurnWorkload<M, I, B> {
+    fn prepare(&mut self, batches: &[MicroBatch]) -> Result<(), WorkloadError> {
+        // If a micro-batch fails, the step that needs it will say why.
+        drop(self.watch(|replica| replica.try_out(batches)));
+        Ok(())
+    }
+
+    fn pass(&mut self, pass: &Pass, outbox: Option<Outbox<'_>>) -> Result<Passed, WorkloadError> {
+        self.watch(|replica| replica.pass(pass, outbox))
+    }
+
+    fn unload(&mut self, _: Sum, outbox: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError> {
+        self.watch(|replica| replica.unload(outbox))
+    }
+
+    fn step(&mut self, sum: Sum, means: Means, update: &Update) -> Result<bool, WorkloadError> {
+        self.watch(|replica| replica.step(sum, means, update))
     }
 }
 

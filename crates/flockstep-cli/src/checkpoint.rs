@@ -8,6 +8,7 @@ use clap::{Arg, ArgMatches, Command, value_parser};
 use flockstep_checkpoint::{ArtifactId, Collected, Kind, Store};
 use flockstep_core::Config;
 use flockstep_core::message::checkpoint::CheckpointError;
+use flockstep_launch::wording::counted;
 use flockstep_rpc::Question;
 use flockstep_run::run_dir::{Record, RunDirError, Tenancy, check_output};
 use flockstep_run::{Cause, Error, stored_config};
@@ -15,7 +16,6 @@ use indicatif::BinaryBytes;
 
 use super::flag::switch;
 use super::tool::{self, Run};
-use super::wording::counted;
 
 pub(super) fn command() -> Command {
     let changing = |name, about| Command::new(name).about(about).args(tool::run_arguments("10m"));

@@ -5,13 +5,13 @@ use flockstep_core::config::{Device, Placement};
 use flockstep_core::workload::Accelerator;
 use flockstep_core::{Config, Factory, WorkloadError};
 use flockstep_device::STACK_BYTES;
+use flockstep_launch::wording::columns;
 use flockstep_run::Error;
 use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::flag::switch;
 use super::tool::print;
-use super::wording::columns;
 
 /// The settings that say what is measured. The others are taken too, so that a run's command line
 /// works as it is.

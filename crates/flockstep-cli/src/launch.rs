@@ -14,13 +14,14 @@ use flockstep_core::{Config, Factory};
 use flockstep_launch::launcher::{self, Join, RemoteHost};
 use flockstep_launch::node::block_on;
 use flockstep_launch::rank::{Meeting, Rank, RankError};
+use flockstep_launch::serving;
 use flockstep_launch::signals::Signals;
 use flockstep_launch::site::Site;
 use flockstep_rpc::network::{self, Advertised, Host};
 use flockstep_run::{Claim, Error, ErrorKind, Notice};
 
 use super::flag::{option, text, with_variable};
-use super::{access, doctor, election, progress, serving, site, standby};
+use super::{access, doctor, election, progress, site, standby};
 
 /// How long a scheduler and a worker of one process wait for each other's end.
 const GRACE: Duration = Duration::from_secs(3);

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use flockstep_core::{Event, Port};
 use flockstep_launch::log_format;
+use flockstep_launch::wording;
 use flockstep_run::{Notice, outcome};
 use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use parking_lot::Mutex;
 use tracing::Level;
 
-use super::{logging, wording};
+use super::logging;
 
 const BAR_EVERY: Duration = Duration::from_millis(100);
 const LINE_EVERY: Duration = Duration::from_secs(5);

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgMatches, Command, value_parser};
 use flockstep_core::Port;
+use flockstep_launch::watcher;
 use flockstep_run::run_dir::{EVENTS, Record, RunDirError, check_output};
 use flockstep_run::{Error, os};
 
-use super::{flag, logging, tool, watch};
+use super::{flag, logging, tool};
 
 pub(super) fn command() -> Command {
     let help = "The file to write [default: RUN/report.html]";
@@ -33,7 +34,7 @@ pub(super) fn run(arguments: &ArgMatches) -> Result<(), Error> {
         os(action)(io::Error::other(format!("{}: {error}", path.display())))
     };
     let warnings = Port::new(|warning: String| logging::warn(&warning));
-    let html = flockstep_observe::report(&watch::source(&run_dir), &warnings)
+    let html = flockstep_observe::report(&watcher::source(&run_dir), &warnings)
         .map_err(|error| failed("read the run", &journal, error))?;
     let output = output.unwrap_or_else(|| run_dir.join("report.html"));
     check_output(&output)?;

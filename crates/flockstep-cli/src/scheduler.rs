@@ -9,11 +9,11 @@ use clap::ArgMatches;
 use flockstep_core::{Config, Factory, Port};
 use flockstep_launch::launcher::{EXPECTED_WORKERS, SETTINGS_VARIABLE, Uplink};
 use flockstep_launch::node::Scheduler;
+use flockstep_launch::serving::{observe, serve, warn_of_patches, watchdog};
 use flockstep_launch::signals::Signals;
 use flockstep_launch::site::{JOB, Site};
 use flockstep_run::{Claim, Error, Notice, os, settings};
 
-use super::serving::{observe, serve, warn_of_patches, watchdog};
 use super::watch::{self};
 use super::{access, election, progress, site, standby};
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use flockstep_core::{Config, Factory, Port};
 use flockstep_launch::node::{Leadership, Scheduler};
 use flockstep_launch::restarts::RestartBudget;
+use flockstep_launch::serving::{is_deposed, observe, serve, warn_of_patches, watchdog};
 use flockstep_launch::signals::{Request, Signals};
 use flockstep_launch::site::Site;
 use flockstep_run::etcd::{Candidate, Election, Etcd, Tenure};
@@ -14,7 +15,6 @@ use flockstep_run::{Cause, Claim, Error, Notice, outcome};
 use tokio::sync::watch;
 
 use super::progress;
-use super::serving::{is_deposed, observe, serve, warn_of_patches, watchdog};
 
 /// Returns when the run has ended, under this scheduler or another.
 pub(super) async fn run(

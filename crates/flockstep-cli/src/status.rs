@@ -7,6 +7,7 @@ use clap::{ArgMatches, Command};
 use flockstep_checkpoint::Store;
 use flockstep_core::Event;
 use flockstep_core::message::admin::{MemberStatus, SaveState, SaveStatus, Status};
+use flockstep_launch::wording::{self, number, time};
 use flockstep_rpc::{Overview, Question};
 use flockstep_run::run_dir::{Journal, Lock, Record, RunDirError};
 use flockstep_run::{Error, step_of};
@@ -14,7 +15,6 @@ use serde_json::{Value, json};
 
 use super::flag::switch;
 use super::tool::{self, Run};
-use super::wording::{self, number, time};
 
 pub(super) fn command() -> Command {
     let json = switch("json", "Print one JSON object");

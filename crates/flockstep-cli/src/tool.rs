@@ -65,7 +65,7 @@ impl Run {
         } else if let Some(leader) = &self.leader {
             Ok(remote(Target::Etcd(leader.clone()), Some(*run)))
         } else if Record::read(path)?.and_then(|record| record.address).is_none() {
-            out_of_reach("has no scheduler that listens: it is starting, or runs inside a program")
+            out_of_reach("has no scheduler that listens: it is starting, or serves jobs")
         } else {
             Ok(remote(self.target.clone(), Some(*run)))
         }

@@ -1,18 +1,16 @@
 //! The shell: it feeds messages and the time to the machine, and carries out its actions.
 
-use std::sync::mpsc;
-
 use flockstep_core::message::checkpoint::CheckpointMsg;
 use flockstep_core::message::comm::{CommMsg, Peer};
 use flockstep_core::message::control::{DeviceMsg, Ending, SchedulerMsg};
-use flockstep_core::patch::Patches;
 use flockstep_core::time::Alarm;
 use flockstep_core::{Config, Factory, Pool, Port, Round, RunId, WorkloadError};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
 use crate::machine::{
-    Action, GroupLink, Identity, Input, Instruction, Machine, Merger, StoreReply, StoreRequest,
+    Action, GroupLink, Identity, Input, Machine, Merger, StoreReply, StoreRequest,
 };
+use crate::thread::Thread;
 
 /// The device actor. Its [`ActorRef`] converts into a `Port<DeviceMsg>`.
 ///
@@ -89,7 +87,7 @@ impl From<DeviceMsg> for DeviceInput {
 pub struct Shell {
     machine: Machine,
     alarm: Alarm,
-    instructions: mpsc::SyncSender<(Instruction, Patches)>,
+    thread: Thread,
     merger: Merger,
     link: GroupLink,
     ports: Ports,
@@ -120,10 +118,9 @@ impl Actor for DeviceActor {
         let merger = Merger::new(&config, &factory, pool.clone());
         let (exported, done) = (reply_to(&myself, Input::Exported), reply_to(&myself, Input::Done));
         let link = GroupLink::new(reply_to(&myself, |(group, news)| Input::Group(group, news)));
-        let instructions =
-            crate::thread::spawn(config, factory, pool, link.clone(), exported, done)?;
+        let thread = crate::thread::spawn(config, factory, pool, link.clone(), exported, done)?;
         myself.send_message(DeviceInput(Input::Tick))?;
-        Ok(Shell { machine, alarm, instructions, merger, link, ports })
+        Ok(Shell { machine, alarm, thread, merger, link, ports })
     }
 
     async fn handle(
@@ -160,6 +157,7 @@ impl Shell {
             }
             Action::Disconnect(session) => scheduler.send(SchedulerMsg::Disconnect { session }),
             Action::Run(instruction, patches) => self
+                .thread
                 .instructions
                 .try_send((instruction, patches))
                 .map_err(|_| "the compute thread has stopped")?,

@@ -5,8 +5,9 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Once, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use flockstep_core::config::{Device, Placement};
 use flockstep_core::panic::panic_text;
 use flockstep_core::patch::Patches;
 use flockstep_core::{Config, Factory, Pool, Port, Prefix, WorkloadError};
@@ -16,13 +17,32 @@ use crate::executor::{Activity, Done, Executor, GroupLink, Instruction};
 const THREAD_NAME: &str = "flockstep-compute";
 /// Frameworks recurse through deep graphs, so the thread gets twice a main thread's usual stack.
 pub const STACK_BYTES: usize = 16 << 20;
+/// How long the thread of a GPU gets to finish its instruction and free its workload.
+const GPU_END_WITHIN: Duration = Duration::from_secs(3);
 
 thread_local! {
     /// Where this thread last panicked. Only the panic hook can see that.
     static PANIC_REPORT: Cell<Option<String>> = const { Cell::new(None) };
 }
 
-/// Starts the thread. It ends after the instruction in hand once the sender is dropped.
+/// The way to the thread. Once this is dropped, the thread ends after the instruction in hand.
+#[derive(Debug)]
+pub(crate) struct Thread {
+    pub(crate) instructions: mpsc::SyncSender<(Instruction, Patches)>,
+    /// Dropped second, when the thread has no more to wait for.
+    _end: Option<End>,
+}
+
+/// Waits for the thread's end. A GPU's driver hangs or crashes if the process exits during a call.
+#[derive(Debug)]
+struct End(mpsc::Receiver<()>);
+
+impl Drop for End {
+    fn drop(&mut self) {
+        let _ = self.0.recv_timeout(GPU_END_WITHIN);
+    }
+}
+
 pub(crate) fn spawn(
     config: Config,
     factory: Factory,
@@ -30,11 +50,15 @@ pub(crate) fn spawn(
     link: GroupLink,
     exported: Port<Prefix>,
     done: Port<Result<Done, WorkloadError>>,
-) -> std::io::Result<mpsc::SyncSender<(Instruction, Patches)>> {
+) -> std::io::Result<Thread> {
     record_panics();
     let (instructions, inbox) = mpsc::sync_channel::<(Instruction, Patches)>(1);
+    let (alive, ended) = mpsc::channel();
+    let is_on_cpu = [Placement::Unset, Device::Cpu.into()].contains(&config.device);
+    let end = (!is_on_cpu).then(|| End(ended));
     std::thread::Builder::new().name(THREAD_NAME.into()).stack_size(STACK_BYTES).spawn(
         move || {
+            let _alive = alive;
             let mut executor = Executor::new(config, factory, pool, link);
             let current_step = metrics::gauge!("flockstep_device_step");
             let mut phases = BTreeMap::new();
@@ -57,7 +81,7 @@ pub(crate) fn spawn(
             }
         },
     )?;
-    Ok(instructions)
+    Ok(Thread { instructions, _end: end })
 }
 
 /// Adds to the process's panic hook, which goes on doing what it did.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::future::pending;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,12 +12,15 @@ use flockstep_core::{Config, Event, Factory, Port, Summary, WorkerId};
 use flockstep_rpc::Served;
 use flockstep_rpc::network::Network;
 use flockstep_run::{Cause, Claim, Error, Notice, os, settings};
+use flockstep_security::Security;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::node::{Scheduler, Worker};
 use crate::restarts::{Action, Exit, Restarts, until};
+use crate::serving;
+use crate::site::{Access, Site};
 
 /// How long the end of a run waits for a checkpoint that is still being written.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,8 +28,9 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 /// Trains until the run is finished, with all of its workers in this process.
 ///
 /// It uses the run directory as the command line does, so it resumes what is there, and it
-/// replaces workers that fail. It reads no arguments or variables, installs no signal handler or
-/// logger, and prints nothing. [`Run`] adds a way to watch it and to stop it.
+/// replaces workers that fail. It listens on loopback for `status`, `patch` and `checkpoint`. It reads
+/// no arguments or variables, installs no signal handler or logger, and prints nothing. [`Run`] adds
+/// the dashboard, and ways to follow it and to stop it.
 pub fn run(config: Config, factory: impl Into<Factory>) -> Result<Summary, Error> {
     Run::new(config, factory).finish()
 }
@@ -47,6 +52,8 @@ pub struct Run {
     factory: Factory,
     on_event: Box<dyn FnMut(&Event) + Send>,
     drainer: Drainer,
+    dashboard: Option<(SocketAddr, Port<String>)>,
+    security: Security,
 }
 
 /// Asks a [`Run`] to save its latest step and stop.
@@ -74,6 +81,8 @@ impl Run {
             factory: factory.into().and_then(crate::init::load),
             on_event: Box::new(|_| {}),
             drainer,
+            dashboard: None,
+            security: Security::default(),
         }
     }
 
@@ -81,6 +90,25 @@ impl Run {
     #[must_use]
     pub fn on_event(mut self, on_event: impl FnMut(&Event) + Send + 'static) -> Self {
         self.on_event = Box::new(on_event);
+        self
+    }
+
+    /// Serves the dashboard and `/metrics` at `address`, whose port may be 0, and tells `on_ready`
+    /// the page's URL. It installs the process's `metrics` recorder, unless there is one.
+    #[must_use]
+    pub fn dashboard(
+        mut self,
+        address: impl Into<SocketAddr>,
+        on_ready: impl Fn(String) + Send + Sync + 'static,
+    ) -> Self {
+        self.dashboard = Some((address.into(), Port::new(on_ready)));
+        self
+    }
+
+    /// Sets who may use the run's ports. A dashboard off loopback needs a secret.
+    #[must_use]
+    pub fn security(mut self, security: Security) -> Self {
+        self.security = security;
         self
     }
 
@@ -92,6 +120,7 @@ impl Run {
     /// Trains, and blocks until the run has ended and its directory is free again.
     pub fn finish(mut self) -> Result<Summary, Error> {
         self.factory.place(&mut self.config)?;
+        let site = self.site()?;
         let mut claim = Claim::new(self.config)?;
         let observer = claim.check_workload(&self.factory)?;
         let (_lock, config) = claim.commit()?;
@@ -106,7 +135,7 @@ impl Run {
                 .enable_all()
                 .build()
                 .map_err(os("start the async runtime"))?;
-            let result = runtime.block_on(self.train());
+            let result = runtime.block_on(self.train(site));
             runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
             result
         });
@@ -114,8 +143,19 @@ impl Run {
         result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    async fn train(self) -> Result<Summary, Error> {
-        let Self { config, factory, on_event, drainer } = self;
+    fn site(&self) -> Result<Site, Error> {
+        let access = Access { security: self.security.clone(), tls: None };
+        let mut site = Site::open("the scheduler", "127.0.0.1:0", None, access)?;
+        if let Some((address, _)) = self.dashboard {
+            let address = address.to_string();
+            let (_, bound) = flockstep_rpc::listen_for("the dashboard", &address, &self.security)?;
+            site.watch.dashboard = Some(bound);
+        }
+        Ok(site)
+    }
+
+    async fn train(self, site: Site) -> Result<Summary, Error> {
+        let Self { config, factory, on_event, drainer, dashboard, .. } = self;
         let restarts = Arc::new(Mutex::new(Restarts::new(&config)));
         let (observer, on_event) = (Arc::clone(&restarts), std::sync::Mutex::new(on_event));
         let notices = Port::new(move |notice| match notice {
@@ -125,9 +165,15 @@ impl Run {
                 on_event.lock().into_iter().for_each(|mut on_event| on_event(&event));
             }
             Notice::Warning(warning) => tracing::warn!("{warning}"),
-            Notice::Note(_) | Notice::Dashboard { .. } | Notice::Draining | Notice::Alive => {}
+            Notice::Dashboard { url, .. } => {
+                dashboard.iter().for_each(|(_, to)| to.send(url.clone()))
+            }
+            Notice::Note(_) | Notice::Draining | Notice::Alive => {}
         });
-        let mut scheduler = Scheduler::start(&config, None, config.workers, notices).await?;
+        site.warn_if_open(&notices);
+        serving::warn_of_patches(&config, &notices)?;
+        let mut scheduler =
+            Scheduler::start(&config, Some(site.address), config.workers, notices).await?;
         let Served { run, scheduler: port, store } = scheduler.served();
         let worker = |id| Worker {
             config: config.clone(),
@@ -144,7 +190,7 @@ impl Run {
             restarts.lock().end();
         };
         let result = tokio::select! {
-            result = scheduler.wait(drain) => result,
+            result = serving::serve(&mut scheduler, &config, &site, drain, pending()) => result,
             cause = keep_workers(&restarts, worker, &drainer) => Err(cause.into()),
         };
         result.or_else(|error| scheduler.fail(error))

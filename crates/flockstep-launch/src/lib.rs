@@ -15,7 +15,10 @@ pub mod log_format;
 pub mod node;
 pub mod rank;
 pub mod restarts;
+pub mod serving;
 pub mod signals;
 pub mod site;
+pub mod watcher;
+pub mod wording;
 
 pub use in_process::{Drainer, Run, default_config, run};

@@ -55,7 +55,7 @@ pub(crate) fn build(
         seed: context.seed(),
         threads: context.threads(),
         micro_batch_size: context.micro_batch_size(),
-        precision: settings.precision,
+        precision: context.precision(),
         deterministic: settings.deterministic,
         compile: settings.compile,
         loader_workers: settings.loader_workers,
@@ -77,7 +77,7 @@ pub(crate) fn build(
 
     context.depends_on("python", &description.name);
     context.depends_on(Revision::CODE, &description.code);
-    context.depends_on("precision", settings.precision);
+    context.depends_on("precision", context.precision());
     if settings.compile {
         context.depends_on("compile", true);
     }

@@ -95,17 +95,18 @@ def survive(folders, form, flags, signals, strikes):
             # Each phase has each signal in turn.
             arena.strike(phase, signals[(number + number // len(PHASES)) % len(signals)])
         arena.settle()
+        digest = arena.digest()
+        # NCCL keeps a thread and three sockets for a peer that dies just as the group connects.
+        kept = len(range(PHASES.index("publishing"), strikes, len(PHASES))) * (form == "nccl")
 
         def is_flat():
             pairs = zip(before, arena.used(), strict=True)
-            return all(new[0] <= old[0] + 8 and new[1] <= old[1] for old, new in pairs)
+            return all(n[0] <= o[0] + 8 + 3 * kept and n[1] <= o[1] + kept for o, n in pairs)
 
-        until(f"the descriptors and threads to be as few as {before}", is_flat)
-        pairs = zip(before, arena.used(), strict=True)
-        assert all(new[2] < old[2] + 64 for old, new in pairs), (before, arena.used())
         print(f"(descriptors, threads, MiB) before: {before}, and after: {arena.used()}")
-        digest = arena.digest()
-    # Nor has any worker piled up sums on its device.
+        until(f"the descriptors and threads to be as few as {before}", is_flat)
+        after = arena.used()
+    # No worker has piled up sums on its device.
     assert all(
         note["sums"] <= note["subtrees"] + 1 for note in notes(cluster, "reductions")[-WORKERS:]
     )
@@ -116,3 +117,4 @@ def survive(folders, form, flags, signals, strikes):
     (calm / "gate").write_text(str(arena.step))
     with Cluster(calm, WORKLOAD, flags) as alone:
         assert alone.wait_for("replicas_checked", step=arena.step)["digest"] == digest
+    assert all(new[2] < old[2] + 64 for old, new in zip(before, after, strict=True))

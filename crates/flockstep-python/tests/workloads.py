@@ -197,7 +197,9 @@ def ragged(config):
         return torch.randint(SYMBOLS, (len(samples), fixed or length))
 
     def loss(model, tokens):
-        total = functional.cross_entropy(model(tokens).mT, tokens.roll(1, 1), reduction="sum")
+        # Flat, as CUDA has no deterministic form of it for more dimensions.
+        logits, targets = model(tokens).flatten(0, 1), tokens.roll(1, 1).flatten()
+        total = functional.cross_entropy(logits, targets, reduction="sum")
         return flockstep.Loss(sum=total, count=tokens.numel())
 
     if config.get("own", False):

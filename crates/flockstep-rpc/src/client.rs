@@ -1,16 +1,15 @@
 //! The worker's end: asks a scheduler about its run, and then stands in for it.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dashmap::DashMap;
 use flockstep_core::config::SECRET_VARIABLE;
 use flockstep_core::message::control::{DeviceMsg, SchedulerMsg};
 use flockstep_core::{Port, RunId, SessionId};
 use flockstep_security::grpc::root_cause;
 use flockstep_security::{HandshakeError, Security, grpc};
-use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tonic::metadata::MetadataValue;
 use tonic::transport::Channel;
@@ -139,13 +138,13 @@ pub struct Proxy {
     target: Target,
     security: Security,
     runtime: Handle,
-    open: Mutex<HashMap<SessionId, Arc<Outbox>>>,
+    open: DashMap<SessionId, Arc<Outbox>>,
     in_flight: InFlight,
 }
 
 impl Proxy {
     pub fn new(target: Target, security: Security) -> Arc<Self> {
-        let (runtime, open, in_flight) = (Handle::current(), Mutex::default(), InFlight::default());
+        let (runtime, open, in_flight) = (Handle::current(), DashMap::new(), InFlight::default());
         Arc::new(Self { target, security, runtime, open, in_flight })
     }
 
@@ -155,10 +154,10 @@ impl Proxy {
         Port::new(move |message| match message {
             SchedulerMsg::Connect { session, device } => proxy.open(session, device),
             SchedulerMsg::Report { session, report } => {
-                proxy.open.lock().get(&session).inspect(|outbox| outbox.send(&report));
+                proxy.open.get(&session).inspect(|outbox| outbox.send(&report));
             }
             SchedulerMsg::Disconnect { session } => {
-                proxy.open.lock().get(&session).inspect(|outbox| outbox.end(End::Closed));
+                proxy.open.get(&session).inspect(|outbox| outbox.end(End::Closed));
             }
             SchedulerMsg::Drain | SchedulerMsg::Admin(_) => {
                 tracing::warn!("{message:?} does not cross processes")
@@ -168,13 +167,13 @@ impl Proxy {
 
     /// Ends every session, and waits briefly for the scheduler to read their last reports.
     pub async fn flush(&self) {
-        self.open.lock().values().for_each(|outbox| outbox.end(End::Closed));
+        self.open.iter().for_each(|outbox| outbox.end(End::Closed));
         self.in_flight.flush().await;
     }
 
     fn open(self: &Arc<Self>, session: SessionId, device: Port<DeviceMsg>) {
         let (outbox, reports) = Outbox::new();
-        self.open.lock().insert(session, Arc::clone(&outbox));
+        self.open.insert(session, Arc::clone(&outbox));
         let (proxy, in_flight) = (Arc::clone(self), self.in_flight.enter());
         self.runtime.spawn(async move {
             let target = &proxy.target;
@@ -195,7 +194,7 @@ impl Proxy {
                     .send(DeviceMsg::Disconnected { session, cause: format!("{target}: {cause}") });
             };
             outbox.drive(connection, lost).await;
-            proxy.open.lock().remove(&session);
+            proxy.open.remove(&session);
             drop(in_flight);
         });
     }

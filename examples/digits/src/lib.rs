@@ -40,7 +40,7 @@ fn batch(digits: Vec<data::Digit>, device: &Device) -> Batch {
 
 fn loss(net: &Net, (images, labels): Batch) -> Result<Loss, WorkloadError> {
     let logits = net.forward(images);
-    let right = logits.clone().argmax(1).flatten(0, 1).equal(labels.clone()).int().sum();
+    let right = logits.clone().argmax(1).flatten(0, 1).equal(labels.clone()).float();
     let mean = CrossEntropyLoss::new(None, &logits.device()).forward(logits, labels);
-    Ok(Loss::mean(mean).with_metric("accuracy", right.into_scalar::<i32>()))
+    Ok(Loss::mean(mean).with_metric_terms("accuracy", right))
 }

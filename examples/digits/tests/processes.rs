@@ -1,6 +1,6 @@
 //! The `digits` binary as a user runs it, with a process for each worker.
 
-#[cfg(feature = "wgpu")]
+#[cfg(any(feature = "wgpu", feature = "cuda"))]
 mod gpu;
 mod modes;
 
@@ -17,12 +17,19 @@ const PATIENCE: Duration = Duration::from_mins(3);
 /// A warm-up that no test outlasts, so the rate changes at every step whatever the run's length.
 const WARMING_UP: &str = "--set warmup=100000 --set lr=5";
 
+/// A program of this package. `TEST_PROGRAMS` names their folder, on a machine that they were copied to.
+fn program(name: &str) -> Command {
+    let built = Path::new(env!("CARGO_BIN_EXE_digits")).with_file_name(name);
+    let copied = std::env::var_os("TEST_PROGRAMS").map(|folder| Path::new(&folder).join(name));
+    Command::new(copied.unwrap_or(built))
+}
+
 /// A process, which is killed if a test leaves it running.
 struct Process(Child);
 
 impl Process {
     fn start(arguments: &str, dir: &Path) -> Self {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_digits"));
+        let mut command = program("digits");
         command.args(arguments.split_whitespace()).arg(dir).stdin(Stdio::null());
         Self(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
     }
@@ -60,7 +67,7 @@ fn output(command: &mut Command) -> String {
 }
 
 fn devices(flags: &str) -> Value {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_digits"));
+    let mut command = program("digits");
     serde_json::from_str(&output(
         command.args(["devices", "--json"]).args(flags.split_whitespace()),
     ))
@@ -93,7 +100,7 @@ impl Run {
 
     /// What batch inference with the run's checkpoint reports.
     fn predict(&self, devices: &str) -> String {
-        output(Command::new(env!("CARGO_BIN_EXE_predict")).arg(self.0.path()).arg(devices))
+        output(program("predict").arg(self.0.path()).arg(devices))
     }
 
     /// Waits for an event of `kind` that is `wanted`.
@@ -107,13 +114,14 @@ impl Run {
     }
 
     /// Stops `launcher`, resumes on `workers`, and compares the end with an undisturbed run's.
-    fn stop_and_resume(&self, launcher: Process, workers: u32) {
+    fn stop_and_resume(&self, launcher: Process, flags: &str, workers: u32) {
         signal(launcher.0.id().into(), Signal::TERM);
         assert_eq!(launcher.status(), Some(75));
         let saved = self.event("run_stopped", |_| true)["checkpoint"].as_u64().unwrap();
-        let flags = format!("{WARMING_UP} --steps {}", saved + 5);
+        let flags = format!("{WARMING_UP} {flags} --steps {}", saved + 5);
         let resumed = self.finish(&format!("{flags} --workers {workers}"));
         self.event("checkpoint_restored", |event| event["step"] == saved);
+        assert_eq!(resumed["reproducible"], true);
         assert_eq!(resumed, Self::new().finish(&format!("{flags} --workers 1")));
     }
 }
@@ -165,17 +173,21 @@ fn a_stop_and_a_resume_on_other_workers_change_nothing() {
     let run = Run::new();
     let launcher = run.start(&format!("{WARMING_UP} --steps 100000 --workers 2"));
     run.event("step_committed", |event| event["step"] == 5);
-    run.stop_and_resume(launcher, 3);
+    run.stop_and_resume(launcher, "", 3);
 }
 
 #[test]
 fn a_join_and_a_kill_during_the_warm_up_change_nothing() {
-    let run = Run::new();
-    let launcher = run.start(&format!("{WARMING_UP} --steps 100000 --workers 2"));
+    disturb("cpu", "");
+}
+
+fn disturb(device: &str, flags: &str) {
+    let (run, flags) = (Run::new(), format!("--device {device} {flags}"));
+    let launcher = run.start(&format!("{WARMING_UP} {flags} --steps 100000 --workers 2"));
     run.event("step_committed", |event| event["step"] == 3);
     let victim = run.event("worker_joined", |_| true);
 
-    let joiner = Process::start("worker --join", run.0.path());
+    let joiner = Process::start(&format!("worker --device {device} --join"), run.0.path());
     let joined = run.event("worker_joined", |event| event["pid"] == joiner.0.id());
     run.event("worker_ready", |event| event["worker"] == joined["worker"]);
     run.event("step_committed", |event| event["workers"] == 3);
@@ -183,7 +195,7 @@ fn a_join_and_a_kill_during_the_warm_up_change_nothing() {
     signal(victim["pid"].as_u64().unwrap(), Signal::KILL);
     let left = run.event("worker_left", |event| event["worker"] == victim["worker"]);
     run.event("step_committed", |event| event["time"].as_f64() > left["time"].as_f64());
-    run.stop_and_resume(launcher, 2);
+    run.stop_and_resume(launcher, &flags, 2);
 }
 
 #[test]

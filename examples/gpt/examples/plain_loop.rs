@@ -1,9 +1,10 @@
 //! The training step of `gpt` with Burn alone, which `cargo xtask bench burn` measures Flockstep
-//! against, as `bench gpu` does. It takes a device, a text file, a number of steps, the
-//! micro-batches in a step and the sequences in each, and prints each step's seconds on a line.
+//! against, as `bench gpu` does. It takes a device, a text file, the micro-batches in a step and the
+//! sequences in each, and trains until it is ended.
+
+mod step_log;
 
 use std::error::Error;
-use std::time::Instant;
 
 use burn::module::{ModuleVisitor, Param};
 use burn::optim::{GradientsAccumulator, GradientsParams};
@@ -16,11 +17,10 @@ use gpt::text::Text;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let [_, device, path, steps, parts, sequences] = &Vec::from_iter(std::env::args())[..] else {
-        return Err("usage: plain_loop DEVICE TEXT STEPS MICRO_BATCHES SEQUENCES".into());
+    let [_, device, path, parts, sequences] = &Vec::from_iter(std::env::args())[..] else {
+        return Err("usage: plain_loop DEVICE TEXT MICRO_BATCHES SEQUENCES".into());
     };
-    let (steps, parts): (usize, usize) = (steps.parse()?, parts.parse()?);
-    let sequences: usize = sequences.parse()?;
+    let (parts, sequences): (usize, usize) = (parts.parse()?, sequences.parse()?);
     // One compute thread, and no hand-over to it: the same as a worker has.
     rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build_global()?;
 
@@ -37,8 +37,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut windows = text.tokens.chunks_exact(size.context + 1).map(<[_]>::to_vec).cycle();
     let mut gpt = Gpt::new(size, text.alphabet.len(), &device);
     let mut optimizer = optimizer();
-    for step in 1..=steps {
-        let start = Instant::now();
+    for step in 1..u32::MAX {
         let (mut sum, mut total) = (GradientsAccumulator::new(), Tensor::<1>::zeros([1], &plain));
         for _ in 0..parts {
             let batch = batch(windows.by_ref().take(sequences).collect(), &device);
@@ -48,11 +47,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         let mut gradients = sum.grads();
         clip(&gpt, &mut gradients, 1.0);
-        gpt = optimizer.step(1e-3 * (step as f64 / 101.0).min(1.0), gpt, gradients);
+        gpt = optimizer.step(1e-3 * (f64::from(step) / 101.0).min(1.0), gpt, gradients);
         if !total.into_scalar::<f32>().is_finite() {
             return Err(format!("the loss of step {step} is not finite").into());
         }
-        println!("{}", start.elapsed().as_secs_f64());
+        step_log::note();
     }
     Ok(())
 }

@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::sync::mpsc;
 
-use flockstep::Event;
+use flockstep::config::Length;
+use flockstep::{ErrorKind, Event};
 use integration_tests::harness::{Process, Signal, eventually};
 use integration_tests::next;
-use integration_tests::toy::Verdict;
+use integration_tests::toy::{self, Verdict};
 use serde_json::Value;
 
 use crate::{assert_mentions, cluster, endless};
@@ -157,4 +159,37 @@ fn a_step_that_stands_still_names_its_worker() {
     cluster.journal.advance(2);
     let status = cluster.start("status run").exits(0);
     assert!(!status.contains("to compute step 3"), "{status}");
+}
+
+#[test]
+fn a_run_inside_a_program_has_the_dashboard_and_takes_a_patch() {
+    let mut cluster = cluster("").undirected();
+    let mut config = flockstep::default_config(&toy::factory()).unwrap();
+    (config.run_dir, config.workers) = (cluster.home().join("run"), 2);
+    config.length = Length::Steps(1 << 40);
+    let (ready, urls) = mpsc::channel();
+    let run = flockstep::Run::new(config, toy::factory())
+        .dashboard((Ipv4Addr::LOCALHOST, 0), move |url| ready.send(url).unwrap());
+    let drainer = run.drainer();
+    let training = std::thread::spawn(|| run.finish());
+
+    let url = urls.recv().unwrap();
+    let address = url.trim_start_matches("http://").trim_end_matches('/');
+    next!(cluster, Event::StepCommitted { workers: 2, .. });
+    assert_mentions(&get(address, "/", ""), &["200 OK", "<html"]);
+    assert_mentions(&get(address, "/metrics", ""), &["flockstep_scheduler_steps_total"]);
+    assert_mentions(&cluster.start("patch run lr=0.005").exits(0), &["applied"]);
+    next!(cluster, Event::Patched { .. });
+    drainer.drain();
+    assert_eq!(training.join().unwrap().unwrap_err().kind(), ErrorKind::Stopped);
+}
+
+#[test]
+fn a_run_inside_a_program_shows_no_dashboard_to_other_hosts_without_a_secret() {
+    let (cluster, mut config) = (cluster(""), flockstep::default_config(&toy::factory()).unwrap());
+    config.run_dir = cluster.home().join("run");
+    let run = flockstep::Run::new(config, toy::factory());
+    let refusal = run.dashboard((Ipv4Addr::UNSPECIFIED, 0), drop).finish().unwrap_err();
+    assert_mentions(&refusal.to_string(), &["the dashboard", "secret"]);
+    assert!(!cluster.home().join("run").exists());
 }

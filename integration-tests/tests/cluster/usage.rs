@@ -125,3 +125,9 @@ fn an_allowed_change_is_recorded_and_takes_effect() {
     assert_ne!(changed.digest, cluster.reference().train_to(30).digest());
     assert_eq!(cluster.finish("--steps 30 --set lr=0.01"), changed);
 }
+
+#[test]
+fn a_precision_that_the_workload_would_ignore_is_refused() {
+    let refusal = cluster("").run("--precision bf16").exits(2);
+    assert_mentions(&refusal, &["--precision bf16", "does not read"]);
+}

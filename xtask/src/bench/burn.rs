@@ -1,116 +1,104 @@
-//! What the runtime adds to a step: one worker of `gpt`, as a user starts it, beside the same model
-//! in a plain Burn loop. Both have one compute thread, the same allocator and the same micro-batches.
+//! Burn's `gpt` as a user starts it, beside the same model in a plain loop and on Burn's `Learner`.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::{Bar, Options, Row};
-use crate::shell;
+use super::{Bar, Better, Options, Row};
+use crate::{cuda, peers, shell};
 
-pub(super) const METHOD: &str = "One worker's step of `gpt`, from commit to commit, beside a \
-    plain Burn loop with the same micro-batches and allocator. Each figure is the first decile \
-    of all rounds' steps, 12 in each, as steps on a shared core come at two speeds that differ \
-    by half.";
+pub(super) const METHOD: &str = "The step of `gpt`, in release, with one allocator on all sides. \
+    A lone worker and the plain loop have one compute thread each, the same micro-batches and the \
+    same features of Burn. `Learner` has two CPU devices and all cores, clips nothing, and runs its \
+    optimizer in whichever of its two places is faster. The sides take 3 turns, by SIGSTOP, and a \
+    round's figure is its median step. The bytes are the worker's metric `exported_bytes`.";
 
-/// Short runs in turn, so that a drift in the machine's speed falls on both sides.
-const ROUNDS: usize = 10;
-const STEPS: usize = 16;
-/// The steps at the start of each run that are left out, while allocators and caches fill.
-const WARM_UP: usize = 4;
+const ROUNDS: usize = 3;
+pub(super) const BAR: Bar = Bar::AtMost(1.05);
 
-/// One device, and the programs that train on it.
-pub(super) struct Contest<'a> {
-    pub(super) device: &'a str,
-    pub(super) binaries: PathBuf,
-    pub(super) rounds: usize,
-}
+/// Each round's figures, by the names that `burn.py` gives them.
+pub(super) struct Rounds(Vec<BTreeMap<String, f64>>);
 
 pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
-    let cases = [
-        ("gpt step, 1 micro-batch of 12, beside a plain loop", [1, 12]),
-        ("gpt step, 2 micro-batches of 6, beside a plain loop", [2, 6]),
-    ];
-    let cases: Vec<_> = cases.into_iter().filter(|(name, _)| options.wants(name)).collect();
-    if cases.is_empty() {
-        return Ok(Vec::new());
+    let mut rows = Vec::new();
+    for (what, shape) in [("1 micro-batch of 12", "1 12"), ("2 micro-batches of 6", "2 6")] {
+        let name = format!("gpt step, {what}, beside a plain loop");
+        if options.wants(&name) {
+            let rounds = Rounds::of(&build(&[])?, &format!("cpu {shape} ours plain"))?;
+            rows.push(rounds.times(name, "ours", &["plain"], BAR));
+        }
     }
-    let contest = Contest { device: "cpu", binaries: build(&[], true)?, rounds: ROUNDS };
-    cases.into_iter().map(|(name, shape)| contest.row(name, shape, Bar::AtMost(1.05))).collect()
+    let name = "gpt step, 2 workers, beside Burn's Learner on 2 devices";
+    if options.wants(name) {
+        let rounds = Rounds::of(&build(&[])?, "cpu 2 6 two main sharded")?;
+        let row = rounds.times(name, "two", &["main", "sharded"], Bar::AtMost(1.0));
+        rows.push(row.against_rival(Better::Lower));
+    }
+    let name = "gpt on software Vulkan";
+    if options.wants(name)
+        && let Some((folder, _)) = find("wgpu", |gpu| gpu["auto"] == false)?
+    {
+        let rounds = Rounds::of(&folder, "wgpu 2 1 ours host plain")?;
+        let beside = format!("{name}, 2 micro-batches of 1, beside a plain loop");
+        rows.extend([rounds.times(beside, "ours", &["plain"], BAR), rounds.exported(name)]);
+    }
+    Ok(rows)
 }
 
 /// Builds the Burn programs with the GPU `backends`, and returns their folder.
-pub(super) fn build(backends: &[&str], release: bool) -> Result<PathBuf> {
+pub(super) fn build(backends: &[&str]) -> Result<PathBuf> {
     let mut build = shell::cargo_for_burn("build", backends);
-    shell::run(build.args(["--bins", "--examples"]).args(release.then_some("--release")))?;
-    Ok(shell::target_dir().join(if release { "release" } else { "debug" }))
-}
-
-impl Contest<'_> {
-    /// Our step and the plain loop's, for a `shape` of so many micro-batches of so many sequences.
-    pub(super) fn row(&self, name: &str, shape: [usize; 2], bar: Bar) -> Result<Row> {
-        // Times depend on the size of the alphabet, which is tiny Shakespeare's, and not on the words.
-        let text = shell::target_dir().join("bench-burn.txt");
-        fs::write(
-            &text,
-            Vec::from_iter((0..4000_u32).map(|i| b'0' + ((i + i * i / 97) % 65) as u8)),
-        )?;
-        let (mut ours, mut plain) = (Vec::new(), Vec::new());
-        for _ in 0..self.rounds {
-            plain.push(plain_steps(self, &text, shape)?);
-            ours.push(our_steps(self, &text, shape)?);
-        }
-        let row = Row::new(name, quick_ms(ours.concat()), quick_ms(plain.concat()), "ms", bar);
-        Ok(row.with_spread(ours.into_iter().map(quick_ms).zip(plain.into_iter().map(quick_ms))))
+    if backends.contains(&"cuda") {
+        cuda::with_llvm(&mut build)?;
     }
+    shell::run(build.args(["--release", "--bins", "--examples"]))?;
+    Ok(shell::target_dir().join("release"))
 }
 
-/// The first decile of `seconds`. Where a core is shared with another tenant, steps come at two
-/// speeds, and a median jumps between them by far more than is measured here.
-fn quick_ms(mut seconds: Vec<f64>) -> f64 {
-    seconds.sort_by(f64::total_cmp);
-    1e3 * seconds[seconds.len() / 10]
-}
-
-/// The seconds of each warm step of the plain loop.
-fn plain_steps(
-    contest: &Contest<'_>,
-    text: &Path,
-    [micro_batches, size]: [usize; 2],
-) -> Result<Vec<f64>> {
-    let mut plain = Command::new(contest.binaries.join("examples/plain_loop"));
-    let numbers = [STEPS, micro_batches, size].map(|n| n.to_string());
-    let output = shell::output(plain.arg(contest.device).arg(text).args(numbers))?;
-    Ok(output.lines().skip(WARM_UP).map(str::parse).collect::<Result<_, _>>()?)
-}
-
-/// The seconds from commit to commit of each warm step of a run.
-fn our_steps(
-    contest: &Contest<'_>,
-    text: &Path,
-    [micro_batches, size]: [usize; 2],
-) -> Result<Vec<f64>> {
-    let (dir, device) = (shell::target_dir().join("bench-burn"), contest.device);
-    if dir.exists() {
-        fs::remove_dir_all(&dir)?;
+/// The programs for `backend`, and the name of its first device, if that `suits`.
+pub(super) fn find(backend: &str, suits: fn(&Value) -> bool) -> Result<Option<(PathBuf, String)>> {
+    let folder = build(&[backend])?;
+    let listing = shell::output(Command::new(folder.join("gpt")).args(["devices", "--json"]))?;
+    let listing: Value = serde_json::from_str(&listing)?;
+    let mut devices = listing["devices"].as_array().into_iter().flatten();
+    let first = devices.find(|found| found["device"] == format!("{backend}:0"));
+    let name = first.filter(|gpu| suits(gpu)).and_then(|gpu| gpu["name"].as_str());
+    if name.is_none() {
+        eprintln!("SKIPPED: Burn on {backend}, which has no such device here: {listing}");
     }
-    let flags = format!(
-        "run --workers 1 --device {device} --steps {STEPS} --micro-batches {micro_batches} \
-         --micro-batch-size {size} --set sample=0 --set"
-    );
-    let output = Command::new(contest.binaries.join("gpt"))
-        .args(flags.split_whitespace())
-        .args([format!("data={}", text.display()), format!("--run-dir={}", dir.display())])
-        .stdin(Stdio::null())
-        .output()?;
-    ensure!(output.status.success(), "gpt failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(name.map(|name| (folder, name.into())))
+}
 
-    let commits = commit_times(&dir)?;
-    ensure!(commits.len() == STEPS, "gpt committed {} steps of {STEPS}", commits.len());
-    Ok(commits[WARM_UP - 1..].windows(2).map(|pair| pair[1] - pair[0]).collect())
+impl Rounds {
+    pub(super) fn of(folder: &Path, arguments: &str) -> Result<Self> {
+        let round = |_| peers::measure("burn.py", folder.as_ref(), arguments);
+        (0..ROUNDS).map(round).collect::<Result<_>>().map(Self)
+    }
+
+    /// The step of `ours` beside that of the fastest of the `peers`.
+    pub(super) fn times(
+        &self,
+        name: impl Into<String>,
+        ours: &str,
+        peers: &[&str],
+        bar: Bar,
+    ) -> Row {
+        let pair = |round: &BTreeMap<String, f64>| {
+            let fastest = peers.iter().map(|&peer| round[peer]).fold(f64::INFINITY, f64::min);
+            (1e3 * round[ours], 1e3 * fastest)
+        };
+        Row::of_rounds(name, self.0.iter().map(pair), "ms", bar)
+    }
+
+    pub(super) fn exported(&self, name: &str) -> Row {
+        let name = format!("{name}, gradient bytes read back in a step, beside `--exchange host`");
+        let [ours, host] = ["ours exported", "host exported"].map(|side| self.0[0][side]);
+        Row::new(name, ours, host, "B", Bar::AtMost(0.0))
+    }
 }
 
 /// The events of the run in `dir`, but for one that is still being written.

@@ -2,12 +2,12 @@
 //! with 8 micro-batches a step.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use serde_json::Value;
 
-use super::burn::{self, Contest};
+use super::burn::{self, Rounds};
 use super::{Bar, Better, Options, Row};
 use crate::{peers, shell};
 
@@ -15,17 +15,19 @@ pub(super) const METHOD: &str = "One worker with 8 micro-batches a step, beside 
     the same device. For PyTorch, both have a fused optimizer, pinned batches, deterministic \
     kernels and one precision. The fastest loop is compiled with CUDA graphs, and has no \
     determinism. gpt2 is GPT-2 124M in bf16 with clipping, at 64k tokens a step. The sides take 3 \
-    turns, by SIGSTOP, and a round's figure is its median step. Burn is timed as in `burn`, on \
-    `--backend wgpu` or `cuda`. A row is left out if its device is not there.";
+    turns, by SIGSTOP, and a round's figure is its median step. Burn's `gpt` has 12 sequences in \
+    a micro-batch, as PyTorch's has. A row is left out if there is no NVIDIA GPU.";
 
-const MICRO_BATCHES: usize = 8;
+const DRIVER: &str = "/dev/nvidiactl";
 const ROUNDS: usize = 3;
-const BAR: Bar = Bar::AtMost(1.10);
 
 pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
-    if options.wants(&format!("Burn on {}", options.backend)) {
-        rows.extend(with_burn(options)?);
+    for backend in ["cuda", "wgpu"] {
+        // Its build is long, and a machine with no GPU has no use for it.
+        if options.wants(&format!("Burn on {backend}, gpt")) && Path::new(DRIVER).exists() {
+            rows.extend(with_burn(backend)?);
+        }
     }
     for (model, bar) in [("gpt2", 1.05), ("gpt", 1.10), ("mlp", 1.25)] {
         let name = format!("PyTorch on cuda, {model}");
@@ -36,25 +38,18 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-fn with_burn(Options { backend, unoptimised, .. }: &Options) -> Result<Option<Row>> {
-    let binaries = burn::build(&[backend], !unoptimised)?;
-    let listing = shell::output(Command::new(binaries.join("gpt")).args(["devices", "--json"]))?;
-    let listing: Value = serde_json::from_str(&listing)?;
-    let mut devices = listing["devices"].as_array().into_iter().flatten();
-    let Some(gpu) = devices.find(|found| found["device"] == format!("{backend}:0")) else {
-        eprintln!("SKIPPED: Burn on {backend}: {}", listing["notes"]);
-        return Ok(None);
+fn with_burn(backend: &str) -> Result<Vec<Row>> {
+    let Some((folder, gpu)) = burn::find(backend, |gpu| gpu["auto"] == true)? else {
+        return Ok(Vec::new());
     };
-    // A GPU that is emulated on the CPU says nothing of the bar, and gets only a trial.
-    let real = gpu["auto"] == true && !unoptimised;
-    if !real && !unoptimised {
-        eprintln!("SKIPPED: Burn on {backend}: {} is emulated; try --unoptimised", gpu["name"]);
-        return Ok(None);
-    }
-    let (rounds, size, bar) = if real { (ROUNDS, 12, BAR) } else { (1, 1, Bar::None) };
-    let gpu = gpu["name"].as_str().unwrap_or_default();
-    let name = format!("Burn on {backend}, gpt ({gpu}), beside a plain loop");
-    Contest { device: backend, binaries, rounds }.row(&name, [MICRO_BATCHES, size], bar).map(Some)
+    let rounds = Rounds::of(&folder, &format!("{backend} 8 12 ours host plain pytorch"))?;
+    let name = format!("Burn on {backend}, gpt ({gpu})");
+    let rival = rounds.times(format!("{name}, beside PyTorch"), "ours", &["pytorch"], Bar::None);
+    Ok(vec![
+        rounds.times(format!("{name}, beside a plain loop"), "ours", &["plain"], burn::BAR),
+        rounds.exported(&name),
+        rival.against_rival(Better::Lower),
+    ])
 }
 
 fn with_pytorch(name: &str, model: &str, bar: f64) -> Result<Vec<Row>> {

@@ -28,7 +28,7 @@ pub(crate) struct Options {
     /// The case to run [default: all, whose figures go to docs/reference/benchmarks.md]
     case: Option<Case>,
     /// Put one case's figures in docs/reference/benchmarks.md
-    #[arg(long, conflicts_with = "unoptimised")]
+    #[arg(long)]
     write: bool,
     /// Measure only the parts of a case whose names contain this, such as "mlp" or "98 MiB"
     #[arg(long, value_name = "TEXT")]
@@ -39,12 +39,6 @@ pub(crate) struct Options {
     /// A copy of tiny Shakespeare, for wan [default: gpt's own download]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
-    /// The backend on which gpu runs Burn
-    #[arg(long, value_parser = ["wgpu", "cuda"], default_value = "wgpu")]
-    backend: String,
-    /// Build gpu's Burn programs as `test --gpu` does, and run them once: a trial, with no bar
-    #[arg(long)]
-    unoptimised: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -116,7 +110,7 @@ impl Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     let all = Case::value_variants();
     let order = Vec::from_iter(all.iter().map(Case::name));
-    let everything = options.case.is_none() && options.only.is_none() && !options.unoptimised;
+    let everything = options.case.is_none() && options.only.is_none();
     let write = everything || options.write;
     if write {
         ensure!(

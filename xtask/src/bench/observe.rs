@@ -36,7 +36,7 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
     ];
     let mut rows = Vec::new();
     for (name, flags, bar) in cases.into_iter().filter(|(name, ..)| options.wants(name)) {
-        let digits = burn::build(&[], true)?.join("digits");
+        let digits = burn::build(&[])?.join("digits");
         let rounds = (0..ROUNDS).map(|_| round(&digits, flags)).collect::<Result<_>>()?;
         rows.push(Row::of_middle_round(name, rounds, "steps/s", bar));
     }

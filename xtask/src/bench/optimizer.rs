@@ -17,7 +17,7 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
     let cases = [("AdamW", [Bar::AtMost(1.0 / 6.0), Bar::AtMost(1.25)]), ("SGD", [Bar::None; 2])];
     let mut rows = Vec::new();
     for (name, [own, torch]) in cases.into_iter().filter(|(name, _)| options.wants(name)) {
-        let program = burn::build(&[], true)?.join("examples/optimizer");
+        let program = burn::build(&[])?.join("examples/optimizer");
         let in_burn = |side| -> Result<Vec<f64>> {
             Ok(serde_json::from_str(&shell::output(Command::new(&program).args([name, side]))?)?)
         };

@@ -55,7 +55,7 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
         let bytes = fs::metadata(text).with_context(|| format!("--text {}", text.display()))?.len();
         ensure!(bytes == TEXT_BYTES, "--text has {bytes} bytes, and tiny Shakespeare {TEXT_BYTES}");
     }
-    let binary = burn::build(&[], true)?.join("gpt");
+    let binary = burn::build(&[])?.join("gpt");
     let gpt = Gpt { options, binary, dir: shell::target_dir().join("bench-wan") };
 
     let (mut rows, mut sync) = (Vec::new(), None);

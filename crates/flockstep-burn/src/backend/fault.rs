@@ -46,7 +46,7 @@ fn explain(gpu: &Accelerator, text: &str) -> Option<WorkloadError> {
         let cause = "is out of memory: lower --micro-batch-size and raise --micro-batches to match, \
                      or in a job lower its batch size";
         (WorkloadError::Failed, cause)
-    } else if says(&["libdevice"]) {
+    } else if says(&["nvrtc", "cudainstallation"]) {
         (
             WorkloadError::Usage,
             "needs the CUDA toolkit beside its driver: install it, and set CUDA_PATH",

@@ -2,14 +2,13 @@
 
 use std::panic::{self, AssertUnwindSafe};
 
-use burn::cubecl;
-use burn::cubecl::device::WgpuDeviceKind as Kind;
 use burn::tensor::Device;
+use cubecl::device::WgpuDeviceKind as Kind;
 use flockstep_core::config::Device as Name;
 use flockstep_core::panic::panic_text;
 use flockstep_core::workload::Accelerator;
 
-use super::Opened;
+use super::{Opened, ordered};
 
 /// One device, before it is opened.
 pub(super) struct Gpu {
@@ -38,7 +37,7 @@ fn named(name: fn(Option<u32>) -> Name, devices: impl Iterator<Item = cubecl::De
 impl Gpu {
     /// Burn panics if the driver fails, so the error is the panic's text.
     pub(super) fn open(&self) -> Result<Opened, String> {
-        let client = panic::catch_unwind(AssertUnwindSafe(|| self.device.client()));
+        let client = panic::catch_unwind(AssertUnwindSafe(|| ordered::client(&self.device)));
         let client = client.map_err(|panic| panic_text(&*panic).to_owned())?;
         let (identity, memory) = (&client.properties().identity, &client.properties().memory);
         let emulated =
@@ -50,7 +49,9 @@ impl Gpu {
         if about.memory.is_none() {
             about.memory = super::vulkan::memory_of(&about.name);
         }
-        Ok(Opened { device: Device::new(self.device.clone()), about })
+        let disorder = ordered::disorder(&client);
+        about.repeatable = disorder.is_none();
+        Ok(Opened { device: Device::new(self.device.clone()), about, disorder })
     }
 }
 

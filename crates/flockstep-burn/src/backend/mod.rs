@@ -1,49 +1,42 @@
 //! Picks Burn's backend, and keeps its process-wide state from reaching the result.
 //!
-//! # Invariants
-//!
-//! 1. Code that may draw random numbers runs in [`Backend::seeded`]. Each backend has one
-//!    generator for the whole process, so devices that share a process take turns with it.
-//! 2. Kernels run on a pool of exactly `--threads` threads that belongs to this device. The
-//!    device's own thread is one of them, so a single thread hands no work over.
+//! Code that may draw random numbers runs in [`Backend::seeded`], or else under a [`Sharing`].
 
-#[cfg(any(feature = "wgpu", feature = "cuda"))]
+#[cfg(feature = "gpu")]
 #[expect(unsafe_code, reason = "an environment variable is set")]
 mod default_device;
 mod fault;
-#[cfg_attr(not(any(feature = "wgpu", feature = "cuda")), path = "no_gpu.rs")]
+mod generator;
+#[cfg_attr(not(feature = "gpu"), path = "no_gpu.rs")]
 mod gpu;
+#[cfg(feature = "gpu")]
+mod ordered;
 mod survey;
+pub(crate) mod threads;
 #[cfg(feature = "wgpu")]
 mod vulkan;
 
-use std::cell::OnceCell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
-use burn::tensor::Device;
+use burn::tensor::{DType, Device, FloatDType};
 use flockstep_buffer::host_memory;
+use flockstep_core::config::Precision;
 use flockstep_core::workload::{Accelerator, Probe};
 use flockstep_core::{Context, WorkloadError, config};
-use parking_lot::ReentrantMutex;
-use rayon::{ThreadPool, ThreadPoolBuilder};
+pub(crate) use generator::Sharing;
 pub(crate) use survey::hardware;
 
 use crate::error::SetupError;
 
-/// Reentrant, because the user's code runs under it and may build another model.
-static GENERATOR: ReentrantMutex<()> = ReentrantMutex::new(());
-
-thread_local! {
-    /// A thread cannot leave a pool, so the pool lives for as long as the thread does.
-    static POOL: OnceCell<ThreadPool> = const { OnceCell::new() };
-}
-
 /// A GPU that is ready for use.
+#[derive(Debug)]
 struct Opened {
     device: Device,
     about: Accelerator,
+    /// Why its kernels may not repeat their bits, if they may not.
+    disorder: Option<&'static str>,
 }
 
 /// The device that one replica computes on.
@@ -53,36 +46,57 @@ pub(crate) struct Backend {
     pub(crate) plain: Device,
     /// The device with autodiff.
     pub(crate) training: Device,
-    /// Whether every kernel gives the same bits each time. On several threads, Burn adds up a very
-    /// large tensor in no fixed order, and does not say when it has. Of a GPU it promises nothing.
-    pub(crate) reproducible: bool,
+    /// The type that the forward pass computes in, if that is not `f32`.
+    pub(crate) narrow: Option<DType>,
+    threads: usize,
     gpu: Option<Arc<InUse>>,
 }
 
 /// Gives the memory that Burn has pooled back to the driver, once the replica is gone.
 #[derive(Debug)]
-struct InUse(Accelerator, Device);
+struct InUse(Opened);
 
 impl Drop for InUse {
     fn drop(&mut self) {
+        // The wait keeps the driver's work from meeting the process's exit.
+        let free = || (self.0.device.memory_cleanup(), self.0.device.sync());
         // A lost device may panic, and has nothing to give back.
-        drop(panic::catch_unwind(AssertUnwindSafe(|| self.1.memory_cleanup())));
+        drop(panic::catch_unwind(AssertUnwindSafe(free)));
     }
 }
 
 impl Backend {
     /// Opens the device that `context` names, for use from this thread.
     pub(crate) fn open(context: &Context) -> Result<Self, SetupError> {
-        let (plain, gpu) = match context.device() {
+        let (name, precision, threads) = (context.device(), context.precision(), context.threads());
+        let narrow = (precision == Precision::Bf16).then_some(DType::BF16);
+        let (plain, gpu) = match name {
+            // Burn would only convert to `f32` and back, and round the optimizer's state as it loads.
+            config::Device::Cpu if narrow.is_some() => return Err(SetupError::NoBf16(name)),
             config::Device::Cpu => (Device::flex(), None),
-            other => {
-                let Opened { device, about } = survey::open(other)?;
-                (device.clone(), Some(Arc::new(InUse(about, device))))
+            _ => {
+                let mut opened = survey::open(name)?;
+                compute_in(precision, &mut opened.device, name)?;
+                (opened.device.clone(), Some(Arc::new(InUse(opened))))
             }
         };
-        join_pool(context.threads())?;
-        let reproducible = context.threads() == 1 && gpu.is_none();
-        Ok(Self { training: plain.clone().autodiff(), plain, reproducible, gpu })
+        threads::join_pool(threads)?;
+        Ok(Self { training: plain.clone().autodiff(), plain, narrow, threads, gpu })
+    }
+
+    /// Why its kernels may not repeat their bits, if they may not.
+    pub(crate) fn disorder(&self) -> Option<&'static str> {
+        self.gpu.as_ref()?.0.disorder
+    }
+
+    /// Whether its kernels run on several threads.
+    pub(crate) fn has_helpers(&self) -> bool {
+        self.threads > 1 && !self.is_gpu()
+    }
+
+    /// Whether to try `sharing`. Nothing shows a draw from a GPU's generator without a wait.
+    pub(crate) fn may_share(&self, sharing: &Sharing) -> bool {
+        !self.is_gpu() && !sharing.has_drawn()
     }
 
     pub(crate) fn is_gpu(&self) -> bool {
@@ -91,12 +105,7 @@ impl Backend {
 
     /// Runs `work` with the generators to itself, starting from `seed`.
     pub(crate) fn seeded<T>(&self, seed: u64, work: impl FnOnce() -> T) -> T {
-        let _turn = GENERATOR.lock();
-        Device::flex().seed(seed);
-        if self.is_gpu() {
-            self.plain.seed(seed);
-        }
-        work()
+        generator::seeded(seed, self.is_gpu().then_some(&self.plain), work)
     }
 
     /// Runs `work`, and says so if it failed for want of device memory or of the device.
@@ -105,7 +114,7 @@ impl Backend {
         work: impl FnOnce() -> Result<T, WorkloadError>,
     ) -> Result<T, WorkloadError> {
         match &self.gpu {
-            Some(gpu) => fault::watch(&gpu.0, work),
+            Some(gpu) => fault::watch(&gpu.0.about, work),
             None => work(),
         }
     }
@@ -113,7 +122,7 @@ impl Backend {
     /// The probe of a workload that took `time` for a micro-batch here.
     pub(crate) fn probe(&self, time: Option<Duration>) -> Probe {
         let (device, kind, memory) = match self.gpu.as_deref() {
-            Some(InUse(gpu, _)) => {
+            Some(InUse(Opened { about: gpu, .. })) => {
                 (gpu.device, format!("{}, {}", gpu.name, gpu.backend), gpu.memory)
             }
             None => (config::Device::Cpu, format!("{}, Burn flex", processor()), host_memory()),
@@ -134,19 +143,20 @@ fn processor() -> String {
     std::env::consts::ARCH.into()
 }
 
-fn join_pool(wanted: usize) -> Result<(), SetupError> {
-    if rayon::current_thread_index().is_some() {
-        let found = rayon::current_num_threads();
-        return if found == wanted { Ok(()) } else { Err(SetupError::OtherPool { wanted, found }) };
+/// Makes `precision` the type of new tensors on `device`. Burn allows that once in a process.
+fn compute_in(
+    precision: Precision,
+    device: &mut Device,
+    name: config::Device,
+) -> Result<(), SetupError> {
+    let wanted = if precision == Precision::Bf16 { FloatDType::BF16 } else { FloatDType::F32 };
+    if !device.supports_dtype(wanted) {
+        return Err(SetupError::NoBf16(name));
     }
-    let pool = ThreadPoolBuilder::new()
-        .num_threads(wanted)
-        .use_current_thread()
-        .thread_name(|index| format!("burn-{index}"))
-        .build()
-        .map_err(|cause| SetupError::NoThreads { wanted, cause })?;
-    POOL.with(|kept| {
-        kept.get_or_init(|| pool);
-    });
-    Ok(())
+    match device.configure(wanted).map_err(|_| device.settings().float_dtype) {
+        Err(found) if found != wanted => {
+            Err(SetupError::OtherPrecision { wanted: precision, found: found.into(), device: name })
+        }
+        _ => Ok(()),
+    }
 }

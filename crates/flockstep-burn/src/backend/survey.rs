@@ -58,7 +58,7 @@ pub(crate) fn hardware() -> Hardware {
         }
         for gpu in gpus {
             match gpu.open() {
-                Ok(Opened { device, mut about }) => {
+                Ok(Opened { device, mut about, .. }) => {
                     let hidden =
                         rationed && family.name == WGPU.name && about.name.contains("NVIDIA");
                     about.auto &=

@@ -1,18 +1,37 @@
-//! Burn on wgpu: `cargo xtask test --gpu`. Any Vulkan driver will do, Mesa's software one too.
+//! Burn on each GPU backend that is compiled in. `cargo xtask test --gpu` takes wgpu, for which any
+//! Vulkan driver will do, Mesa's software one too.
 
+use burn::grad_clipping::GradientClippingConfig;
 use burn::module::{Param, RunningState};
 use burn::nn::{Linear, LinearConfig};
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamWConfig, AdamWState, Optimizer, SgdConfig};
 use burn::prelude::*;
-use flockstep::config::Interval;
-use flockstep::workload::Slot;
+use flockstep::config::{Exchange, Interval};
 use flockstep::{Config, Context, Event, Factory, Workload, WorkloadError};
 use flockstep_burn::{Builder, Fuse, FusedAdamW, Loss, Model, burn};
 
 use crate::support::{
-    Job, Net, assert_close, assert_says, column, micro_batch, net, numbers, values,
+    Job, Net, assert_says, assert_within, column, compute, micro_batch, net, numbers, values,
 };
+
+macro_rules! on_each_backend {
+    ($($test:ident),*) => {
+        #[cfg(feature = "wgpu")]
+        mod wgpu { $(#[test] fn $test() { super::$test("wgpu") })* }
+        #[cfg(feature = "cuda")]
+        mod cuda { $(#[test] fn $test() { super::$test("cuda") })* }
+    };
+}
+
+on_each_backend!(
+    a_gpu_trains_as_the_cpu_does_alone_beside_it_and_after_it,
+    sums_of_whole_tensors_repeat_their_bits_on_any_workers,
+    a_cpu_and_a_gpu_have_one_state_at_each_check_whichever_leads,
+    running_out_of_memory_names_the_device_and_the_setting,
+    a_lost_device_is_named_and_other_failures_are_left_as_they_are,
+    the_devices_are_listed_and_one_that_is_not_there_is_refused
+);
 
 fn on(device: &str) -> Context {
     let mut config = Config::default();
@@ -71,24 +90,50 @@ fn job(devices: &str, steps: u64) -> Job {
     job
 }
 
-#[test]
-fn a_gpu_trains_as_the_cpu_does_alone_beside_it_and_after_it() {
+fn a_gpu_trains_as_the_cpu_does_alone_beside_it_and_after_it(gpu: &str) {
     let mut cpu = job("cpu", 3);
     assert!(cpu.run(wide).reproducible);
     let mut resumed = job("cpu", 1);
     resumed.run(wide);
-    resumed.config.device = "wgpu".parse().unwrap();
+    resumed.config.device = gpu.parse().unwrap();
 
-    for mut job in [job("wgpu", 3), job("wgpu,wgpu", 3), job("cpu,wgpu", 3), resumed.then(1, 3)] {
-        assert!(!job.run(wide).reproducible);
+    let fresh = [gpu, &format!("{gpu},{gpu}"), &format!("cpu,{gpu}")].map(|on| job(on, 3));
+    for (index, mut job) in fresh.into_iter().chain([resumed.then(1, 3)]).enumerate() {
+        let summary = job.run(wide);
+        assert!(index == 3 || summary.reproducible == (index < 2), "run {index}");
         let (ours, reference) = (job.checkpoint().unwrap(), cpu.checkpoint().unwrap());
         assert_eq!(ours.model["mask"], reference.model["mask"]);
         assert_eq!(ours.model["unused.weight"], reference.model["unused.weight"]);
         for name in ["layers.0.weight", "layers.1.bias", "seen"] {
-            assert_close(&values(&ours.model, name), &values(&reference.model, name));
+            // CUDA multiplies matrices in TF32.
+            assert_within(2e-3, &values(&ours.model, name), &values(&reference.model, name));
         }
         assert_eq!(job.weight("tied"), job.weight("layers.0.weight"));
     }
+}
+
+fn sums_of_whole_tensors_repeat_their_bits_on_any_workers(gpu: &str) {
+    let factory = |context: &Context| {
+        let model = Model::init(context, |device| LinearConfig::new(256, 256).init(device))?;
+        let loss = |linear: &Linear, x: Tensor<2>| {
+            let noise = Tensor::<2>::random([256, 256], Default::default(), &x.device());
+            // Its backward pass scatters many values to each place.
+            let places = (noise.clone() * 4.0).int();
+            let picked = linear.forward(noise).gather(1, places);
+            Ok(Loss::mean_over(picked.square().sum().sqrt(), 2))
+        };
+        let clipping = Some(GradientClippingConfig::Norm(0.01));
+        Builder::new(model, numbers(64), column, loss)
+            .optimizer(SgdConfig::new().with_gradient_clipping(clipping).init(), 1.0)
+            .clip_norm(1.0)
+            .build()
+    };
+    let alone = job(gpu, 10).run(factory);
+    assert!(alone.reproducible);
+    let mut exported = job(gpu, 10);
+    exported.config.exchange = Exchange::Host;
+    assert_eq!(exported.run(factory), alone);
+    assert_eq!(job(&[gpu; 3].join(","), 10).run(factory), alone);
 }
 
 /// AdamW that rounds another way on a GPU, as real ones do. Mesa's software driver does not.
@@ -114,10 +159,9 @@ impl Optimizer for Rounding {
     }
 }
 
-#[test]
-fn a_cpu_and_a_gpu_have_one_state_at_each_check_whichever_leads() {
-    for (devices, follower) in [("cpu,cpu,wgpu", 2), ("cpu,wgpu,wgpu", 0)] {
-        let mut job = job(devices, 4);
+fn a_cpu_and_a_gpu_have_one_state_at_each_check_whichever_leads(gpu: &str) {
+    for (devices, follower) in [(format!("cpu,cpu,{gpu}"), 2), (format!("cpu,{gpu},{gpu}"), 0)] {
+        let mut job = job(&devices, 4);
         job.config.check_every = Some(Interval::Steps(2));
         let optimizer = || Rounding(AdamWConfig::new().build_fused());
         let summary =
@@ -141,29 +185,27 @@ fn a_cpu_and_a_gpu_have_one_state_at_each_check_whichever_leads() {
     }
 }
 
-#[test]
-fn running_out_of_memory_names_the_device_and_the_setting() {
+fn running_out_of_memory_names_the_device_and_the_setting(gpu: &str) {
     let greedy = |net: &Net, x: Tensor<2>| {
         let huge = Tensor::<2>::ones([1 << 20, 1 << 20], &x.device());
         net.loss(x + huge.narrow(0, 0, 1).narrow(1, 0, 1))
     };
     let builder =
-        Builder::new(Model::init(&on("wgpu"), Net::new).unwrap(), numbers(8), column, greedy);
+        Builder::new(Model::init(&on(gpu), Net::new).unwrap(), numbers(8), column, greedy);
     let mut workload = builder.optimizer(SgdConfig::new().init(), 0.1).build().unwrap();
-    let error = workload.compute(&micro_batch(1, &[1, 2]), Slot(0)).unwrap_err();
+    let error = compute(&mut workload, micro_batch(1, &[1, 2])).unwrap_err();
     assert!(matches!(error, WorkloadError::Failed(_)));
-    assert_says(&error, "wgpu:0 (");
+    assert_says(&error, &format!("{gpu}:0 ("));
     assert_says(&error, "is out of memory: lower --micro-batch-size");
 }
 
-#[test]
-fn a_lost_device_is_named_and_other_failures_are_left_as_they_are() {
+fn a_lost_device_is_named_and_other_failures_are_left_as_they_are(gpu: &str) {
     let fail_with = |text: &'static str| {
-        let model = Model::init(&on("wgpu"), Net::new).unwrap();
+        let model = Model::init(&on(gpu), Net::new).unwrap();
         let builder =
             Builder::new(model, numbers(8), column, move |_, _| Err(WorkloadError::failed(text)));
         let mut workload = builder.optimizer(SgdConfig::new().init(), 0.1).build().unwrap();
-        workload.compute(&micro_batch(1, &[1]), Slot(0)).unwrap_err()
+        compute(&mut workload, micro_batch(1, &[1])).unwrap_err()
     };
     let poisoned = burn::tensor::ExecutionError::DevicePoisoned { reason: "a fault".into() };
     for text in [poisoned.to_string(), format!("{poisoned:?}")] {
@@ -178,14 +220,15 @@ fn a_cpu_worker_does_not_load_its_optimizer_through_a_gpu() {
     assert_eq!(Device::default(), Device::flex());
 }
 
-#[test]
-fn the_devices_are_listed_and_one_that_is_not_there_is_refused() {
+fn the_devices_are_listed_and_one_that_is_not_there_is_refused(gpu: &str) {
     let hardware = Factory::from(wide).hardware(&Config::default()).unwrap();
-    let first = hardware.accelerators.iter().find(|found| found.device.to_string() == "wgpu:0");
+    let first =
+        hardware.accelerators.iter().find(|found| found.device.to_string() == format!("{gpu}:0"));
     let first = first.unwrap_or_else(|| panic!("{:?}", hardware.notes));
     assert!(!first.name.is_empty() && first.memory > Some(1 << 20), "{first:?}");
-    let Err(WorkloadError::Usage(refusal)) = Model::init(&on("wgpu:99"), Net::new) else {
+    let Err(WorkloadError::Usage(refusal)) = Model::init(&on(&format!("{gpu}:99")), Net::new)
+    else {
         panic!()
     };
-    assert_says(&refusal, "--device wgpu:99: the last one here is wgpu:");
+    assert_says(&refusal, &format!("--device {gpu}:99: the last one here is {gpu}:"));
 }

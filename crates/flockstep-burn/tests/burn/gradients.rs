@@ -3,13 +3,14 @@
 use burn::module::Param;
 use burn::optim::{AdamWConfig, SgdConfig};
 use burn::prelude::*;
+use flockstep::config::Exchange;
 use flockstep::config::{Interval, NonFinite};
-use flockstep::workload::Slot;
-use flockstep::{Context, Event, Pool, Workload, WorkloadError};
+use flockstep::workload::Sum;
+use flockstep::{Context, Event, Workload, WorkloadError};
 use flockstep_burn::{Builder, Dataset, Loss, Model, burn};
 
 use crate::support::{Job, Net, assert_close, assert_says, column, context, floats};
-use crate::support::{micro_batch, net, numbers, scalar, values};
+use crate::support::{compute, micro_batch, net, numbers, scalar, values};
 
 #[test]
 fn a_bare_mean_over_padded_samples_is_refused_unless_a_step_is_one_micro_batch() {
@@ -134,19 +135,30 @@ fn a_detached_model_fails_at_the_first_step() {
 }
 
 #[test]
-fn adding_slots_gives_the_bits_of_adding_what_they_export() {
-    let (mut workload, pool) = (net(&context()).unwrap().build().unwrap(), Pool::new());
-    let compute = |workload: &mut dyn Workload| {
-        workload.compute(&micro_batch(1, &[1, 2, 3]), Slot(0)).unwrap();
-        workload.compute(&micro_batch(2, &[9, 20]), Slot(1)).unwrap();
-    };
-    compute(&mut workload);
-    let [left, right] = [0, 1].map(|slot| workload.export(Slot(slot), &pool).unwrap());
-    let pairs = left.as_slice::<f32>().iter().zip(right.as_slice::<f32>());
-    let expected: Vec<_> = pairs.map(|(left, right)| (left + right).to_bits()).collect();
-    compute(&mut workload);
-    workload.add(Slot(0), Slot(1)).unwrap();
-    assert_eq!(workload.export(Slot(0), &pool).unwrap().as_slice::<u32>(), expected);
+fn a_sum_stays_on_the_device_and_has_the_bits_of_one_that_goes_through_the_host() {
+    let factory = |context: &Context| net(context)?.clip_norm(0.1).build();
+    let summed = compute(&mut factory(&context()).unwrap(), micro_batch(1, &[1, 2])).unwrap();
+    assert!(matches!(summed.sum, Sum::Kept));
+
+    let mut exported = Job::new(1, 5, [5, 2]);
+    exported.config.exchange = Exchange::Host;
+    let kept = Job::new(1, 5, [5, 2]).run(factory);
+    assert_eq!(exported.run(factory), kept);
+    assert_eq!(Job::new(3, 5, [5, 2]).run(factory), kept);
+}
+
+#[test]
+fn a_metric_of_terms_is_their_mean_over_the_step() {
+    let mut job = Job::new(2, 1, [3, 2]);
+    job.run(|context: &Context| {
+        Builder::new(scalar(context)?, numbers(5), column, |weight, x| {
+            Ok(Loss::mean(weight.val()).with_metric_terms("x", x.flatten(0, 1)))
+        })
+        .optimizer(SgdConfig::new().init(), 0.1)
+        .build()
+    });
+    let is_mean = |event: &Event| matches!(event, Event::StepCommitted { metrics, .. } if metrics["x"] == 2.0);
+    assert!(job.events.iter().any(is_mean));
 }
 
 #[test]
@@ -155,6 +167,6 @@ fn a_loss_that_is_not_reduced_is_an_error() {
         |weight: &Param<Tensor<1>>, x: Tensor<2>| Ok(Loss::mean(x.flatten(0, 1) * weight.val()));
     let builder = Builder::new(scalar(&context()).unwrap(), numbers(4), column, loss);
     let mut workload = builder.optimizer(SgdConfig::new().init(), 0.1).build().unwrap();
-    let error = workload.compute(&micro_batch(1, &[1, 2]), Slot(0)).unwrap_err();
+    let error = compute(&mut workload, micro_batch(1, &[1, 2])).unwrap_err();
     assert_says(&error, "the loss has 2 elements");
 }

@@ -2,7 +2,7 @@
 
 mod data;
 mod fused;
-#[cfg(feature = "wgpu")]
+#[cfg(feature = "gpu")]
 mod gpu;
 mod gradients;
 mod jobs;
@@ -12,5 +12,7 @@ mod optimizers;
 mod plain_loop;
 mod setup;
 mod state;
+mod steps;
 mod support;
 mod tensors;
+mod threads;

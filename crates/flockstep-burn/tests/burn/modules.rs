@@ -7,12 +7,12 @@ use burn::module::{Devices, Lora, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::nn::{BatchNormConfig, DropoutConfig, Linear, LinearConfig, LinearLayout};
 use burn::optim::SgdConfig;
 use burn::prelude::*;
-use flockstep::workload::{EvalBatch, Slot, Storage};
+use flockstep::workload::{EvalBatch, Storage};
 use flockstep::{Context, Event, Workload, WorkloadError};
 use flockstep_burn::{Builder, Dataset, Loss, Model, burn};
 
 use crate::support::{Job, Net, assert_close, assert_says, column, context, floats};
-use crate::support::{micro_batch, net, numbers, scalar, step, values};
+use crate::support::{compute, micro_batch, net, numbers, scalar, step, values};
 
 #[derive(Module, Debug)]
 struct Tied {
@@ -115,10 +115,11 @@ fn computing_changes_nothing_even_when_it_fails() {
         Builder::new(Model::init(&context(), Net::new).unwrap(), numbers(9), column, loss);
     let mut workload = builder.optimizer(SgdConfig::new().init(), 0.1).build().unwrap();
     let before = workload.snapshot().unwrap();
-    let outcome = workload.compute(&micro_batch(1, &[1, 2, 8]), Slot(0)).unwrap();
-    let error = workload.compute(&micro_batch(1, &[3, 4]), Slot(0)).unwrap_err();
-    assert_says(&error, "after the forward pass");
-    assert_eq!(workload.compute(&micro_batch(1, &[1, 2, 8]), Slot(0)).unwrap(), outcome);
+    let mut measures =
+        |samples| compute(&mut workload, micro_batch(1, samples)).map(|it| it.measures);
+    let first = measures(&[1, 2, 8]).unwrap();
+    assert_says(&measures(&[3, 4]).unwrap_err(), "after the forward pass");
+    assert_eq!(measures(&[1, 2, 8]).unwrap(), first);
     assert_eq!(workload.snapshot().unwrap(), before);
 }
 
@@ -137,7 +138,7 @@ fn frozen_parameters_are_hashed_and_exported_but_never_trained_or_saved() {
     let mut workload = build(1.0);
     assert_eq!(workload.spec().frozen.unwrap(), build(1.0).spec().frozen.unwrap());
     assert_ne!(workload.spec().frozen, build(2.0).spec().frozen);
-    assert_eq!(Vec::from_iter(step(&mut workload, 1).touched.iter()), [0, 1]);
+    assert_eq!(Vec::from_iter(step(&mut workload, 1).1.iter()), [0, 1]);
     let saved = Vec::from_iter(workload.snapshot().unwrap().model.into_keys());
     assert_eq!(saved, ["norm.running_mean", "norm.running_var", "output.bias", "output.weight"]);
     assert_eq!(values(&workload.weights().unwrap(), "input.weight"), [1.0; 8]);
@@ -235,4 +236,18 @@ fn integer_buffers_follow_the_first_micro_batch() {
     let model = job.checkpoint().unwrap().model;
     // The steps start at samples 0, 3 and 6.
     assert_eq!((&*model["1"].bytes, &*model["2"].bytes), (&9_i32.to_le_bytes()[..], &[1][..]));
+}
+
+#[test]
+fn a_model_that_first_draws_late_in_a_run_is_still_seeded() {
+    let factory = |context: &Context| {
+        Builder::new(scalar(context)?, numbers(80).in_order(), column, |weight, x| {
+            let is_late = floats(x.clone())[0] > 60.0;
+            let target = if is_late { x.random_like(Default::default()) } else { x };
+            Ok(Loss::mean((target - weight.val().unsqueeze()).square().mean()))
+        })
+        .optimizer(SgdConfig::new().init(), 0.1)
+        .build()
+    };
+    assert_eq!(Job::new(3, 20, [4, 1]).run(factory), Job::new(1, 20, [4, 1]).run(factory));
 }

@@ -6,12 +6,11 @@ use burn::module::{Param, ParamGroup};
 use burn::optim::{AdamWConfig, SgdConfig};
 use burn::prelude::*;
 use flockstep::workload::Storage;
-use flockstep::workload::Update;
-use flockstep::{Context, Event, Factory, Pool, Workload, WorkloadError};
+use flockstep::{Context, Event, Factory, Workload, WorkloadError};
 use flockstep_burn::{Builder, Loss, Model, burn, warmup_cosine};
 
 use crate::support::{Job, assert_close, assert_says, column, context, floats, net, numbers};
-use crate::support::{scalar, step, values};
+use crate::support::{scalar, step, step_at, values};
 
 #[test]
 fn warmup_cosine_rises_falls_and_stays() {
@@ -84,6 +83,5 @@ fn groups_by_id_and_by_path_keep_their_optimizers_and_rates_after_a_load() {
 #[test]
 fn a_schedule_that_is_not_finite_is_an_error() {
     let mut workload = net(&context()).unwrap().schedule(|_| f64::NAN).build().unwrap();
-    let values = Pool::new().copy_of(&vec![0.0_f32; workload.spec().layout.elements()]).unwrap();
-    assert_says(&workload.apply(&values, &Update::default()).unwrap_err(), "schedule gives NaN");
+    assert_says(&step_at(&mut workload, 1, None).unwrap_err(), "schedule gives NaN");
 }

@@ -11,7 +11,7 @@ use flockstep::{Config, Context, Event, Workload, WorkloadError};
 use flockstep_burn::{Builder, Dataset, Model, burn};
 
 use crate::support::{
-    Job, Net, assert_says, column, context, floats, micro_batch, net, numbers, step,
+    Job, Net, assert_says, column, compute, context, floats, micro_batch, net, numbers, step,
 };
 
 /// Burn's `Config` derive works through the re-export too.
@@ -99,12 +99,9 @@ fn kernels_get_the_threads_that_were_asked_for() {
 }
 
 #[test]
-fn only_a_run_on_one_thread_claims_to_be_reproducible() {
-    for threads in [2, 1] {
-        let mut job = Job::new(1, 1, [1, 2]);
-        job.config.threads = threads;
-        assert_eq!(job.run(|context: &Context| net(context)?.build()).reproducible, threads == 1);
-    }
+fn the_cpu_refuses_bf16() {
+    let context = with(|config| config.precision = flockstep::config::Precision::Bf16);
+    assert_refused(Model::init(&context, Net::new), "no bf16 arithmetic on cpu");
 }
 
 #[test]
@@ -114,7 +111,7 @@ fn a_model_may_be_built_while_another_is() {
 }
 
 #[test]
-#[cfg(not(any(feature = "wgpu", feature = "cuda")))]
+#[cfg(not(feature = "gpu"))]
 fn a_backend_that_is_not_compiled_in_is_refused_with_its_feature() {
     let notes = flockstep::Factory::from(|context: &Context| net(context)?.build())
         .hardware(&Config::default())
@@ -132,7 +129,9 @@ fn a_backend_that_is_not_compiled_in_is_refused_with_its_feature() {
 fn a_probe_measures_the_device_and_changes_nothing() {
     let mut workload = net(&context()).unwrap().build().unwrap();
     let before = workload.digest().unwrap();
-    let probe = workload.probe(&micro_batch(1, &[1, 2, 4])).unwrap().unwrap();
+    let batch = micro_batch(1, &[1, 2, 4]);
+    workload.gradients().unwrap().prepare(std::slice::from_ref(&batch)).unwrap();
+    let probe = workload.probe(&batch).unwrap().unwrap();
     assert!(probe.micro_batch_time > Some(Default::default()) && probe.memory > Some(1 << 20));
     assert_says(&probe.kind, "Burn flex");
     assert_eq!(workload.digest().unwrap(), before);
@@ -150,8 +149,9 @@ fn a_probe_tells_other_code_apart_and_marks_a_batcher_that_keeps_state() {
         let builder = Builder::new(model, numbers(32), batcher, Net::loss);
         let mut workload = builder.optimizer(SgdConfig::new().init(), 0.1).build().unwrap();
         let batch = micro_batch(1, &[1, 2, 4]);
+        workload.gradients().unwrap().prepare(std::slice::from_ref(&batch)).unwrap();
         let kind = workload.probe(&batch).unwrap().unwrap().kind;
-        (kind, workload.compute(&batch, flockstep::workload::Slot(0)).unwrap().reproducible)
+        (kind, compute(&mut workload, batch).unwrap().reproducible)
     };
     let (plain, other) = (probed(|_| 0.0), probed(|_| 1.0));
     assert_eq!(plain, probed(|_| 0.0));

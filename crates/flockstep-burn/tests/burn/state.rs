@@ -6,11 +6,10 @@ use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdaGradConfig, AdafactorConfig, AdamConfig, AdamWConfig, AdanConfig};
 use burn::optim::{LambConfig, LionConfig, ModuleOptimizer, MuonConfig, RmsPropConfig, SgdConfig};
 use flockstep::workload::Storage;
-use flockstep::workload::{Slot, Update};
-use flockstep::{Context, Pool, Snapshot, Tensor, Workload, WorkloadError};
+use flockstep::{Context, Snapshot, Tensor, Workload, WorkloadError};
 use flockstep_burn::{Builder, Loss, Model, burn};
 
-use crate::support::{Job, assert_says, column, context, micro_batch, net, numbers, step};
+use crate::support::{Job, assert_says, column, context, net, numbers, step, step_at};
 
 fn trained_by(optimizer: ModuleOptimizer) -> impl Workload {
     net(&context()).unwrap().optimizer(optimizer, 0.01).build().unwrap()
@@ -142,11 +141,7 @@ fn a_patched_rate_takes_the_place_of_the_base_rate() {
             .schedule(|_| 0.5)
             .build()
             .unwrap();
-        let outcome = workload.compute(&micro_batch(1, &[1, 2, 4]), Slot(0)).unwrap();
-        let values = workload.export(Slot(0), &Pool::new()).unwrap();
-        let mut update = Update::default();
-        (update.step, update.touched, update.rate) = (1, outcome.touched, patched);
-        workload.apply(&values, &update).unwrap();
+        step_at(&mut workload, 1, patched).unwrap();
         workload.snapshot().unwrap()
     };
     assert_eq!(after(0.1, Some(0.02)), after(0.02, None));

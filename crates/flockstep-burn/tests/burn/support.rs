@@ -8,8 +8,8 @@ use burn::nn::{BatchNorm, BatchNormConfig, Dropout, DropoutConfig, Linear, Linea
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use flockstep::config::Length;
-use flockstep::workload::{MicroBatch, Outcome, Slot, Update};
-use flockstep::{Config, Context, Event, Factory, Pool, Run, Snapshot, Summary, Tensors};
+use flockstep::workload::{Means, Measure, MicroBatch, Pass, Passed, Summed, Touched, Update};
+use flockstep::{Config, Context, Event, Factory, Run, Snapshot, Summary, Tensors};
 use flockstep::{Workload, WorkloadError};
 use flockstep_burn::{Builder, Dataset, Loss, Model, burn};
 use tempfile::TempDir;
@@ -142,15 +142,37 @@ pub(crate) fn micro_batch(step: u64, samples: &[u64]) -> MicroBatch {
     batch
 }
 
+/// The subtree of one micro-batch, whose sum stays on the device.
+pub(crate) fn compute(
+    workload: &mut impl Workload,
+    batch: MicroBatch,
+) -> Result<Summed, WorkloadError> {
+    match workload.gradients().unwrap().pass(&Pass::only(batch), None)? {
+        Passed::Summed(summed) => Ok(summed),
+        other => panic!("{other:?}"),
+    }
+}
+
+/// The sums as they are.
+pub(crate) const UNDIVIDED: Means = Means { weight: 1.0, micro_batches: 1, clip_norm: None };
+
 /// Makes a step of one micro-batch by hand, with the gradient of the summed loss.
-pub(crate) fn step(workload: &mut impl Workload, step: u64) -> Outcome {
-    let outcome = workload.compute(&micro_batch(step, &[1, 2, 4]), Slot(0)).unwrap();
-    let values = workload.export(Slot(0), &Pool::new()).unwrap();
+pub(crate) fn step(workload: &mut impl Workload, step: u64) -> (Vec<Measure>, Touched) {
+    step_at(workload, step, None).unwrap()
+}
+
+/// The same, with a patched `rate`.
+pub(crate) fn step_at(
+    workload: &mut impl Workload,
+    step: u64,
+    rate: Option<f64>,
+) -> Result<(Vec<Measure>, Touched), WorkloadError> {
+    let summed = compute(workload, micro_batch(step, &[1, 2, 4]))?;
     let mut update = Update::default();
-    (update.step, update.touched) = (step, outcome.touched.clone());
-    update.integer_buffers.clone_from(&outcome.integer_buffers);
-    workload.apply(&values, &update).unwrap();
-    outcome
+    (update.step, update.touched, update.rate) = (step, summed.touched, rate);
+    update.integer_buffers = summed.integer_buffers;
+    assert!(workload.gradients().unwrap().step(summed.sum, UNDIVIDED, &update)?);
+    Ok((summed.measures, update.touched))
 }
 
 pub(crate) fn values(tensors: &Tensors, name: &str) -> Vec<f32> {
@@ -163,7 +185,12 @@ pub(crate) fn values(tensors: &Tensors, name: &str) -> Vec<f32> {
 
 #[track_caller]
 pub(crate) fn assert_close(ours: &[f32], expected: &[f32]) {
-    let close = |(a, b): (&f32, &f32)| (a - b).abs() <= 1e-5 * b.abs().max(1.0);
+    assert_within(1e-5, ours, expected);
+}
+
+#[track_caller]
+pub(crate) fn assert_within(error: f32, ours: &[f32], expected: &[f32]) {
+    let close = |(a, b): (&f32, &f32)| (a - b).abs() <= error * b.abs().max(1.0);
     let agree = ours.len() == expected.len() && ours.iter().zip(expected).all(close);
     assert!(agree, "{ours:?} is not {expected:?}");
 }

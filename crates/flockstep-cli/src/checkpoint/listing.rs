@@ -2,12 +2,12 @@
 
 use flockstep_checkpoint::{Artifact, Store};
 use flockstep_core::message::checkpoint::Descriptor;
+use flockstep_launch::wording::{columns, number};
 use flockstep_run::Error;
 use indicatif::BinaryBytes;
 use serde_json::{Value, json};
 
 use crate::tool;
-use crate::wording::{columns, number};
 
 /// Prints `artifacts`. Those with no damage are in the state `sound`.
 pub(super) fn print(

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use flockstep_core::message::comm::Peer;
 use flockstep_core::message::group::Library;
+use flockstep_launch::wording::columns;
 use serde::{Deserialize, Serialize};
 
 use super::device::Description;
-use crate::wording::columns;
 
 /// What has less than this share of the usual speed is slow.
 const SLOW: f64 = 0.5;

@@ -21,12 +21,12 @@ use flockstep_core::config::Placement;
 use flockstep_core::{Config, Factory, RunId, WorkerId};
 use flockstep_device::STACK_BYTES;
 use flockstep_launch::rank::{Meeting as Place, Rank, RankError};
+use flockstep_launch::wording::counted;
 use flockstep_rpc::network::{self, Advertised, Network};
 use flockstep_run::{Cause, Error, ErrorKind, os};
 use meeting::{Invitation, Meeting};
 
 use super::tool::print;
-use super::wording::counted;
 use super::{access, launch, site};
 
 /// The settings that matter here. The others are taken too, so that a launch's own flags work.

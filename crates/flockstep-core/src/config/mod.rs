@@ -62,6 +62,8 @@ pub struct Config {
     /// The compute threads of each worker. It never follows the number of workers, because
     /// parallel sums may differ with it.
     pub threads: u32,
+    /// The type that the forward pass computes in.
+    pub precision: Precision,
     /// How replicas are kept together.
     pub mode: Mode,
     /// The settings of every mode but `sync`.
@@ -134,6 +136,7 @@ impl Default for Config {
             accumulate: 1,
             seed: 0,
             threads: 1,
+            precision: Precision::F32,
             mode: Mode::Sync,
             windows: Windows::default(),
             on_non_finite: NonFinite::Stop,

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Deterministic, Precision};
+use super::Deterministic;
 
 /// Which PyTorch workload to train, and how.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -12,8 +12,6 @@ pub struct Python {
     pub target: Option<String>,
     /// The interpreter. By default it is the active virtual environment's, or else `python3`.
     pub exe: Option<PathBuf>,
-    /// The type that the forward pass computes in.
-    pub precision: Precision,
     /// What a nondeterministic kernel does.
     pub deterministic: Deterministic,
     /// Whether the loss, and with it the model, goes through `torch.compile`.
@@ -32,7 +30,6 @@ impl Default for Python {
         Self {
             target: None,
             exe: None,
-            precision: Precision::F32,
             deterministic: Deterministic::Warn,
             compile: false,
             loader_workers: 0,

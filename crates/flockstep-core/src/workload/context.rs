@@ -10,8 +10,10 @@ use serde::de::DeserializeOwned;
 use toml::Value;
 
 use super::{Dataset, Hot, Live, WorkloadError};
-use crate::config::{Device, Mode, Placement, Python};
+use crate::config::{Device, Mode, Placement, Precision, Python};
 use crate::{Batching, Config, Position, Revision};
+
+const PRECISION: &str = "precision";
 
 /// The run's settings, as a factory sees them.
 ///
@@ -56,6 +58,15 @@ impl Context {
     /// The number of compute threads to use.
     pub fn threads(&self) -> usize {
         self.config.threads as usize
+    }
+
+    /// The type that the forward pass is to compute in. A workload that never asks is refused any
+    /// but `f32`.
+    pub fn precision(&self) -> Precision {
+        if self.config.precision != Precision::F32 {
+            self.depends_on(PRECISION, self.config.precision);
+        }
+        self.config.precision
     }
 
     /// The samples in a micro-batch.
@@ -186,7 +197,13 @@ impl Context {
                 "--set {unknown}: the workload has no such setting (it has {known})"
             )));
         }
-        for (key, value) in self.dependencies.into_inner() {
+        let (dependencies, precision) = (self.dependencies.into_inner(), self.config.precision);
+        if precision != Precision::F32 && !dependencies.contains_key(PRECISION) {
+            return Err(WorkloadError::usage(format_args!(
+                "--precision {precision}: the workload does not read Context::precision"
+            )));
+        }
+        for (key, value) in dependencies {
             revision.record(key, value);
         }
         let mut live = self.live.into_inner();

@@ -107,7 +107,6 @@ pub const GROUPS: &[(&str, &[Setting])] = &[
 pub(super) const PYTORCH: &[Setting] = &[
     python_setting!("python" "FILE:FUNCTION", target, "The function that returns the workload, in a file or a module"),
     python_setting!("python-exe" "PATH", exe, "The interpreter [default: the active virtual environment's, or python3]"),
-    python_setting!("precision" "TYPE", precision, "f32, or bf16 for autocast [default: f32]"),
     python_setting!("deterministic" "MODE", deterministic, "What a nondeterministic kernel does: strict, warn or off [default: warn]"),
     python_setting!("compile" "BOOL", compile, "Whether the loss and the model go through torch.compile [default: false]"),
     python_setting!("loader-workers" "N", loader_workers, "The processes that load batches for each worker [default: 0]"),
@@ -143,6 +142,7 @@ const RUN: &[Setting] = &[
 ];
 
 const TRAINING: &[Setting] = &[
+    setting!("precision" "TYPE", precision, "What the forward pass computes in: f32, or bf16 with weights kept in f32"),
     setting!("micro-batches" "N", micro_batches, "The micro-batches in a step, however many workers there are"),
     setting!("micro-batch-size" "N", micro_batch_size, "The samples in a micro-batch"),
     setting!("accumulate" "N", accumulate, "How many of a step's micro-batches one worker adds in place, which saves memory"),

@@ -16,6 +16,9 @@ from torch import Tensor
 from flockstep._worker import memory
 from flockstep._worker.memory import Buffer
 
+# Fewer bytes are copied sooner than a stream can be changed.
+_WORTH_A_STREAM = 1 << 20
+
 
 class Mark(Protocol):
     """A moment in a device's work, as a CUDA event is."""
@@ -94,13 +97,15 @@ class Cuda(Device):
         super().__init__(name)
         torch.cuda.set_device(name)
         self._up, self._down = torch.cuda.Stream(name), torch.cuda.Stream(name)
-        self._main = torch.cuda.current_stream()
+        self._main, self._uploading = self._stream(), False
+        # There is one device, and handing each backward pass to another thread takes time.
+        torch.autograd.set_multithreading_enabled(False)
         self._pinned: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._peak, self._peak_read = 0, float("-inf")
 
     def mark(self) -> Mark:
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(self._stream())
         return event
 
     def as_main(self) -> AbstractContextManager[object]:
@@ -127,7 +132,7 @@ class Cuda(Device):
 
     @contextmanager
     def downloading(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        self._down.wait_stream(torch.cuda.current_stream())
+        self._down.wait_stream(self._stream())
         with torch.cuda.stream(self._down):
             yield
         for tensor in tensors:
@@ -136,21 +141,29 @@ class Cuda(Device):
     def upload(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu or tensor.layout != torch.strided:
             return tensor.to(self.name)
+        # Not `pin_memory()`, which keeps a slice's gaps and fails on an expanded tensor.
+        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        if pinned.nbytes < _WORTH_A_STREAM:
+            return pinned.to(self.name, non_blocking=True)
         with torch.cuda.stream(self._up):
-            # Not `pin_memory()`, which keeps a slice's gaps and fails on an expanded tensor.
-            pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-            uploaded = pinned.to(self.name, non_blocking=True)
-        uploaded.record_stream(torch.cuda.current_stream())
+            uploaded, self._uploading = pinned.to(self.name, non_blocking=True), True
+        uploaded.record_stream(self._stream())
         return uploaded
 
     def await_uploads(self) -> None:
-        torch.cuda.current_stream().wait_stream(self._up)
+        if self._uploading:
+            self._stream().wait_stream(self._up)
+            self._uploading = False
 
     def peak_memory(self) -> int:
         # The allocator's statistics take as long to read as a small model's forward pass.
         if time.monotonic() - self._peak_read > 1:
             self._peak, self._peak_read = torch.cuda.max_memory_allocated(), time.monotonic()
         return self._peak
+
+    def _stream(self) -> torch.cuda.Stream:
+        # With no device named, torch would first ask again whether there is any.
+        return torch.cuda.current_stream(self.name.index)
 
 
 def activate(name: torch.device) -> Device:

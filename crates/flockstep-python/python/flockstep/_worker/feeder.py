@@ -38,6 +38,9 @@ class Feeder:
         self._loader, self._source, self._device = loader, source, device
         self._ahead: dict[Order, Fed] = {}
 
+    def has(self, order: Order) -> bool:
+        return order in self._ahead
+
     def get(self, order: Order, guesses: list[Order]) -> Fed:
         """The batch of `order`. The `guesses` are those that are likely to follow."""
         batch, ahead, self._ahead = self._loader.get(order, guesses), self._ahead, {}

@@ -79,7 +79,7 @@ class Subtree:
         """Answers as `Passed` in `protocol.rs`."""
         if place.first:
             self.clear()
-        with self.stopwatch.loading():
+        with nullcontext() if self.feeder.has(order) else self.stopwatch.loading():
             fed = self.feeder.get(order, ahead)
         self.compiler.fed(fed.batch)
         self.slots.start(place, outbox)

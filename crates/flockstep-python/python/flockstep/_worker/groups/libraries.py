@@ -79,6 +79,9 @@ class Library:
         self._scratch: dict[Any, Tensor] = {}
 
     def connect(self, store: "dist.Store") -> None:
+        # NCCL never frees the thread and the sockets with which it waits for a peer that has died.
+        store.set(f"here/{self.seat.rank}", "")
+        store.wait([f"here/{rank}" for rank in range(self.seat.size) if rank != self.seat.rank])
         for name, team in self.seat.teams().items():
             own = dist.PrefixStore(name, store)
             self.backends[tuple(team)] = self._connect(own, team.index(self.seat.rank), len(team))

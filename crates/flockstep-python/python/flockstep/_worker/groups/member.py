@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from flockstep._worker import memory
+from flockstep._worker import memory, process
 from flockstep._worker.channel import Channel, Message
 from flockstep._worker.device import Device
 from flockstep._worker.groups import libraries
@@ -71,6 +71,7 @@ class _Group:
                 if not self._left:
                     self._tell({"failed": " ".join(str(error).split())[:_MOST_REASON]})
             library.close()
+        process.return_freed_memory()
         with self._ending:
             self._ended, self.notes, self._jobs = True, None, queue.SimpleQueue()
             self._tell(None)

@@ -9,7 +9,7 @@ use flockstep_core::{Event, Summary};
 
 /// The line for an event that a user wants to see. Until `training` has started, the comings of
 /// workers are routine.
-pub(super) fn describe(event: &Event, training: bool) -> Option<String> {
+pub fn describe(event: &Event, training: bool) -> Option<String> {
     Some(match event {
         Event::SchedulerStarted { address, .. } => format!("the scheduler listens on {address}"),
         Event::WorkerJoined { worker, pid, .. } if training => {
@@ -78,18 +78,14 @@ pub(super) fn describe(event: &Event, training: bool) -> Option<String> {
 }
 
 /// What a finished run leaves on the screen.
-pub(super) fn conclude(
-    summary: &Summary,
-    note: Option<&str>,
-    run_dir: &Path,
-    took: Duration,
-) -> String {
+pub fn conclude(summary: &Summary, note: Option<&str>, run_dir: &Path, took: Duration) -> String {
     let steps = counted(summary.steps, "step", "steps");
     let mut text = format!("finished {steps} in {}", time(took));
     let rows = [
         ("loss", summary.loss.map(number)),
         ("evaluation", Some(list(&summary.evaluation)).filter(|list| !list.is_empty())),
         ("digest", Some(summary.digest.to_string())),
+        ("note", (!summary.reproducible).then(|| "another run may give other bits".into())),
         ("directory", Some(run_dir.display().to_string())),
     ];
     text.extend(
@@ -99,17 +95,17 @@ pub(super) fn conclude(
     text
 }
 
-pub(super) fn patch(patch: &Patch) -> String {
+pub fn patch(patch: &Patch) -> String {
     let pairs = patch.settings.iter().map(|(key, value)| format!("{key}={value} "));
     format!("{}after step {}", String::from_iter(pairs), patch.step)
 }
 
-pub(super) fn counted(count: u64, one: &str, many: &str) -> String {
+pub fn counted(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }
 
 /// The lines of a table, each column as wide as its longest cell.
-pub(super) fn columns<const N: usize>(rows: &[[String; N]]) -> impl Iterator<Item = String> {
+pub fn columns<const N: usize>(rows: &[[String; N]]) -> impl Iterator<Item = String> {
     let widest = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(|column| widest(column) + 2);
     rows.iter().map(move |row| {
@@ -127,7 +123,7 @@ fn list(metrics: &BTreeMap<String, f64>) -> String {
 }
 
 /// A loss or a metric, with at least two digits that count.
-pub(super) fn number(value: f64) -> String {
+pub fn number(value: f64) -> String {
     if value == 0.0 || (1e-3..1e6).contains(&value.abs()) {
         format!("{value:.4}")
     } else {
@@ -136,7 +132,7 @@ pub(super) fn number(value: f64) -> String {
 }
 
 /// A rate, in three or four digits.
-pub(super) fn rate(per_second: f64) -> String {
+pub fn rate(per_second: f64) -> String {
     match per_second {
         ..100.0 => format!("{per_second:.1}"),
         ..1e4 => format!("{per_second:.0}"),
@@ -146,7 +142,7 @@ pub(super) fn rate(per_second: f64) -> String {
 }
 
 /// A time, in its two largest units.
-pub(super) fn time(time: Duration) -> String {
+pub fn time(time: Duration) -> String {
     match time.as_secs() {
         ..10 => format!("{:.1}s", time.as_secs_f64()),
         seconds @ ..60 => format!("{seconds}s"),

@@ -1,4 +1,4 @@
-//! What a scheduler does whichever command has started it.
+//! What a scheduler does whoever has started it.
 
 use std::convert::Infallible;
 
@@ -7,22 +7,20 @@ use flockstep_core::config::Device;
 use flockstep_core::message::admin::Request;
 use flockstep_core::message::control::SchedulerMsg;
 use flockstep_core::{Config, Factory, Port, Summary};
-use flockstep_launch::node::Scheduler;
-use flockstep_launch::site::Site;
 use flockstep_rpc as rpc;
 use flockstep_rpc::{Description, Server};
-use flockstep_run::run_dir::RunDirError;
+use flockstep_run::run_dir::{Record, RunDirError};
 use flockstep_run::{Error, Notice, Observer, os};
 use tokio::time::MissedTickBehavior;
 
-use flockstep_run::run_dir::Record;
-
-use super::watch::Watcher;
-use super::wording;
+use crate::node::Scheduler;
+use crate::site::Site;
+use crate::watcher::Watcher;
+use crate::wording;
 
 /// A scheduler trains whether or not its host can build the workload. It builds only a PyTorch one,
 /// meanwhile, for its `on_event`.
-pub(super) fn observe(factory: &Factory, config: &Config) -> Result<Option<Observer>, Error> {
+pub fn observe(factory: &Factory, config: &Config) -> Result<Option<Observer>, Error> {
     let mut on_host = config.clone();
     on_host.device = Device::Cpu.into();
     let observer = config.python.target.as_ref().map(|_| Observer::start(factory, &on_host));
@@ -30,7 +28,7 @@ pub(super) fn observe(factory: &Factory, config: &Config) -> Result<Option<Obser
 }
 
 /// Gives a `sign` of life at each heartbeat. It goes through the actor, so a stuck one is silent.
-pub(super) fn watchdog<F: Fn() + Send + Sync + 'static>(
+pub fn watchdog<F: Fn() + Send + Sync + 'static>(
     scheduler: &Scheduler,
     config: &Config,
     sign: F,
@@ -46,7 +44,7 @@ pub(super) fn watchdog<F: Fn() + Send + Sync + 'static>(
     }
 }
 
-pub(super) async fn serve(
+pub async fn serve(
     scheduler: &mut Scheduler,
     config: &Config,
     site: &Site,
@@ -84,12 +82,12 @@ pub(super) async fn serve(
 }
 
 /// Whether a scheduler has ended because another leads now.
-pub(super) fn is_deposed(error: &Error) -> bool {
+pub fn is_deposed(error: &Error) -> bool {
     matches!(error.downcast_ref(), Some(RunDirError::Deposed(_)))
 }
 
 /// Recorded patches override this launch's flags, which must not come as a surprise.
-pub(super) fn warn_of_patches(config: &Config, notices: &Port<Notice>) -> Result<(), Error> {
+pub fn warn_of_patches(config: &Config, notices: &Port<Notice>) -> Result<(), Error> {
     let patches = Record::read(&config.run_dir)?.map(|record| record.patches).unwrap_or_default();
     if patches.iter().len() > 0 {
         let all = Vec::from_iter(patches.iter().map(wording::patch)).join("; ");
