@@ -134,7 +134,7 @@ impl<M: Module, I, B> Builder<M, I, B> {
         let optimizer = optimizer.ok_or(SetupError::NoOptimizer)?;
         recipe.rates.check(&model.inventory)?;
         let (train_metrics, eval_metrics) =
-            (recipe.train_gauges.has_metrics(), recipe.eval_gauges.has_metrics());
+            (!recipe.train_gauges.is_empty(), !recipe.eval_gauges.is_empty());
         if (train_metrics || eval_metrics) && recipe.inference.is_none()
             || eval_metrics && recipe.eval_loss.is_some()
         {

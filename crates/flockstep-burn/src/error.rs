@@ -52,6 +52,11 @@ pub(crate) enum SetupError {
          or Loss::with_metric"
     )]
     NoOutputs,
+    #[error(
+        "--precision bf16: Burn would compute a RotaryEncoding's table in bf16, which merges its \
+         positions; make each one with flockstep_burn::rotary"
+    )]
+    RoundedRotary,
     #[error("--precision bf16: Burn has no bf16 arithmetic on {0}; use --device cuda")]
     NoBf16(config::Device),
     #[error(

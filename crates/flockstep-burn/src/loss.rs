@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use burn::tensor::{DType, Tensor};
 
 use crate::error::RunError;
-use crate::forward::{Backward, Figure, Figures, Forward, Report};
+use crate::forward::{Backward, Figure, Forward, Report, Summand};
 
 /// A batch's loss, with the count that weighs it against the step's other batches.
 #[derive(Debug, Clone)]
@@ -72,9 +72,9 @@ impl Loss {
             Reduction::Sum(count) => (count, 1.0),
         };
         let wide = if value.dtype() == DType::BF16 { value.cast(DType::F32) } else { value };
-        let figures = Figures::Loss { value: wide.clone().without_autodiff(), factor, metrics };
+        let loss = Summand::Times(wide.clone().without_autodiff(), factor);
         let is_counted = !matches!(reduction, Reduction::MeanOverSamples);
         let backward = if count == 0 { Backward::Nothing } else { Backward::From(wide * factor) };
-        Ok(Forward { report: Report { count, is_counted, figures }, backward })
+        Ok(Forward { report: Report { count, is_counted, loss, metrics }, backward, output: None })
     }
 }

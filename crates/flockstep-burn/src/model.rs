@@ -25,6 +25,7 @@ use crate::error::RunError;
 use crate::host::{from_host, to_host};
 use crate::inventory::{Inventory, Item, Role};
 use crate::readings::Readings;
+use crate::rotary;
 use crate::walk::{self, Elements, Site, Value};
 
 /// Tensors' values, by their index in the [`Inventory`].
@@ -71,7 +72,10 @@ impl<M: Module> Model<M> {
             Ok::<_, WorkloadError>(module)
         };
         backend.watch(|| {
-            let mut module = build_on(&Device::flex().autodiff())?;
+            let on_cpu = || build_on(&Device::flex().autodiff());
+            let mut module =
+                if backend.narrow.is_some() { rotary::insist(on_cpu) } else { on_cpu() }?;
+            backend.set_precision(context)?;
             let mut inventory = Inventory::of(&module)?;
             let values =
                 read(&inventory, &module, |item| item.role != Role::Frozen || backend.is_gpu())?;

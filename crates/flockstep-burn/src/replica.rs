@@ -11,7 +11,7 @@ use flockstep_core::{Constants, Snapshot, Tensors, WorkloadError, derive_seed};
 
 use crate::backend::{Sharing, threads};
 use crate::error::{RunError, SetupError};
-use crate::forward::{Figures, Report};
+use crate::forward::Forward;
 use crate::recipe::Recipe;
 use crate::subtree::{Subtree, Total};
 use crate::trial::Trial;
@@ -75,21 +75,18 @@ impl<M: Module, I, B> Replica<M, I, B> {
     /// With Burn's metrics, the runtime is told that a set has one sample, which stands for all.
     pub(crate) fn evaluate(&mut self, batch: &EvalBatch) -> Result<Measure, WorkloadError> {
         let &EvalBatch { split, seed, .. } = batch;
-        let (mut gauges, loss) =
-            (self.recipe.eval_gauges.fresh(), self.recipe.eval_gauges.only_loss());
-        if !gauges.has_metrics() {
-            return self.infer(split, seed, &batch.samples)?.measure_now(&loss);
+        let mut gauges = self.recipe.eval_gauges.fresh();
+        if gauges.is_empty() {
+            return self.infer(split, seed, &batch.samples)?.report.measure_now();
         }
         let (_, data) = self.recipe.validation.get(split).ok_or(RunError::NoSplit(split))?;
         let (len, size) = (data.spec.len.unwrap_or(0), self.model.batch_size);
         let mut measure = Measure::default();
         for start in (0..len).step_by(size as usize) {
             let samples = Vec::from_iter(start..len.min(start + u64::from(size)));
-            let report = self.infer(split, derive_seed(seed, "batch", &[start]), &samples)?;
-            if let (Figures::Output(output), 1..) = (&report.figures, report.count) {
-                gauges.see(&**output)?;
-            }
-            measure.add(&report.measure_now(&loss)?);
+            let forward = self.infer(split, derive_seed(seed, "batch", &[start]), &samples)?;
+            forward.output.map_or(Ok(()), |output| gauges.see(&*output))?;
+            measure.add(&forward.report.measure_now()?);
         }
         if measure.count > 0 {
             measure.metrics = gauges.sums(measure.weight)?;
@@ -97,7 +94,12 @@ impl<M: Module, I, B> Replica<M, I, B> {
         Ok(measure)
     }
 
-    fn infer(&mut self, split: usize, seed: u64, samples: &[u64]) -> Result<Report, WorkloadError> {
+    fn infer(
+        &mut self,
+        split: usize,
+        seed: u64,
+        samples: &[u64],
+    ) -> Result<Forward, WorkloadError> {
         let Self { model, recipe, sharing, trial, .. } = self;
         let (_, data) = recipe.validation.get(split).ok_or(RunError::NoSplit(split))?;
         let batcher = recipe.eval_batcher.as_ref().unwrap_or(&recipe.batcher);
@@ -109,7 +111,7 @@ impl<M: Module, I, B> Replica<M, I, B> {
                 recipe.run(criterion, &module.valid(), loaded, samples.len())
             })
         })?;
-        Ok(forward.report)
+        Ok(forward)
     }
 
     pub(crate) fn process(&mut self, batch: &JobBatch) -> Result<Vec<Vec<u8>>, WorkloadError> {

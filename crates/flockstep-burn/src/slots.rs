@@ -30,14 +30,19 @@ pub(crate) fn add(left: Entries, right: Entries) -> Entries {
 
 /// The sum of the squares of the parameters' entries. Any NaN or infinity among them shows in it.
 pub(crate) fn squares(entries: &Entries, layout: &Layout) -> Option<Tensor<1>> {
-    // By rows, which a GPU adds side by side, and a CPU in one order on any number of threads.
+    squares_by_row(entries, layout).map(|rows| rows.sum_dim(0))
+}
+
+/// The same for each of their rows.
+pub(crate) fn squares_by_row(entries: &Entries, layout: &Layout) -> Option<Tensor<1>> {
+    // A GPU adds rows side by side, and a CPU in one order on any number of threads.
     let rows = layout.parameters().iter().zip(entries).filter_map(|(entry, tensor)| {
         let rows = if let [rows, _, ..] = entry.shape[..] { rows } else { 1 };
         let tensor = tensor.clone().filter(|_| !entry.range.is_empty())?;
         Some(tensor.reshape([rows, entry.range.len() / rows]).square().sum_dim(1).reshape([rows]))
     });
     let rows = Vec::from_iter(rows);
-    (!rows.is_empty()).then(|| Tensor::cat(rows, 0).sum_dim(0))
+    (!rows.is_empty()).then(|| Tensor::cat(rows, 0))
 }
 
 /// Moves `entries` to host memory. Each bucket travels on to the peers while the next is copied.

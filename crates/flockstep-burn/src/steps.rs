@@ -10,10 +10,9 @@ use burn::module::Module;
 use burn::train::metric::{Adaptor, LossInput, LossMetric, Metric, MetricMetadata, Numeric};
 use burn::train::{InferenceStep, ItemLazy, TrainStep};
 use flockstep_core::WorkloadError;
-use flockstep_core::workload::Measure;
 
 use crate::error::RunError;
-use crate::forward::{Backward, Figures, Forward, Report};
+use crate::forward::{Backward, Forward, Report, Summand};
 use crate::recipe::Recipe;
 use crate::{Builder, Dataset, Model};
 
@@ -47,8 +46,6 @@ where
             forward(InferenceStep::step(module, batch), count, Backward::Nothing)
         }));
         recipe.optimize = |module, optimizer, rates, sums| module.optimize(optimizer, rates, sums);
-        recipe.train_gauges.loss = Some(Adapted::<_, Trained<M>>::boxed(LossMetric::new()));
-        recipe.eval_gauges.loss = Some(Adapted::<_, Inferred<M>>::boxed(LossMetric::new()));
         Self::of(model, recipe)
     }
 
@@ -58,12 +55,13 @@ where
         self
     }
 
-    /// Reports one of Burn's metrics for each step, as the mean of its micro-batches' values.
+    /// Reports one of Burn's metrics for each step, as the mean of its micro-batches' values. It
+    /// reads each of them at once, so the host waits for a GPU after every micro-batch.
     pub fn metric_train<T: Metric + Numeric + 'static>(mut self, metric: T) -> Self
     where
         Trained<M>: Adaptor<T::Input>,
     {
-        self.recipe.train_gauges.others.push(Adapted::<_, Trained<M>>::boxed(metric));
+        self.recipe.train_gauges.0.push(Adapted::<_, Trained<M>>::boxed(metric));
         self
     }
 
@@ -73,66 +71,59 @@ where
     where
         Inferred<M>: Adaptor<T::Input>,
     {
-        self.recipe.eval_gauges.others.push(Adapted::<_, Inferred<M>>::boxed(metric));
+        self.recipe.eval_gauges.0.push(Adapted::<_, Inferred<M>>::boxed(metric));
         self
     }
 }
 
-fn forward<O: ItemLazy + 'static>(
+fn forward<O: ItemLazy + Adaptor<LossInput> + 'static>(
     output: O,
     count: u64,
     backward: Backward,
 ) -> Result<Forward, WorkloadError> {
     // It drops the output's graph, and does not wait for the device.
-    let figures = Figures::Output(Box::new(output.sync().map_err(WorkloadError::failed)?));
-    let backward = if count == 0 { Backward::Nothing } else { backward };
-    Ok(Forward { report: Report { count, is_counted: false, figures }, backward })
+    let output = output.sync().map_err(WorkloadError::failed)?;
+    let loss = Summand::Mean(Box::new(output.adapt()));
+    let report = Report { count, is_counted: false, loss, metrics: BTreeMap::new() };
+    Ok(match count {
+        0 => Forward { report, backward: Backward::Nothing, output: None },
+        _ => Forward { report, backward, output: Some(Box::new(output)) },
+    })
+}
+
+pub(crate) fn read_loss(loss: &LossInput) -> Result<f64, WorkloadError> {
+    let mut metric = LossMetric::new();
+    metric.update(loss, &nowhere()).map_err(WorkloadError::failed)?;
+    Ok(metric.final_value().current())
+}
+
+fn nowhere() -> MetricMetadata {
+    MetricMetadata { progress: Progress::new(0, 0, None), iteration: None, lr: None }
 }
 
 /// The metrics of one kind of step.
 #[derive(Default)]
-pub(crate) struct Gauges {
-    loss: Option<Box<dyn Gauge>>,
-    others: Vec<Box<dyn Gauge>>,
-}
+pub(crate) struct Gauges(Vec<Box<dyn Gauge>>);
 
 impl Gauges {
-    /// Whether there is any but the loss.
-    pub(crate) fn has_metrics(&self) -> bool {
-        !self.others.is_empty()
-    }
-
     /// Gauges of the same metrics that have seen nothing.
     pub(crate) fn fresh(&self) -> Self {
-        let others = self.others.iter().map(|gauge| gauge.fresh()).collect();
-        Self { others, ..self.only_loss() }
+        // The run reports the loss itself, weighed by the counts.
+        Self(self.0.iter().filter(|it| it.name() != "loss").map(|it| it.fresh()).collect())
     }
 
-    pub(crate) fn only_loss(&self) -> Self {
-        Self { loss: self.loss.as_ref().map(|loss| loss.fresh()), others: Vec::new() }
+    pub(crate) fn is_empty(&self) -> bool {
+        self.fresh().0.is_empty()
     }
 
-    /// Shows an `output` to the metrics.
+    /// Shows a step's `output` to the metrics.
     pub(crate) fn see(&mut self, output: &dyn Any) -> Result<(), WorkloadError> {
-        self.others.iter_mut().try_for_each(|gauge| gauge.see(output))
+        self.0.iter_mut().try_for_each(|gauge| gauge.see(output))
     }
 
     /// The metrics over all that they have seen, as sums over `weight`.
     pub(crate) fn sums(self, weight: f64) -> Result<BTreeMap<String, f64>, WorkloadError> {
-        // The run reports the loss itself, weighed by the counts.
-        let others = self.others.into_iter().filter(|gauge| gauge.name() != "loss");
-        others.map(|mut gauge| Ok((gauge.name(), gauge.value()? * weight))).collect()
-    }
-
-    /// The measure of one `output` by itself.
-    pub(crate) fn measure(&self, output: &dyn Any, count: u64) -> Result<Measure, WorkloadError> {
-        let mut own = self.fresh();
-        let mut loss = own.loss.take().ok_or(RunError::OtherOutput)?;
-        loss.see(output)?;
-        own.see(output)?;
-        let mut measure = Measure::new(loss.value()? * count as f64, count);
-        measure.metrics = own.sums(measure.weight)?;
-        Ok(measure)
+        self.0.into_iter().map(|mut gauge| Ok((gauge.name(), gauge.value()? * weight))).collect()
     }
 }
 
@@ -165,9 +156,7 @@ impl<T: Metric + Numeric + 'static, O: Adaptor<T::Input> + 'static> Gauge for Ad
 
     fn see(&mut self, output: &dyn Any) -> Result<(), WorkloadError> {
         let output: &O = output.downcast_ref().ok_or(RunError::OtherOutput)?;
-        let nowhere =
-            MetricMetadata { progress: Progress::new(0, 0, None), iteration: None, lr: None };
-        self.0.update(&output.adapt(), &nowhere).map(drop).map_err(WorkloadError::failed)
+        self.0.update(&output.adapt(), &nowhere()).map(drop).map_err(WorkloadError::failed)
     }
 
     fn value(&mut self) -> Result<f64, WorkloadError> {

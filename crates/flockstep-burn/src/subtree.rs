@@ -10,7 +10,6 @@ use crate::inventory::{Inventory, Role};
 use crate::model::{Buffers, Values};
 use crate::readings::{Asked, Readings};
 use crate::slots::{self, Entries};
-use crate::steps::Gauges;
 
 /// What one micro-batch has left, all of it still on the device.
 pub(crate) struct Yield {
@@ -75,7 +74,6 @@ impl Subtree {
         self,
         (layout, inventory): (&Layout, &Inventory),
         committed: &Buffers,
-        gauges: &Gauges,
         outbox: Option<Outbox<'_>>,
     ) -> Result<(Summed, Option<Total>), WorkloadError> {
         let Self { mut stack, reports, mut touched, mut readings, left } = self;
@@ -105,7 +103,7 @@ impl Subtree {
             squares: squares.map_or(0.0, |asked| answers.number(asked)),
             buffers: averaged.into_iter().flat_map(|asked| answers[asked].iter::<f32>()).collect(),
         };
-        let measures = reports.into_iter().map(|report| report.measure(&answers, gauges));
+        let measures = reports.into_iter().map(|report| report.measure(&answers));
         let kept = exported.is_none();
         let summed = Summed {
             measures: measures.collect::<Result<_, _>>()?,

@@ -3,8 +3,9 @@
 //! # Invariants
 //!
 //! 1. A step checks its input before it changes anything.
-//! 2. A lone worker waits for its device once in a step, and reads no gradient.
+//! 2. A lone worker reads no gradient, and waits for its device only after its last micro-batch.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -16,7 +17,7 @@ use flockstep_core::{Buffer, WorkloadError, derive_seed};
 
 use crate::backend::threads;
 use crate::error::RunError;
-use crate::forward::{Backward, Forward};
+use crate::forward::{Backward, Figure, Forward};
 use crate::integers;
 use crate::inventory::Role;
 use crate::readings::Readings;
@@ -35,18 +36,14 @@ impl<M: Module, I, B> Replica<M, I, B> {
         }
         self.recheck(&pass.batch)?;
         let new = self.differentiate(&pass.batch, self.trial.is_careful)?;
-        let Self { spec, model, recipe, subtree, .. } = self;
+        let Self { spec, model, subtree, .. } = self;
         subtree.push(pass, new, &model.inventory);
         if !pass.last {
             return Ok(Passed::Partway);
         }
         let stock = (&spec.layout, &model.inventory);
-        let (mut summed, kept) = std::mem::take(subtree).conclude(
-            stock,
-            model.buffers(),
-            &recipe.train_gauges,
-            outbox,
-        )?;
+        let (mut summed, kept) =
+            std::mem::take(subtree).conclude(stock, model.buffers(), outbox)?;
         (summed.reproducible, self.kept) = (self.trial.repeats, kept);
         Ok(Passed::Summed(summed))
     }
@@ -59,15 +56,27 @@ impl<M: Module, I, B> Replica<M, I, B> {
     ) -> Result<Yield, WorkloadError> {
         let Self { spec, model, recipe, sharing, .. } = self;
         let device = model.backend.training.clone();
+        // Samples are read before the turn, so that the devices of one process read at once.
+        let asked = Instant::now();
+        let (read, reading) =
+            (Cell::new(Some(recipe.train.items(&batch.samples)?)), asked.elapsed());
         let (forward, mut buffers) = model.run(batch.seed, &sharing.training, |module| {
             threads::run(alone, || {
                 let asked = Instant::now();
-                let loaded = (recipe.batcher)(recipe.train.items(&batch.samples)?, &device);
-                metrics::histogram!("flockstep_device_data_seconds").record(asked.elapsed());
+                let items = read.take().map_or_else(|| recipe.train.items(&batch.samples), Ok)?;
+                let loaded = (recipe.batcher)(items, &device);
+                metrics::histogram!("flockstep_device_data_seconds")
+                    .record(reading + asked.elapsed());
                 recipe.run(&recipe.loss, module, loaded, batch.samples.len())
             })
         })?;
-        let Forward { report, backward } = forward;
+        let Forward { mut report, backward, output } = forward;
+        if let Some(output) = output {
+            let mut gauges = recipe.train_gauges.fresh();
+            gauges.see(&*output)?;
+            let sums = gauges.sums(report.count as f64)?.into_iter();
+            report.metrics.extend(sums.map(|(name, sum)| (name, Figure::Known(sum))));
+        }
         let mut gradients = vec![None; spec.layout.entries().len()];
         let (mut of_sum, mut of_mean) = (None, None);
         match backward {

@@ -11,12 +11,15 @@ use crate::backend::Backend;
 use crate::readings::Readings;
 use crate::replica::Replica;
 use crate::subtree::Yield;
-use crate::weighting;
+use crate::{slots, weighting};
 
 /// The micro-batches that are tried on several threads. An unordered sum rounds alike in some.
 const TRIED_ON_THREADS: usize = 4;
-/// One more in so many is tried while the run goes on, which costs under one percent.
-const RECHECK_EVERY: u64 = 256;
+/// Later ones are tried at each power of two, and then one in so many, which costs under half a percent.
+const RECHECK_EVERY: u64 = 512;
+const FIRST_RECHECK: u64 = 8;
+const DIFFERS: &str = "a micro-batch gave other bits when it was loaded and computed again; keep no \
+                       state in the data or the loss, and draw random numbers from Burn";
 
 /// What is known so far.
 pub(crate) struct Trial {
@@ -47,7 +50,7 @@ impl Trial {
 struct Attempt {
     time: Duration,
     loss: f64,
-    /// A hash of the loss and the gradient.
+    /// A hash of the loss, and of the norms of the gradient's rows.
     bits: Digest,
 }
 
@@ -64,26 +67,26 @@ impl<M: Module, I, B> Replica<M, I, B> {
                 last = self.attempt(batch, true)?;
             }
             if last.bits != first.bits {
-                self.trial.fail(
-                    "a micro-batch gave other bits when it was loaded and computed again; keep no \
-                     state in the data or the loss, and draw random numbers from Burn",
-                );
+                self.trial.fail(DIFFERS);
             }
             self.trial.first.get_or_insert((last.time, first.loss));
         }
         Ok(())
     }
 
-    /// Now and then, makes sure that several threads still give the bits of one.
+    /// Now and then, makes sure that a micro-batch still repeats its bits, as data may change its ways.
     pub(crate) fn recheck(&mut self, batch: &MicroBatch) -> Result<(), WorkloadError> {
         self.trial.passes += 1;
-        let is_due = self.trial.passes.is_multiple_of(RECHECK_EVERY) && !self.trial.is_careful;
-        if is_due
-            && self.model.backend.has_helpers()
-            && self.attempt(batch, true)?.bits != self.attempt(batch, false)?.bits
+        let Trial { passes, repeats, is_careful, .. } = self.trial;
+        let is_due = passes.is_power_of_two() || passes.is_multiple_of(RECHECK_EVERY);
+        let has_helpers = self.model.backend.has_helpers();
+        if repeats
+            && is_due
+            && passes >= FIRST_RECHECK
+            && self.attempt(batch, has_helpers)?.bits != self.attempt(batch, is_careful)?.bits
         {
-            self.trial.is_careful = true;
-            self.trial.fail("a forward pass has given other bits on several threads than on one");
+            self.trial.is_careful = has_helpers;
+            self.trial.fail(DIFFERS);
         }
         Ok(())
     }
@@ -105,14 +108,13 @@ impl<M: Module, I, B> Replica<M, I, B> {
         let Yield { report, gradients, .. } = self.differentiate(batch, alone)?;
         self.model.backend.plain.sync().map_err(WorkloadError::failed)?;
         let time = started.elapsed();
-        let loss = report.measure_now(&self.recipe.train_gauges.only_loss())?.loss;
-        let mut hashes = vec![Digest::of(&loss.to_le_bytes())];
-        for gradient in gradients.into_iter().flatten() {
-            let mut readings = Readings::default();
-            let asked = readings.ask(gradient);
-            hashes.push(Digest::of(readings.read()?[asked].as_bytes()));
-        }
-        Ok(Attempt { time, loss, bits: Digest::of_parts(hashes.iter().map(Digest::as_bytes)) })
+        let mut readings = Readings::default();
+        let report = report.ask(&mut readings);
+        let rows = slots::squares_by_row(&gradients, &self.spec.layout).map(|it| readings.ask(it));
+        let answers = readings.read()?;
+        let loss = report.measure(&answers)?.loss;
+        let rows = rows.map_or(&[][..], |rows| answers[rows].as_bytes());
+        Ok(Attempt { time, loss, bits: Digest::of_parts([&loss.to_le_bytes(), rows]) })
     }
 
     /// Refuses a bare mean under which a step would not be one large batch.
@@ -122,7 +124,7 @@ impl<M: Module, I, B> Replica<M, I, B> {
         if model.steps_are_whole || model.backend.narrow.is_some() {
             return Ok(());
         }
-        let (device, gauges) = (model.backend.plain.clone(), recipe.eval_gauges.only_loss());
+        let device = model.backend.plain.clone();
         // For evaluation, so that dropout and BatchNorm tie no sample to its company.
         let mean = |samples: &[u64]| {
             let report = |module: &M| {
@@ -133,7 +135,7 @@ impl<M: Module, I, B> Replica<M, I, B> {
             let report: Result<_, WorkloadError> =
                 model.run(batch.seed, &sharing.evaluation, caught).ok()?.0.ok()?;
             let bare = report.ok().filter(|report| !report.is_counted)?;
-            bare.measure_now(&gauges).ok()?.mean_loss()
+            bare.measure_now().ok()?.mean_loss()
         };
         weighting::uneven(&batch.samples, mean).map_or(Ok(()), |([first, other], ratio)| {
             let cure = match recipe.inference {

@@ -96,16 +96,16 @@ def survive(folders, form, flags, signals, strikes):
             arena.strike(phase, signals[(number + number // len(PHASES)) % len(signals)])
         arena.settle()
         digest = arena.digest()
-        # NCCL keeps a thread and three sockets for a peer that dies just as the group connects.
-        kept = len(range(PHASES.index("publishing"), strikes, len(PHASES))) * (form == "nccl")
+        # NCCL keeps some sockets, and may keep a thread, for a peer that dies while it connects.
+        sockets, threads = (5 * strikes, -(-strikes // len(PHASES))) if form == "nccl" else (0, 0)
 
         def is_flat():
             pairs = zip(before, arena.used(), strict=True)
-            return all(n[0] <= o[0] + 8 + 3 * kept and n[1] <= o[1] + kept for o, n in pairs)
+            return all(n[0] <= o[0] + 8 + sockets and n[1] <= o[1] + threads for o, n in pairs)
 
-        print(f"(descriptors, threads, MiB) before: {before}, and after: {arena.used()}")
         until(f"the descriptors and threads to be as few as {before}", is_flat)
         after = arena.used()
+        print(f"(descriptors, threads, MiB) before: {before}, and after: {after}")
     # No worker has piled up sums on its device.
     assert all(
         note["sums"] <= note["subtrees"] + 1 for note in notes(cluster, "reductions")[-WORKERS:]

@@ -190,6 +190,6 @@ fn a_run_inside_a_program_shows_no_dashboard_to_other_hosts_without_a_secret() {
     config.run_dir = cluster.home().join("run");
     let run = flockstep::Run::new(config, toy::factory());
     let refusal = run.dashboard((Ipv4Addr::UNSPECIFIED, 0), drop).finish().unwrap_err();
-    assert_mentions(&refusal.to_string(), &["the dashboard", "secret"]);
+    assert_mentions(&refusal.to_string(), &["0.0.0.0", "give the run a secret"]);
     assert!(!cluster.home().join("run").exists());
 }

@@ -13,7 +13,8 @@ use crate::{peers, shell};
 
 pub(super) const METHOD: &str = "One worker with 8 micro-batches a step, beside a plain loop on \
     the same device. For PyTorch, both have a fused optimizer, pinned batches, deterministic \
-    kernels and one precision. The fastest loop is compiled with CUDA graphs, and has no \
+    kernels and one precision. The plain loop leaves its backward pass to autograd's thread, as torch does \
+    by default. The fastest loop is compiled with CUDA graphs, and has no \
     determinism. gpt2 is GPT-2 124M in bf16 with clipping, at 64k tokens a step. The sides take 3 \
     turns, by SIGSTOP, and a round's figure is its median step. Burn's `gpt` has 12 sequences in \
     a micro-batch, as PyTorch's has. A row is left out if there is no NVIDIA GPU.";

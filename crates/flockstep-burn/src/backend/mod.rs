@@ -68,20 +68,33 @@ impl Drop for InUse {
 impl Backend {
     /// Opens the device that `context` names, for use from this thread.
     pub(crate) fn open(context: &Context) -> Result<Self, SetupError> {
-        let (name, precision, threads) = (context.device(), context.precision(), context.threads());
-        let narrow = (precision == Precision::Bf16).then_some(DType::BF16);
-        let (plain, gpu) = match name {
-            // Burn would only convert to `f32` and back, and round the optimizer's state as it loads.
-            config::Device::Cpu if narrow.is_some() => return Err(SetupError::NoBf16(name)),
+        let (plain, gpu) = match context.device() {
             config::Device::Cpu => (Device::flex(), None),
-            _ => {
-                let mut opened = survey::open(name)?;
-                compute_in(precision, &mut opened.device, name)?;
+            other => {
+                let opened = survey::open(other)?;
                 (opened.device.clone(), Some(Arc::new(InUse(opened))))
             }
         };
+        let narrow = (context.precision() == Precision::Bf16).then_some(DType::BF16);
+        let threads = context.threads();
         threads::join_pool(threads)?;
         Ok(Self { training: plain.clone().autodiff(), plain, narrow, threads, gpu })
+    }
+
+    /// Makes the run's precision the type of new tensors on a GPU. Burn allows that once in a process.
+    pub(crate) fn set_precision(&self, context: &Context) -> Result<(), SetupError> {
+        let (device, wanted) = (context.device(), self.narrow.unwrap_or(DType::F32));
+        // On the CPU, Burn would only convert to `f32` and back, and round the optimizer's state.
+        if self.narrow.is_some() && !(self.is_gpu() && self.plain.supports_dtype(wanted)) {
+            return Err(SetupError::NoBf16(device));
+        }
+        if !self.is_gpu() || self.plain.clone().configure(FloatDType::from(wanted)).is_ok() {
+            return Ok(());
+        }
+        match self.plain.settings().float_dtype.into() {
+            found if found == wanted => Ok(()),
+            found => Err(SetupError::OtherPrecision { wanted: context.precision(), found, device }),
+        }
     }
 
     /// Why its kernels may not repeat their bits, if they may not.
@@ -141,22 +154,4 @@ fn processor() -> String {
         return format!("x86_64 {vectors}");
     }
     std::env::consts::ARCH.into()
-}
-
-/// Makes `precision` the type of new tensors on `device`. Burn allows that once in a process.
-fn compute_in(
-    precision: Precision,
-    device: &mut Device,
-    name: config::Device,
-) -> Result<(), SetupError> {
-    let wanted = if precision == Precision::Bf16 { FloatDType::BF16 } else { FloatDType::F32 };
-    if !device.supports_dtype(wanted) {
-        return Err(SetupError::NoBf16(name));
-    }
-    match device.configure(wanted).map_err(|_| device.settings().float_dtype) {
-        Err(found) if found != wanted => {
-            Err(SetupError::OtherPrecision { wanted: precision, found: found.into(), device: name })
-        }
-        _ => Ok(()),
-    }
 }

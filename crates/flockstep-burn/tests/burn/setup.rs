@@ -221,3 +221,36 @@ fn the_finish_hook_gets_the_trained_model_for_inference() {
     assert_eq!(*note, Some(format!("{:?}", job.weight("output.weight"))));
     assert_eq!(std::fs::read_to_string(job.config.run_dir.join("dropout")).unwrap(), "disabled");
 }
+
+#[test]
+fn bf16_refuses_a_rotary_table_that_it_would_compute_itself() {
+    let context = with(|config| config.precision = flockstep::config::Precision::Bf16);
+    let encoding = |device: &Device| burn::nn::RotaryEncodingConfig::new(300, 4).init(device);
+    let plain = Model::init(&context, |device| (linear(device), encoding(device)));
+    assert_refused(plain, "flockstep_burn::rotary");
+    let exact = |device: &Device| (linear(device), flockstep_burn::rotary(device, encoding));
+    assert_refused(Model::init(&context, exact), "no bf16 arithmetic on cpu");
+}
+
+#[test]
+fn a_batcher_that_begins_to_keep_state_late_marks_the_run() {
+    let repeats = |from: f32| {
+        let factory = move |context: &Context| {
+            let calls = std::cell::Cell::new(0.0);
+            let batcher = move |items: Vec<f32>, device: &Device| {
+                let shift = calls.replace(calls.get() + 1.0) * f32::from(items[0] > from);
+                column(items.iter().map(|item| item + shift).collect(), device)
+            };
+            Builder::new(
+                Model::init(context, Net::new)?,
+                numbers(64).in_order(),
+                batcher,
+                Net::loss,
+            )
+            .optimizer(SgdConfig::new().init(), 0.01)
+            .build()
+        };
+        Job::new(1, 20, [1, 2]).run(factory).reproducible
+    };
+    assert!(repeats(64.0) && !repeats(20.0));
+}
