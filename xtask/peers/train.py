@@ -95,13 +95,15 @@ class Job:
         """The gradient bytes that a lone worker moves to the host in a step."""
         self.signal(signal.SIGCONT)
         [address] = re.findall(r"dashboard is at (\S+)", (self.folder / "output").read_text())
-        with urllib.request.urlopen(f"{address}metrics") as response:
-            metrics = response.read().decode()
-        exported, updates = (
-            float(re.findall(rf"^flockstep_device_{name}_total\S* (\S+)", metrics, re.M)[0])
-            for name in ("exported_bytes", "updates")
-        )
-        return exported / updates
+        pattern = r"^flockstep_device_(exported_bytes|updates)_total\S* (\S+)"
+        # A worker that was stopped for long has no metrics until its next reading.
+        while True:
+            self.events("step_committed")
+            with urllib.request.urlopen(f"{address}metrics") as response:
+                totals = dict(re.findall(pattern, response.read().decode(), re.M))
+            if len(totals) == 2:
+                return float(totals["exported_bytes"]) / float(totals["updates"])
+            time.sleep(0.25)
 
     def warm_steps(self) -> list[float]:
         return self.steps(WARM_UP_STEPS, TIMED_STEPS, TIMED_SECONDS)

@@ -117,4 +117,6 @@ def survive(folders, form, flags, signals, strikes):
     (calm / "gate").write_text(str(arena.step))
     with Cluster(calm, WORKLOAD, flags) as alone:
         assert alone.wait_for("replicas_checked", step=arena.step)["digest"] == digest
-    assert all(new[2] < old[2] + 64 for old, new in zip(before, after, strict=True))
+    # NCCL also keeps some 4 MiB of each group that it aborts.
+    growth = 64 + 4 * strikes * (form == "nccl")
+    assert all(new[2] < old[2] + growth for old, new in zip(before, after, strict=True))
