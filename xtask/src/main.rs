@@ -16,6 +16,7 @@ mod python;
 mod s3;
 mod shell;
 mod test;
+mod wheel;
 
 use anyhow::Result;
 use clap::Parser;
@@ -31,6 +32,8 @@ enum Task {
     Lint,
     /// Install the committed HEAD as the README says, in an empty folder, and package the crates
     CheckInstall(install::Options),
+    /// Build a manylinux wheel, which installs with no Rust
+    Wheel(wheel::Options),
     /// Measure Flockstep beside its peers
     Bench(bench::Options),
     /// Build all that `gpu_checks.py` runs into one folder, for a machine with a GPU and no Rust
@@ -59,6 +62,7 @@ fn main() -> Result<()> {
         Task::Docs(options) => docs::run(&options),
         Task::Lint => lint::run(),
         Task::CheckInstall(options) => install::run(&options),
+        Task::Wheel(options) => wheel::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Sim(Forwarded { arguments }) => shell::run(
             shell::cargo().args(["run", "--release", "-p", "flockstep-sim", "--"]).args(arguments),

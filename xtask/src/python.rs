@@ -20,10 +20,30 @@ const TOOLS: [&str; 8] = [
     "grpcio-reflection==1.76.*",
 ];
 
-/// Libraries whose models the tests train. Those that need torch find the peers' own.
-const MODELS: [&str; 4] = ["transformers==5.27.*", "pillow", "psutil", "typing-extensions"];
-const MODELS_ON_TORCH: [&str; 5] =
-    ["timm==1.0.*", "peft==0.22.*", "accelerate==1.16.*", "torchvision==0.29.*", "schedulefree"];
+/// Libraries whose models and trainers the tests use. Those that need torch find the peers' own.
+const MODELS: [&str; 11] = [
+    "transformers==5.27.*",
+    "datasets",
+    "mlflow-skinny==3.*",
+    // As the peers' own, which comes first.
+    "opentelemetry-api==1.39.*",
+    "alembic",
+    "cloudpickle",
+    "lightning-utilities",
+    "pillow",
+    "psutil",
+    "sqlalchemy",
+    "typing-extensions",
+];
+const MODELS_ON_TORCH: [&str; 7] = [
+    "timm==1.0.*",
+    "peft==0.22.*",
+    "accelerate==1.16.*",
+    "torchvision==0.29.*",
+    "schedulefree",
+    "lightning==2.6.*",
+    "torchmetrics==1.9.*",
+];
 
 /// Formatting, lints and types. Types are checked against the real torch.
 pub(crate) fn lint() -> Result<()> {
@@ -49,12 +69,14 @@ pub(crate) fn test_quickly() -> Result<()> {
 }
 
 pub(crate) fn test_the_rest() -> Result<()> {
+    let others = format!("namespaces or not ({})", QUICK.join(" or "));
+    shell::run(pytest(&libraries()?)?.args(["-k", &others]))
+}
+
+/// The environments of the libraries that users train with.
+pub(crate) fn libraries() -> Result<[PathBuf; 2]> {
     let on_torch = [&["--no-deps"], &MODELS_ON_TORCH[..]].concat();
-    let models =
-        [peers::environment("models", &MODELS)?, peers::environment("torch-models", &on_torch)?];
-    shell::run(
-        pytest(&models)?.args(["-k", &format!("namespaces or not ({})", QUICK.join(" or "))]),
-    )
+    Ok([peers::environment("models", &MODELS)?, peers::environment("torch-models", &on_torch)?])
 }
 
 /// pytest on the built `flockstep` binary, with the packages of these further `environments`.

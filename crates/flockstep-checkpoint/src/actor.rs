@@ -66,6 +66,9 @@ fn serve(store: &Store, message: CheckpointMsg) -> Result<(), ActorProcessingErr
             }
         }
         CheckpointMsg::Restore { reply } => reply.send(measured("restore", || store.restore())),
+        CheckpointMsg::RestoreBest { by, reply } => {
+            reply.send(measured("restore", || store.restore_best(&by)));
+        }
         CheckpointMsg::Export { weights, reply } => {
             reply.send(measured("export", || store.export_model(&weights)));
         }

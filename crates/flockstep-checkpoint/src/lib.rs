@@ -16,6 +16,7 @@
 mod actor;
 mod artifact;
 mod backend;
+mod best;
 mod catalog;
 mod draft;
 mod error;
@@ -35,6 +36,7 @@ mod weights;
 
 pub use actor::CheckpointActor;
 pub use artifact::{Artifact, ArtifactId, Collected, Kind};
+pub use best::best_of;
 pub use store::Store;
 pub use tenants::Tenant;
 pub use weights::read_weights;

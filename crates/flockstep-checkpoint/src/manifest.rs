@@ -10,7 +10,7 @@ use std::ops::Range;
 use flockstep_core::config::Length;
 use flockstep_core::message::checkpoint::{CheckpointError, Descriptor, FORMAT};
 use flockstep_core::window::Ledger;
-use flockstep_core::{DType, Digest, Head, Position, Snapshot, WorkerId};
+use flockstep_core::{DType, Digest, Head, Lead, Position, Snapshot, WorkerId};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -50,6 +50,15 @@ pub(crate) struct Commit {
     reproducible: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     windows: Option<Windows>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    lead: Option<Streak>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Streak {
+    of: u64,
+    score: Option<String>,
+    waited: u32,
 }
 
 /// A stored [`Ledger`]: all windows below the `cursor` are merged, but for the `outstanding`.
@@ -160,6 +169,11 @@ impl Manifest {
             ..
         } = descriptor.head;
         let loss = loss.map(|loss| format!("{loss:?}"));
+        let lead = descriptor.head.lead.map(|Lead { of, score, waited }| Streak {
+            of,
+            score: score.map(|score| format!("{score:?}")),
+            waited,
+        });
         let span = |length| match length {
             Length::Steps(steps) => Span::Steps(steps),
             Length::Epochs(epochs) => Span::Epochs(epochs),
@@ -167,7 +181,7 @@ impl Manifest {
         Ok(Self {
             format: FORMAT,
             id: ArtifactId::full(step).to_string(),
-            commit: Commit { term, step, epoch, offset, chain, loss, reproducible, windows },
+            commit: Commit { term, step, epoch, offset, chain, loss, reproducible, windows, lead },
             digest: descriptor.digest,
             revision: serde_json::to_value(&descriptor.revision).map_err(refused)?,
             patches: serde_json::to_value(&descriptor.patches).map_err(refused)?,
@@ -187,8 +201,9 @@ impl Manifest {
 
     /// The descriptor, but for its pin, which is a file of its own.
     pub(crate) fn descriptor(&self) -> Result<Descriptor, Damage> {
-        let Commit { term, step, epoch, offset, chain, ref loss, reproducible, ref windows } =
-            self.commit;
+        let Commit {
+            term, step, epoch, offset, chain, ref loss, reproducible, ref windows, ..
+        } = self.commit;
         let Windows { cursor, outstanding } = windows.clone().unwrap_or_default();
         let windows = Ledger::new(cursor, &outstanding)
             .ok_or_else(|| "its windows are too far apart".to_owned())?;
@@ -198,6 +213,9 @@ impl Manifest {
         (head.term, head.step, head.position) = (term, step, Position { epoch, offset });
         (head.windows, head.chain, head.loss, head.reproducible) =
             (windows, chain, loss, reproducible);
+        if let Some(Streak { of, ref score, waited }) = self.commit.lead {
+            head.lead = Some(Lead { of, score: score.as_ref().map(float).transpose()?, waited });
+        }
         let mut descriptor = Descriptor::new(head, self.digest);
         descriptor.revision = Deserialize::deserialize(&self.revision).map_err(malformed)?;
         descriptor.patches = Deserialize::deserialize(&self.patches).map_err(malformed)?;

@@ -89,7 +89,7 @@ fn tensors(files: &dyn Files, entries: &Entries) -> Result<Tensors, Fault> {
 }
 
 /// The state of `id`. Frozen tensors are not read: the factory rebuilds them.
-fn checkpoint(files: &dyn Files, id: ArtifactId) -> Result<Checkpoint, Fault> {
+pub(crate) fn checkpoint(files: &dyn Files, id: ArtifactId) -> Result<Checkpoint, Fault> {
     let manifest = catalog::manifest(files, id)?;
     let head = manifest.descriptor()?.head;
     let mut snapshot = Snapshot::default();

@@ -16,8 +16,8 @@ use flockstep_run::settings::{self, GROUPS, Layer, Setting, SettingsError, Sourc
 
 use super::flag::{LISTEN_VARIABLE, listen, option};
 use super::{
-    access, checkpoint, coordinator, credentials, devices, doctor, election, launch, logging,
-    patch, report, site, status, token, watch,
+    access, checkpoint, coordinator, credentials, debug, devices, doctor, election, launch,
+    logging, patch, report, site, status, token, watch,
 };
 
 const CONFIG_VARIABLE: &str = "FLOCKSTEP_CONFIG";
@@ -53,7 +53,7 @@ pub(super) fn command(name: &str, defaults: &Config) -> Command {
         |command: Command| command.args(election::arguments()).arg(election::lease_argument());
     let watched = |command| with_run_settings(command, defaults).args(watch::arguments());
     let commands = [
-        watched(listening(run)),
+        watched(listening(run.arg(debug::argument()))),
         watched(elected(placed(launch::command()))),
         watched(elected(listening(scheduler))),
         with_worker_settings(placed(worker).args(election::arguments()), defaults),
@@ -195,7 +195,7 @@ fn variables(
 ) -> Result<Layer, SettingsError> {
     let options = launch::command().arg(site::advertise()).args(access::arguments());
     let options = options.args(election::arguments()).arg(election::lease_argument());
-    let options = options.args(watch::arguments()).arg(logging::argument());
+    let options = options.args(watch::arguments()).args([logging::argument(), debug::argument()]);
     let mut others =
         Vec::from_iter(options.get_arguments().filter_map(|arg| arg.get_env()?.to_str()));
     others.extend([CONFIG_VARIABLE, LISTEN_VARIABLE, JOIN_VARIABLE, SETTINGS_VARIABLE]);

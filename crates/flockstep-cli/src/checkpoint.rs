@@ -5,7 +5,7 @@ mod listing;
 use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-use flockstep_checkpoint::{ArtifactId, Collected, Kind, Store};
+use flockstep_checkpoint::{ArtifactId, Collected, Kind, Store, best_of};
 use flockstep_core::Config;
 use flockstep_core::message::checkpoint::CheckpointError;
 use flockstep_launch::wording::counted;
@@ -111,7 +111,11 @@ async fn save(run: &Run) -> Result<(), Error> {
 
 fn list(store: &Store, arguments: &ArgMatches) -> Result<(), Error> {
     let artifacts = store.list().map_err(failed)?;
-    listing::print(store, &artifacts, "complete", arguments.get_flag("json"))
+    // Only a run directory says which metric its run goes by.
+    let dir = Path::new(arguments.get_one::<String>("RUN").map_or("", String::as_str));
+    let by = stored_config(dir).ok().and_then(|config| config.keep_best);
+    let best = by.and_then(|by| Some(ArtifactId::full(best_of(&by, &artifacts)?.head.step)));
+    listing::print(store, &artifacts, best, "complete", arguments.get_flag("json"))
 }
 
 fn verify(store: &Store, arguments: &ArgMatches) -> Result<(), Error> {
@@ -119,7 +123,7 @@ fn verify(store: &Store, arguments: &ArgMatches) -> Result<(), Error> {
     if artifacts.is_empty() {
         return Err(no_checkpoint(store));
     }
-    listing::print(store, &artifacts, "intact", arguments.get_flag("json"))?;
+    listing::print(store, &artifacts, None, "intact", arguments.get_flag("json"))?;
     let damaged = artifacts.iter().filter(|artifact| !artifact.damage.is_empty());
     match Vec::from_iter(damaged.map(|artifact| artifact.id.to_string())).join(", ") {
         damaged if damaged.is_empty() => Ok(()),

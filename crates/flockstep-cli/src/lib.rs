@@ -7,6 +7,7 @@ mod arguments;
 mod checkpoint;
 mod coordinator;
 mod credentials;
+mod debug;
 mod devices;
 mod doctor;
 mod election;
@@ -82,6 +83,9 @@ fn dispatch(factory: Factory) -> Result<(), Error> {
         ("worker", _) => block_on(worker::run(factory.clone(), defaults, arguments)),
         ("scheduler", Some(_)) => block_on(scheduler::run_launched(arguments)),
         ("scheduler", None) => block_on(scheduler::run(settings(defaults)?, &factory, arguments)),
+        _ if arguments.get_one(debug::FLAG) == Some(&true) => {
+            debug::run(settings(defaults)?, &factory)
+        }
         _ => run(settings(defaults)?, &factory, arguments)
             .map_err(|error| arguments::locate(error, arguments, std::env::vars_os())),
     }

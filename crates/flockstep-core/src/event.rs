@@ -58,6 +58,8 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
         metrics: BTreeMap<String, f64>,
     },
+    /// What the update of `step` has logged, such as its learning rate. All are finite.
+    StepLogged { step: u64, values: BTreeMap<String, f64> },
     /// The commit of `step` made `head` out of `base` and the `receipts`. At the present number of
     /// workers, the run will have `total_steps`.
     Merged { step: u64, head: Digest, base: Digest, receipts: Vec<Contribution>, total_steps: u64 },
@@ -118,6 +120,21 @@ pub struct Summary {
     /// Whether the same settings would give the same digest again, on this kind of device. It is
     /// false after a nondeterministic kernel or lossy compression.
     pub reproducible: bool,
+    /// Under `--keep-best`, the step whose weights are the final model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best: Option<BestStep>,
+    /// Why the run ended before its length, if it did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stopped_early: Option<String>,
+}
+
+/// The step with the best evaluation.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct BestStep {
+    /// The step.
+    pub step: u64,
+    /// Its metrics, as in [`Summary::evaluation`].
+    pub evaluation: BTreeMap<String, f64>,
 }
 
 impl Summary {
@@ -128,6 +145,14 @@ impl Summary {
         loss: Option<f64>,
         evaluation: BTreeMap<String, f64>,
     ) -> Self {
-        Self { steps, digest, loss, evaluation, reproducible: true }
+        Self {
+            steps,
+            digest,
+            loss,
+            evaluation,
+            reproducible: true,
+            best: None,
+            stopped_early: None,
+        }
     }
 }

@@ -64,6 +64,20 @@ pub struct Head {
     pub loss: Option<f64>,
     /// Whether every step so far would give the same bits again.
     pub reproducible: bool,
+    /// How the metric of `--keep-best` has fared in the evaluations of earlier steps.
+    #[serde(default)]
+    pub lead: Option<Lead>,
+}
+
+/// The score to beat, and how long it has stood.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Lead {
+    /// A hash of the metric and the workload, as the scores of two do not compare.
+    pub of: u64,
+    /// The last [score](crate::config::Best::score) that was an improvement.
+    pub score: Option<f64>,
+    /// The evaluations since then.
+    pub waited: u32,
 }
 
 impl Head {
@@ -76,6 +90,7 @@ impl Head {
         chain: Digest::ZERO,
         loss: None,
         reproducible: true,
+        lead: None,
     };
 
     /// The head after one more commit, which had the mean `loss` and ended at `position`.
@@ -93,6 +108,7 @@ impl Head {
             chain,
             loss: loss.or(self.loss),
             reproducible: self.reproducible,
+            lead: self.lead,
         }
     }
 

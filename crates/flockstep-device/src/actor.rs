@@ -205,6 +205,10 @@ fn store_message(
                 Input::Stored(round, StoreReply::Restored(Box::new(result)))
             }),
         },
+        StoreRequest::RestoreBest(by) => CheckpointMsg::RestoreBest {
+            by,
+            reply: reply_to(myself, move |result| Input::Stored(round, StoreReply::Best(result))),
+        },
         StoreRequest::Export(weights) => CheckpointMsg::Export {
             weights,
             reply: reply_to(myself, move |result| {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use flockstep_core::patch::Patch;
-use flockstep_core::{Event, Summary};
+use flockstep_core::{BestStep, Event, Summary};
 
 /// The line for an event that a user wants to see. Until `training` has started, the comings of
 /// workers are routine.
@@ -65,6 +65,7 @@ pub fn describe(event: &Event, training: bool) -> Option<String> {
         | Event::TrainingStarted { .. }
         | Event::LeaseTakenOver { .. }
         | Event::StepCommitted { .. }
+        | Event::StepLogged { .. }
         | Event::Merged { .. }
         | Event::UpdateDropped { .. }
         | Event::Gossiped { .. }
@@ -81,9 +82,12 @@ pub fn describe(event: &Event, training: bool) -> Option<String> {
 pub fn conclude(summary: &Summary, note: Option<&str>, run_dir: &Path, took: Duration) -> String {
     let steps = counted(summary.steps, "step", "steps");
     let mut text = format!("finished {steps} in {}", time(took));
+    let best = |best: &BestStep| format!("step {}: {}", best.step, list(&best.evaluation));
     let rows = [
+        ("ended early", summary.stopped_early.clone()),
         ("loss", summary.loss.map(number)),
         ("evaluation", Some(list(&summary.evaluation)).filter(|list| !list.is_empty())),
+        ("best model", summary.best.as_ref().map(best)),
         ("digest", Some(summary.digest.to_string())),
         ("note", (!summary.reproducible).then(|| "another run may give other bits".into())),
         ("directory", Some(run_dir.display().to_string())),

@@ -102,6 +102,9 @@ fn record(&Line { time, ref event, took }: &Line) -> Option<Record> {
             let more = metrics.iter().map(|(name, &it)| scalar(format!("train/{name}"), it));
             (step, own.chain(more).collect())
         }
+        Event::StepLogged { step, values } => {
+            (step, values.iter().map(|(name, &it)| scalar(format!("train/{name}"), it)).collect())
+        }
         Event::Evaluated { step, metrics } => {
             let metrics = metrics.iter().filter(|(name, _)| !is_count(name));
             (step, metrics.map(|(name, &it)| scalar(format!("eval/{name}"), it)).collect())

@@ -26,6 +26,8 @@ pub(crate) struct Description {
     validation: Vec<(String, u64)>,
     clip_norm: Option<Float>,
     takes_rate: bool,
+    coupled: bool,
+    reads: Option<Vec<String>>,
     pub settings: Vec<Read>,
 }
 
@@ -62,6 +64,7 @@ pub(crate) fn build(
         init: context.init(),
         edition: context.edition(),
         micro_batches: context.micro_batches_per_update(),
+        synchronous: context.is_synchronous(),
         set: encode(&Value::Table(context.settings().clone())),
     };
     python.request(&request, None)?;
@@ -97,7 +100,8 @@ impl Description {
             self.validation.iter().map(|(name, len)| Split::new(name, *len)).collect();
         spec.clip_norm = self.clip_norm.as_ref().map(|limit| limit.0 as f32);
         spec.frozen = self.frozen;
-        spec.takes_rate = self.takes_rate;
+        (spec.takes_rate, spec.coupled) = (self.takes_rate, self.coupled);
+        spec.reads.clone_from(&self.reads);
         spec
     }
 }

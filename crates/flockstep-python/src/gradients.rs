@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::error::BridgeError;
 use crate::groups;
 use crate::lending::{self, Term};
-use crate::protocol::{self, Answer, Batch, Divisors, Request};
+use crate::protocol::{self, Answer, Batch, Divisors, Float, Request, Stepped};
 use crate::workload::PythonWorkload;
 
 /// How long the first micro-batches may take once torch has begun to compile for them.
@@ -45,8 +45,9 @@ impl Gradients for PythonWorkload {
         self.target = pass.target.clone().or(self.target.take().filter(|_| !pass.is_first()));
         let (target, forget) =
             (pass.target.as_ref().map(|it| self.sums.name(it)), self.sums.forgotten());
+        let whole = std::mem::take(&mut self.whole);
         let request =
-            Request::Compute { batch, ahead, slot, chained, merges, last, target, forget };
+            Request::Compute { batch, whole, ahead, slot, chained, merges, last, target, forget };
         self.python.interrupt = Some(Arc::clone(&pass.interrupt));
         let passed = self.exporting(&request, filler.as_mut(), outbox);
         self.python.interrupt = None;
@@ -72,6 +73,10 @@ impl Gradients for PythonWorkload {
             sum: exported.or(pass.target.clone().map(Sum::Device)).unwrap_or(Sum::Kept),
             peak_memory: Some(summed.peak_memory),
         }))
+    }
+
+    fn couple(&mut self, step: &[MicroBatch]) {
+        self.whole = step.iter().map(Batch::from).collect();
     }
 
     fn unload(&mut self, sum: Sum, outbox: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError> {
@@ -105,9 +110,20 @@ impl Gradients for PythonWorkload {
             rate: update.rate,
             touched: update.touched.iter().collect(),
             notes: &update.notes,
+            ends_epoch: update.ends_epoch,
+            loss: Float(update.measure.loss / weight),
+            metrics: update
+                .measure
+                .metrics
+                .iter()
+                .map(|(name, sum)| (name, sum / weight))
+                .collect(),
         };
         let lent = buffer.as_ref().map(|buffer| (buffer, Term::Lasting));
-        self.python.call(&request, lent).map_err(|error| self.explain(error))
+        let Stepped { finite, remarks } =
+            self.python.call(&request, lent).map_err(|error| self.explain(error))?;
+        remarks.add_to(&mut self.remarks);
+        Ok(finite)
     }
 
     fn open_groups(

@@ -4,11 +4,12 @@
 //! - Every request ends: in an answer, in the process's exit status, or at the compute timeout.
 //! - The process leads a group of its own, so signals for the worker's group do not reach it, and
 //!   dropping it ends whatever it has started. It also dies with the thread that started it.
+//!   Under `--debug` it stays in the terminal's group.
 //! - It is reaped only after its group has been killed, so the group's id is never another's.
 
 use std::collections::BTreeMap;
 use std::env;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
@@ -53,7 +54,11 @@ impl Interpreter {
         let (channel, theirs) = Channel::pair()?;
         let mut command = Command::new(&exe);
         // The boot script takes the channel away from standard input.
-        command.args(["-u", "-c", BOOT]).stdin(OwnedFd::from(theirs)).process_group(0);
+        command.args(["-u", "-c", BOOT]).stdin(OwnedFd::from(theirs));
+        // Only the foreground group may read the terminal.
+        if !context.python().debug {
+            command.process_group(0);
+        }
         for name in ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"] {
             command.env(name, context.threads().to_string());
         }
@@ -80,6 +85,10 @@ impl Interpreter {
             interrupt: None,
         };
         interpreter.send(&BTreeMap::from_iter(SOURCES.iter().copied()), None)?;
+        if context.python().debug {
+            interpreter.request_with(&Request::Debug, std::io::stdin().as_fd())?;
+            interpreter.answer::<()>()?.done()?;
+        }
         Ok(interpreter)
     }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use flockstep_core::DType;
 use flockstep_core::config::{Deterministic, Precision};
 use flockstep_core::message::group::Libraries;
-use flockstep_core::workload::{Measure, MicroBatch};
+use flockstep_core::workload::{Measure, MicroBatch, Remarks};
 use serde::{Deserialize, Serialize};
 
 use crate::error::BridgeError;
@@ -24,6 +24,8 @@ pub(crate) struct Envelope<'a> {
 pub(crate) enum Request<'a> {
     /// Answers with [`Survey`]. It needs no workload.
     Hardware,
+    /// Reads standard input from the file that comes with it, and shows only the user's frames.
+    Debug,
     /// Answers with a [`Description`](crate::build::Description).
     Build {
         target: &'a str,
@@ -39,6 +41,7 @@ pub(crate) enum Request<'a> {
         edition: u32,
         /// Those that one optimizer step is made of.
         micro_batches: u32,
+        synchronous: bool,
         /// The `--set` values, in the form that `codec.py` decodes.
         set: serde_json::Value,
     },
@@ -48,9 +51,11 @@ pub(crate) enum Request<'a> {
     Probe { batch: Batch },
     /// Makes a [`Pass`](flockstep_core::workload::Pass), and answers with [`Passed`]. The last one
     /// exports the sum to the buffer, or leaves it in the `target`, if there is one of those. The
-    /// sums to `forget` are those on the device that have no handle any more.
+    /// sums to `forget` are those on the device that have no handle any more. A subtree's
+    /// first pass comes with its `whole` step, if the micro-batches are coupled.
     Compute {
         batch: Batch,
+        whole: Vec<Batch>,
         ahead: Vec<Batch>,
         slot: usize,
         chained: bool,
@@ -64,7 +69,7 @@ pub(crate) enum Request<'a> {
     /// Serves groups on the channel that comes with it, as `groups.rs` describes.
     OpenGroups,
     /// Steps with the sum that is in the buffer or `named`, or else the one that was kept, and
-    /// answers whether it was finite. `notes` are those of its [`Summed`]s.
+    /// answers with [`Stepped`]. `notes` are those of its [`Summed`]s.
     Step {
         named: Option<String>,
         forget: Vec<String>,
@@ -75,11 +80,19 @@ pub(crate) enum Request<'a> {
         rate: Option<f64>,
         touched: Vec<usize>,
         notes: &'a str,
+        ends_epoch: bool,
+        /// The step's means.
+        loss: Float,
+        metrics: Floats,
     },
     /// Gives hot settings new values, each in the form that `codec.py` decodes.
     Set { values: BTreeMap<&'a str, serde_json::Value> },
     /// Answers with [`Sums`].
     Evaluate { split: usize, seed: u64, samples: &'a [u64] },
+    /// Takes part of a validation set's predictions, and answers the `last` with their [`Floats`].
+    Gather { predictions: &'a str, seed: u64, first: bool, last: bool },
+    /// Acts on the metrics of the present state, and answers with [`Remarked`].
+    Evaluated { metrics: Floats, seed: u64 },
     /// Answers with the [`Contents`] of `part`.
     Describe { part: Part },
     /// Writes tensors that were just described to the buffer, starting with number `first`.
@@ -89,7 +102,7 @@ pub(crate) enum Request<'a> {
     Copy { offsets: &'a [usize] },
     /// Replaces the frozen parameters with the tensors in the buffer, and answers with their hash.
     LoadFrozen { contents: &'a Contents, offsets: &'a [usize] },
-    /// Replaces the state with the tensors in the buffer.
+    /// Replaces the state with the tensors in the buffer, and answers with [`Remarked`].
     Load { contents: &'a Contents, offsets: &'a [usize] },
     /// Runs the workload's `export`, and answers whether it has one.
     Finish { folder: &'a Path, seed: u64 },
@@ -148,11 +161,12 @@ pub(crate) struct Batch {
     epoch: u64,
     seed: u64,
     samples: Vec<u64>,
+    index: u32,
 }
 
 impl From<&MicroBatch> for Batch {
-    fn from(MicroBatch { step, epoch, seed, samples, .. }: &MicroBatch) -> Self {
-        Self { step: *step, epoch: *epoch, seed: *seed, samples: samples.clone() }
+    fn from(MicroBatch { step, epoch, seed, samples, index, .. }: &MicroBatch) -> Self {
+        Self { step: *step, epoch: *epoch, seed: *seed, samples: samples.clone(), index: *index }
     }
 }
 
@@ -211,20 +225,44 @@ pub(crate) struct Sums {
     loss: Float,
     count: u64,
     weight: Float,
-    metrics: BTreeMap<String, Float>,
+    metrics: Floats,
+    #[serde(default)]
+    predictions: String,
 }
 
 impl From<Sums> for Measure {
-    fn from(Sums { loss, count, weight, metrics }: Sums) -> Self {
+    fn from(Sums { loss, count, weight, metrics, predictions }: Sums) -> Self {
         let mut measure = Self::new(loss.0, count);
-        measure.weight = weight.0;
-        metrics.into_iter().fold(measure, |measure, (name, sum)| measure.with_metric(name, sum.0))
+        (measure.weight, measure.metrics) = (weight.0, metrics.into());
+        measure.predictions = predictions;
+        measure
+    }
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Stepped {
+    pub finite: bool,
+    pub remarks: Remarked,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Remarked {
+    logs: Floats,
+    evaluation: Floats,
+    stop: Option<String>,
+}
+
+impl Remarked {
+    pub(crate) fn add_to(self, remarks: &mut Remarks) {
+        remarks.logs.extend(BTreeMap::from(self.logs));
+        remarks.evaluation.extend(BTreeMap::from(self.evaluation));
+        remarks.stop = self.stop;
     }
 }
 
 /// A float as text, because JSON has no NaN.
-#[derive(Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub(crate) struct Float(pub f64);
 
 impl TryFrom<String> for Float {
@@ -232,6 +270,27 @@ impl TryFrom<String> for Float {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         text.parse().map(Self)
+    }
+}
+
+impl From<Float> for String {
+    fn from(Float(value): Float) -> Self {
+        format!("{value:?}")
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Floats(BTreeMap<String, Float>);
+
+impl<'a> FromIterator<(&'a String, f64)> for Floats {
+    fn from_iter<I: IntoIterator<Item = (&'a String, f64)>>(values: I) -> Self {
+        Self(values.into_iter().map(|(name, value)| (name.clone(), Float(value))).collect())
+    }
+}
+
+impl From<Floats> for BTreeMap<String, f64> {
+    fn from(Floats(values): Floats) -> Self {
+        values.into_iter().map(|(name, Float(value))| (name, value)).collect()
     }
 }
 

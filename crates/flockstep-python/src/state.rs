@@ -12,7 +12,7 @@ use crate::channel::{Channel, TICK};
 use crate::error::BridgeError;
 use crate::interpreter::Interpreter;
 use crate::lending::{self, Term};
-use crate::protocol::{Answer, Contents, Header, Part, Request};
+use crate::protocol::{Answer, Contents, Header, Part, Remarked, Request};
 
 /// Each tensor starts on a cache line, which suits every element type.
 const ALIGNMENT: usize = 64;
@@ -108,7 +108,7 @@ pub(crate) fn digest(
     Ok(Snapshot::digest_of(&model, &state, &contents.values))
 }
 
-pub(crate) fn load(python: &mut Interpreter, snapshot: Snapshot) -> Result<(), BridgeError> {
+pub(crate) fn load(python: &mut Interpreter, snapshot: Snapshot) -> Result<Remarked, BridgeError> {
     let (contents, offsets, buffer) = pack(snapshot)?;
     let request = Request::Load { contents: &contents, offsets: &offsets };
     python.call(&request, Some((&buffer, Term::Once)))

@@ -1,5 +1,6 @@
 //! The runtime's [`Workload`], as requests to Python. Its [`Gradients`] are in `gradients.rs`.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use flockstep_buffer::host_memory;
 use flockstep_core::config::Device;
 use flockstep_core::workload::{
     Accelerator, DeviceSum, EvalBatch, Gradients, Hardware, Hooks, Measure, MicroBatch,
-    PendingSnapshot, Prefetch, Probe, Spec, Storage,
+    PendingSnapshot, Prefetch, Probe, Remarks, Spec, Storage,
 };
 use flockstep_core::{
     Constants, Context, Digest, Filler, Pool, Snapshot, Tensors, Workload, WorkloadError,
@@ -17,7 +18,7 @@ use flockstep_core::{
 use crate::error::BridgeError;
 use crate::groups;
 use crate::interpreter::Interpreter;
-use crate::protocol::{Batch, Part, Probed, Request, Sums, Survey};
+use crate::protocol::{Batch, Floats, Part, Probed, Remarked, Request, Sums, Survey};
 use crate::settings::{self, HotSettings};
 use crate::{build, state};
 
@@ -39,6 +40,8 @@ pub(crate) struct PythonWorkload {
     observes: bool,
     lookahead: usize,
     pub(crate) ahead: Vec<Batch>,
+    pub(crate) whole: Vec<Batch>,
+    pub(crate) remarks: Remarks,
     /// The runtime's own, once a sum has been exported to it.
     pub(crate) pool: Pool,
     /// Keeps the memory of a checkpoint's copy for the next, as fresh pages cost more than the copy.
@@ -67,6 +70,8 @@ impl PythonWorkload {
             observes: description.observes,
             lookahead: (2 * context.python().loader_workers as usize).max(1),
             ahead: Vec::new(),
+            whole: Vec::new(),
+            remarks: Remarks::default(),
             pool: Pool::new(),
             copies: Pool::new(),
             filler: None,
@@ -90,7 +95,8 @@ impl Workload for PythonWorkload {
     }
 
     fn load(&mut self, snapshot: Snapshot) -> Result<(), WorkloadError> {
-        Ok(state::load(&mut self.python, snapshot)?)
+        state::load(&mut self.python, snapshot)?.add_to(&mut self.remarks);
+        Ok(())
     }
 
     fn evaluate(&mut self, batch: &EvalBatch) -> Result<Measure, WorkloadError> {
@@ -196,5 +202,31 @@ impl Hooks for PythonWorkload {
             self.python.grace = OBSERVER_GRACE;
         }
         Ok(self.observes)
+    }
+
+    fn remarks(&mut self) -> Remarks {
+        let remarks = std::mem::take(&mut self.remarks);
+        self.remarks.stop.clone_from(&remarks.stop);
+        remarks
+    }
+
+    fn gather(
+        &mut self,
+        predictions: &str,
+        first: bool,
+        last: bool,
+    ) -> Result<BTreeMap<String, f64>, WorkloadError> {
+        let seed = derive_seed(self.seed, "gather", &[]);
+        let request = Request::Gather { predictions, seed, first, last };
+        Ok(self.python.call::<Floats>(&request, None)?.into())
+    }
+
+    fn evaluated(&mut self, metrics: &BTreeMap<String, f64>) -> Result<(), WorkloadError> {
+        self.hot.send(&mut self.python)?;
+        let metrics = metrics.iter().map(|(name, &value)| (name, value)).collect();
+        let seed = derive_seed(self.seed, "evaluated", &[]);
+        let remarks: Remarked = self.python.call(&Request::Evaluated { metrics, seed }, None)?;
+        remarks.add_to(&mut self.remarks);
+        Ok(())
     }
 }

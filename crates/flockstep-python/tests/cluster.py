@@ -48,25 +48,34 @@ class Cluster:
         wrapper: Sequence[str] = (),
         placement: str = "--device cpu --workers 1",
     ) -> None:
+        target = target if ":" in target else f"{HERE / 'workloads.py'}:{target}"
+        arguments = ["--python", target, "--python-exe", PYTHON, "--run-dir", "run"]
+        line = [*wrapper, BINARY, command, *arguments, *shlex.split(f"{placement} {flags}")]
+        self._start(folder, line, {})
+
+    def _start(
+        self, folder: Path, line: list[str], variables: dict[str, str], keys: str = ""
+    ) -> None:
         self.folder, self.dir = folder, folder / "run"
         self._seen = len(self._journal())
         # Every process of this launch inherits it, whatever its parent or group becomes.
         self._mark = uuid.uuid4().hex
         self._output = folder / f"{self._mark}.log"
-        target = target if ":" in target else f"{HERE / 'workloads.py'}:{target}"
-        arguments = ["--python", target, "--python-exe", PYTHON, "--run-dir", "run"]
+        # With no cached bytecode, importing torch takes several times as long.
+        variables |= {"TEST_LAUNCH": self._mark, "PYTHONDONTWRITEBYTECODE": ""}
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                [*wrapper, BINARY, command, *arguments, *shlex.split(f"{placement} {flags}")],
+                line,
                 cwd=folder,
-                # With no cached bytecode, importing torch takes several times as long.
-                env=os.environ | {"TEST_LAUNCH": self._mark, "PYTHONDONTWRITEBYTECODE": ""},
-                stdin=subprocess.DEVNULL,
+                env=os.environ | variables,
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
                 preexec_fn=lambda: LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
             )
+        with self.process.stdin as typed:
+            typed.write(keys.encode())
 
     def __enter__(self) -> "Cluster":
         return self
@@ -103,6 +112,14 @@ class Cluster:
         until("every process to end", lambda: not self.processes())
         return self
 
+    def kill_a_worker(self, after: int) -> "Cluster":
+        """Kills the first worker once a step is committed, and waits until the run has noticed."""
+        self.wait_for("step_committed", step=after)
+        victim = self.events("worker_joined")[0]
+        os.kill(victim["pid"], signal.SIGKILL)
+        self.wait_for("worker_left", worker=victim["worker"])
+        return self
+
     def tool(self, command: str, arguments: str = "", *, status: int = 0) -> str:
         """Runs another of the commands on this run, and returns what it printed."""
         line = [BINARY, *command.split(), "run", *arguments.split()]
@@ -134,6 +151,46 @@ class Cluster:
         journal = self.dir / "events.jsonl"
         lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
         return [json.loads(line) for line in lines]
+
+
+class Script(Cluster):
+    """A Python script that starts its own run. `settings` become `FLOCKSTEP_*` variables."""
+
+    def __init__(self, folder: Path, arguments: str, *, keys: str = "", **settings: object) -> None:
+        folder.mkdir(exist_ok=True)
+        settings = {"run_dir": "run", "device": "cpu"} | settings
+        variables = {f"FLOCKSTEP_{k.upper()}": str(v) for k, v in settings.items() if v is not None}
+        variables["PATH"] = os.pathsep.join([str(Path(BINARY).parent), os.environ["PATH"]])
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+        variables |= {
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+        }
+        variables |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        variables["HF_DATASETS_CACHE"] = str(folder / "datasets")
+        self._start(folder, [PYTHON, *shlex.split(arguments)], variables, keys)
+
+    def finish(self, status: int = 0) -> "Script":
+        # Each process imports large libraries, and the first may download a model.
+        self.process.wait(5 * PATIENCE_SECONDS)
+        super().finish(status)
+        return self
+
+
+def kill_this_worker_once() -> None:
+    """For the user's code: the first process to call it in a run's folder loses its worker."""
+    with contextlib.suppress(FileExistsError):
+        Path("killed").touch(exist_ok=False)
+        os.kill(os.getppid(), signal.SIGKILL)
+        signal.pause()
+
+
+def assert_one_worker_was_replaced(run_dir: Path) -> None:
+    lines = (run_dir / "events.jsonl").read_text().splitlines()
+    kinds = [json.loads(line)["event"] for line in lines]
+    assert (kinds.count("worker_left"), kinds.count("replica_diverged")) == (1, 0)
+    assert "transfer_started" in kinds
 
 
 def ranks(hosts: Sequence[int]) -> list[tuple[list[str], str]]:

@@ -48,6 +48,7 @@ def build(function, **settings):
         "init": None,
         "edition": 2,
         "micro_batches": 2,
+        "synchronous": True,
         "set": ["dict", []],
     }
     return Built(usual | settings, lambda n, drop: n // SIZE if drop else -(-n // SIZE))
@@ -83,6 +84,7 @@ class Local:
 
     def step(self, step, summed, buffer=None, *, rate=None, clip_norm=None, epoch=0):
         update = summed | {"step": step, "epoch": epoch, "seed": step, "rate": rate}
+        update |= {"loss": "0", "metrics": {}, "ends_epoch": False}
         counts = [float(measure["weight"]) for measure in summed["measures"] if measure["count"]]
         means = {"weight": sum(counts), "micro_batches": len(counts), "clip_norm": clip_norm}
         return self.replica.step(update, means, buffer)

@@ -41,8 +41,17 @@ ENDLESS = flockstep.data.Batches(print, identity="endless")
 
 REFUSALS = {
     "LBFGS cannot be used, as its step needs `closure`": lambda: regression(optimizer=optim.LBFGS),
-    "ReduceLROnPlateau .* needs a metric": lambda: regression(
-        lr_scheduler=optim.lr_scheduler.ReduceLROnPlateau
+    "but is a list": lambda: flockstep.Workload(
+        model=nn.Linear(1, 1), optimizer=[], train=[], loss=print
+    ),
+    "hold the same parameter": lambda: flockstep.Optimizers(*[regression().optimizer] * 2),
+    "all that take Turns": lambda: regression(
+        loss=flockstep.Turns((regression().optimizer, print))
+    ),
+    "metrics= needs validation data": lambda: regression(metrics=dict),
+    "flockstep.log works only in after_step": lambda: regression(loss=lambda *_: flockstep.log({})),
+    "norm must be one number": lambda: regression(
+        after_step=lambda m, _: flockstep.log({"norm": m.weight})
     ),
     "made for another optimizer": lambda: regression(
         lr_scheduler=lambda _: optim.lr_scheduler.StepLR(regression().optimizer, 1)

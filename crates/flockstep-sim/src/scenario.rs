@@ -165,6 +165,13 @@ impl Scenario {
             }
         }
         config.keep_best = (random.u8(..4) == 0).then(|| Best::Min("loss".into()));
+        let is_patched = faults.iter().any(|fault| matches!(fault.1, Fault::Patch(..)));
+        if config.keep_best.is_some() && config.eval_every.is_some() && !is_patched && random.bool()
+        {
+            // The loss falls, so its greatest value is an early one.
+            (config.keep_best, config.patience) =
+                (Some(Best::Max("loss".into())), Some(random.u32(1..=4)));
+        }
         if random.u8(..3) == 0 {
             config.accumulate = random.u32(1..=config.micro_batches);
         }
@@ -312,10 +319,16 @@ impl Scenario {
         self.faults.iter().any(|fault| matches!(fault.1, Fault::Patch(..)))
     }
 
+    /// A patch changes which steps are evaluated.
+    pub(crate) fn may_lose_its_best(&self) -> bool {
+        self.is_patched()
+    }
+
     /// The same training on one worker with no faults, checked and evaluated at every step.
     pub(crate) fn undisturbed(&self, patches: Patches) -> Self {
         let mut config = self.config.clone();
-        (config.workers, config.min_workers, config.keep_best) = (1, 1, None);
+        (config.workers, config.min_workers, config.keep_best, config.patience) =
+            (1, 1, None, None);
         config.eval_every = Some(Interval::Steps(1));
         let (kind, mixed) = (Kind::Anything, false);
         Self { config, kind, mixed, duplicates: 0.0, faults: Vec::new(), patches, ..*self }

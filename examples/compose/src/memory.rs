@@ -78,6 +78,8 @@ impl Actor for MemoryStore {
             CheckpointMsg::Restore { reply } => {
                 reply.send(Ok(contents.checkpoint.clone().map(Restored::new)));
             }
+            // It keeps only the latest.
+            CheckpointMsg::RestoreBest { reply, .. } => reply.send(Ok(None)),
             CheckpointMsg::Export { weights, reply } => {
                 contents.model = weights;
                 reply.send(Ok(()));

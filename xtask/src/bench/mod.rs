@@ -1,5 +1,6 @@
 //! Benchmarks. Each figure stands beside a peer's, measured in the same run.
 
+mod adapters;
 mod alone;
 mod burn;
 mod checkpoint;
@@ -45,6 +46,8 @@ pub(crate) struct Options {
 enum Case {
     /// A PyTorch step, its memory and a straggler beside torchrun DDP
     Train,
+    /// Scripts for the trainers of Hugging Face and Lightning, beside those under torchrun
+    Adapters,
     /// The gradient bytes that a lone worker exports, and its waits for the device
     Alone,
     /// The share of a transfer that the backward pass hides, and the bytes sent, beside a ring
@@ -82,6 +85,7 @@ impl Case {
     fn run(self, options: &Options) -> Result<(Vec<Row>, &'static str)> {
         Ok(match self {
             Self::Train => (train::run(options)?, train::METHOD),
+            Self::Adapters => (adapters::run(options)?, adapters::METHOD),
             Self::Alone => (alone::run()?, alone::METHOD),
             Self::Overlap => (overlap::run(options)?, overlap::METHOD),
             Self::Exchange => (exchange::run(options)?, exchange::METHOD),

@@ -23,7 +23,7 @@ use crate::{peers, python, shell, test};
 const PROGRAMS: [&str; 4] = ["flockstep", "flockstep-sim", "chaos", "compose"];
 const BURN_PROGRAMS: [&str; 2] = ["digits", "predict"];
 /// What the Python blocks need beside torch.
-const PACKAGES: [&str; 2] = ["grpcio-tools==1.76.*", "safetensors"];
+const PACKAGES: [&str; 3] = ["grpcio-tools==1.76.*", "cloudpickle", "safetensors"];
 /// The page whose files every page has, as they all speak of its `train.py`.
 const FIRST_PAGE: &str = "docs/start.md";
 const HOSTS: [&str; 2] = ["0.0.0.0:", "head:"];

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use flockstep_core::config::Best;
 use flockstep_core::message::checkpoint::Descriptor;
 
-use crate::{ArtifactId, Kind};
+use crate::{ArtifactId, Kind, best};
 
 pub(super) struct Policy {
     pub(super) last: u32,
@@ -36,25 +36,13 @@ impl Policy {
                 kept.insert(id);
             }
         }
-        kept.extend(self.best_of(checkpoints.filter_map(|(_, descriptor)| descriptor.as_ref())));
+        if let Some(by) = &self.best {
+            let descriptors = checkpoints.filter_map(|(_, descriptor)| descriptor.as_ref());
+            let best = best::of_each_workload(by, descriptors).into_values();
+            kept.extend(best.map(|descriptor| ArtifactId::full(descriptor.head.step)));
+        }
         let bases: Vec<_> = kept.iter().filter_map(|id| id.base()).collect();
         kept.extend(bases);
         kept
-    }
-
-    /// The earliest best of each workload, because the metrics of two do not compare.
-    fn best_of<'a>(&self, oldest_first: impl Iterator<Item = &'a Descriptor>) -> Vec<ArtifactId> {
-        let Some(best) = &self.best else { return Vec::new() };
-        let mut leaders = BTreeMap::new();
-        for Descriptor { head, metrics, patches, .. } in oldest_first {
-            let Some(&value) = metrics.get(best.metric()).filter(|v| !v.is_nan()) else { continue };
-            let score = if matches!(best, Best::Min(_)) { -value } else { value };
-            let leader =
-                leaders.entry(patches.in_force(head.step).start()).or_insert((score, head.step));
-            if score > leader.0 {
-                *leader = (score, head.step);
-            }
-        }
-        leaders.into_values().map(|(_, step)| ArtifactId::full(step)).collect()
     }
 }

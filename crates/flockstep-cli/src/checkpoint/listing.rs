@@ -1,6 +1,6 @@
 //! Artifacts as a table, or as JSON.
 
-use flockstep_checkpoint::{Artifact, Store};
+use flockstep_checkpoint::{Artifact, ArtifactId, Store};
 use flockstep_core::message::checkpoint::Descriptor;
 use flockstep_launch::wording::{columns, number};
 use flockstep_run::Error;
@@ -13,6 +13,7 @@ use crate::tool;
 pub(super) fn print(
     store: &Store,
     artifacts: &[Artifact],
+    best: Option<ArtifactId>,
     sound: &str,
     json: bool,
 ) -> Result<(), Error> {
@@ -20,7 +21,7 @@ pub(super) fn print(
     if json {
         return artifacts
             .iter()
-            .try_for_each(|artifact| tool::print(to_json(artifact, state(artifact))));
+            .try_for_each(|artifact| tool::print(to_json(artifact, best, state(artifact))));
     }
     if artifacts.is_empty() {
         return tool::print(format_args!("{} has no checkpoint", store.location()));
@@ -31,6 +32,7 @@ pub(super) fn print(
     rows.extend(artifacts.iter().map(|artifact| to_row(artifact, state(artifact))));
     let mut lines = vec![format!("in {}:", store.location())];
     lines.extend(columns(&rows));
+    lines.extend(best.map(|best| format!("the best is {best}")));
     for Artifact { id, damage, .. } in artifacts {
         lines.extend(damage.iter().map(|damage| format!("{id}: {damage}")));
     }
@@ -57,7 +59,7 @@ fn to_row(artifact: &Artifact, state: &str) -> [String; 10] {
 }
 
 /// Scripts depend on these keys, so they are spelled here and not taken from a type.
-fn to_json(artifact: &Artifact, state: &str) -> Value {
+fn to_json(artifact: &Artifact, best: Option<ArtifactId>, state: &str) -> Value {
     let Artifact { id, path, descriptor, base_head, pinned, bytes, damage, .. } = artifact;
     let told = descriptor.as_ref();
     json!({
@@ -67,6 +69,6 @@ fn to_json(artifact: &Artifact, state: &str) -> Value {
         "base": id.base().map(|base| base.to_string()), "base_head": base_head,
         "workers": told.map(|told| &told.workers), "metrics": told.map(|told| &told.metrics),
         "revision": told.map(|told| &told.revision),
-        "pinned": pinned, "bytes": bytes, "state": state, "damage": damage,
+        "best": Some(*id) == best, "pinned": pinned, "bytes": bytes, "state": state, "damage": damage,
     })
 }

@@ -74,8 +74,13 @@ pub struct Config {
     pub checkpoint_every: Interval,
     /// How many of the newest checkpoints are kept.
     pub keep_checkpoints: u32,
-    /// The metric whose best checkpoint is kept too. Each evaluation is then saved.
+    /// The metric whose best checkpoint is kept too, and is the final model. Each evaluation is
+    /// then saved.
     pub keep_best: Option<Best>,
+    /// The run ends once so many evaluations in a row have not improved that metric.
+    pub patience: Option<u32>,
+    /// What the metric must improve by, for the patience to start again.
+    pub min_delta: f64,
     /// The folder or `s3://` URL of the checkpoints, if not the run directory's `checkpoints`.
     pub store: Option<String>,
     /// How long a save may take before it is given up.
@@ -143,6 +148,8 @@ impl Default for Config {
             checkpoint_every: Interval::Time(Duration::from_mins(10)),
             keep_checkpoints: 3,
             keep_best: None,
+            patience: None,
+            min_delta: 0.0,
             store: None,
             checkpoint_timeout: Duration::from_mins(10),
             eval_every: None,
@@ -230,15 +237,50 @@ impl Config {
             match interval {
                 Some(Interval::Steps(steps)) => count(key, steps, largest)?,
                 Some(Interval::Time(period)) => time(key, period)?,
-                None => {}
+                Some(Interval::Epoch) if self.mode != Mode::Sync => {
+                    let expected = format!("steps or a time under --mode {}", self.mode);
+                    return Err(RangeError { key, value: "epoch".into(), expected });
+                }
+                Some(Interval::Epoch) | None => {}
             }
         }
+        count("patience", self.patience.unwrap_or(1).into(), largest)?;
+        self.validate_patience()?;
         windows::validate(self)?;
         time("heartbeat-timeout", self.heartbeat_timeout)?;
         time("compute-timeout", self.compute_timeout)?;
         time("checkpoint-timeout", self.checkpoint_timeout)?;
         time("drain-timeout", self.drain_timeout)?;
         time("join-timeout", self.join_timeout)
+    }
+
+    fn validate_patience(&self) -> Result<(), RangeError> {
+        let refuse = |key, value: &dyn ToString, expected: &str| {
+            Err(RangeError { key, value: value.to_string(), expected: expected.into() })
+        };
+        match self.patience {
+            _ if !(0.0..f64::INFINITY).contains(&self.min_delta) => {
+                refuse("min-delta", &self.min_delta, "a finite number that is not negative")
+            }
+            None if self.min_delta > 0.0 => {
+                refuse("min-delta", &self.min_delta, "given with --patience")
+            }
+            Some(patience) if self.keep_best.is_none() => {
+                refuse("patience", &patience, "given with --keep-best, which names its metric")
+            }
+            Some(patience) if !self.evaluates_at_fixed_steps() => refuse(
+                "patience",
+                &patience,
+                "given with --eval-every STEPS or --eval-every epoch, under --mode sync",
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether any repeat of the run evaluates the same states, so that it may act on the results.
+    pub fn evaluates_at_fixed_steps(&self) -> bool {
+        let is_fixed = matches!(self.eval_every, Some(Interval::Steps(_) | Interval::Epoch));
+        is_fixed && self.mode == Mode::Sync
     }
 
     /// The leaves of a full step's tree, and so the most workers that can share it.

@@ -18,6 +18,9 @@ pub struct Python {
     pub compile: bool,
     /// The processes that load batches for each worker. They never change the result.
     pub loader_workers: u32,
+    /// Whether the interpreter has the terminal, and its tracebacks only the user's frames. It is
+    /// for a worker in the foreground, and is neither stored nor sent.
+    pub debug: bool,
 }
 
 impl Python {
@@ -33,6 +36,7 @@ impl Default for Python {
             deterministic: Deterministic::Warn,
             compile: false,
             loader_workers: 0,
+            debug: false,
         }
     }
 }

@@ -1,11 +1,14 @@
 //! The types of single settings, each with the spelling that users type.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::num::NonZeroU64;
 use std::str::FromStr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use crate::Head;
 
 /// Text that is not a value of its setting.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -154,21 +157,30 @@ impl fmt::Display for Length {
     }
 }
 
-/// How often something is done: `500` for steps, or a time such as `10m`.
+/// How often something is done: `500` for steps, `epoch`, or a time such as `10m`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Interval {
     /// At each step that is a multiple of this.
     Steps(u64),
+    /// At the last step of each epoch.
+    Epoch,
     /// At the first step after this much time.
     Time(Duration),
 }
 
 impl Interval {
-    /// Whether it is due at `step`, when it was last done this long `ago`.
-    pub fn is_due(self, step: u64, ago: Duration) -> bool {
+    /// Whether it is due at `head`, when it was last done this long `ago`.
+    pub fn is_due(self, head: &Head, ago: Duration) -> bool {
+        self.falls_on(head) || matches!(self, Self::Time(period) if ago >= period)
+    }
+
+    /// Whether it is due at `head` whatever the clock says, and so in any repeat of the run.
+    pub fn falls_on(self, head: &Head) -> bool {
         match self {
-            Self::Steps(steps) => step.is_multiple_of(steps),
-            Self::Time(period) => ago >= period,
+            _ if head.step == 0 => false,
+            Self::Steps(steps) => head.step.is_multiple_of(steps),
+            Self::Epoch => head.position.offset == 0 && head.position.epoch > 0,
+            Self::Time(_) => false,
         }
     }
 }
@@ -177,8 +189,11 @@ impl FromStr for Interval {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
+        if text == "epoch" {
+            return Ok(Self::Epoch);
+        }
         let expected =
-            || ValueError { expected: "a number of steps, or a time such as 10m".into() };
+            || ValueError { expected: "a number of steps, or a time such as 10m, or epoch".into() };
         text.parse()
             .map(Self::Steps)
             .or_else(|_| humantime::parse_duration(text).map(Self::Time))
@@ -190,6 +205,7 @@ impl fmt::Display for Interval {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Steps(steps) => steps.fmt(f),
+            Self::Epoch => f.pad("epoch"),
             Self::Time(period) => humantime::format_duration(*period).fmt(f),
         }
     }
@@ -242,6 +258,12 @@ impl Best {
     pub fn metric(&self) -> &str {
         let (Self::Min(metric) | Self::Max(metric)) = self;
         metric
+    }
+
+    /// The metric's value among `metrics`, with the sign that makes a greater one better.
+    pub fn score(&self, metrics: &BTreeMap<String, f64>) -> Option<f64> {
+        let value = metrics.get(self.metric()).filter(|value| value.is_finite())?;
+        Some(if matches!(self, Self::Min(_)) { -value } else { *value })
     }
 }
 

@@ -12,9 +12,9 @@ use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::Length;
+use crate::config::{Best, Length};
 use crate::patch::Patches;
-use crate::{Constants, Digest, Head, Port, Revision, Snapshot, Tensors, WorkerId};
+use crate::{BestStep, Constants, Digest, Head, Port, Revision, Snapshot, Tensors, WorkerId};
 
 /// The version of the stored format that this release writes.
 pub const FORMAT: u32 = 1;
@@ -49,6 +49,14 @@ pub enum CheckpointMsg {
         /// Gets the checkpoint.
         reply: Port<Result<Option<Restored>, CheckpointError>>,
     },
+    /// Reads the checkpoint that `--keep-best` keeps for the latest workload, if there is one. Only
+    /// a run with that setting asks.
+    RestoreBest {
+        /// The setting.
+        by: Best,
+        /// Gets the checkpoint.
+        reply: Port<Result<Option<BestCheckpoint>, CheckpointError>>,
+    },
     /// Writes `weights` as the run's `model.safetensors`, whole or not at all.
     Export {
         /// The model's tensors.
@@ -56,6 +64,15 @@ pub enum CheckpointMsg {
         /// Told once the file is durable.
         reply: Port<Result<(), CheckpointError>>,
     },
+}
+
+/// The state with the best evaluation.
+#[derive(Debug, Clone, PartialEq)]
+pub struct BestCheckpoint {
+    /// Its step and its metrics.
+    pub step: BestStep,
+    /// The state.
+    pub snapshot: Snapshot,
 }
 
 /// One of the `count` parts that a state is stored in. The store decides what each holds.

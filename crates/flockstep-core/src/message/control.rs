@@ -4,6 +4,7 @@
 //! under a greater [`Round`] than the last, and the device answers with [`Report`]s that name the
 //! round. A session delivers in order or breaks; after a break the device registers again.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,8 +19,8 @@ use crate::job::JobBatch;
 use crate::patch::{Patch, Patches, Switch};
 use crate::tree::Node;
 use crate::window::{Lease, MergePlan, WindowReport};
-use crate::workload::{Measure, Outline, Probe};
-use crate::{Digest, Head, Port, Revision, Round, RunId, SessionId, Tally, WorkerId};
+use crate::workload::{Measure, Outline, Probe, Remarks};
+use crate::{BestStep, Digest, Head, Port, Revision, Round, RunId, SessionId, Tally, WorkerId};
 
 /// The mailbox of the scheduler, or of a proxy for a remote one.
 #[derive(Debug)]
@@ -101,12 +102,14 @@ pub struct Commit {
     pub tally: Option<Tally>,
     /// The leases whose windows it records.
     pub leases: Vec<Round>,
+    /// The metrics of the step before, if the workload acts on them.
+    pub evaluation: Option<BTreeMap<String, f64>>,
 }
 
 impl Commit {
     /// The commit that makes `head`, and changes no model.
     pub fn new(head: Head) -> Self {
-        Self { attempt: None, head, tally: None, leases: Vec::new() }
+        Self { attempt: None, head, tally: None, leases: Vec::new(), evaluation: None }
     }
 }
 
@@ -133,6 +136,8 @@ pub enum Order {
     Check,
     /// Measure the samples `start..end` of validation set `split`.
     Evaluate { split: u32, start: u64, end: u64 },
+    /// Take part of a validation set's predictions. The answer to the `last` has their metrics.
+    Gather { predictions: String, first: bool, last: bool },
     /// Hold the state for a checkpoint, with the model's `constants` if asked, and write one
     /// `share` of it behind further training.
     Save { share: Share, constants: bool },
@@ -201,6 +206,8 @@ pub enum Report {
     Refused { cause: String },
     /// The most memory that the worker has used on its device has grown to this many bytes.
     MemoryPeaked(u64),
+    /// What the workload says at `step`. It comes before any answer that is made from that state.
+    Remarks { step: u64, remarks: Remarks },
 }
 
 /// What came of an order.
@@ -239,10 +246,19 @@ pub enum Answer {
     TransferFailed { cause: String },
     /// Every peer was reached.
     Reached,
-    /// The final model is written, with the workload's note, or could not be.
-    Finished(Result<Option<String>, CheckpointError>),
+    /// The final model is written, or could not be.
+    Finished(Result<FinalModel, CheckpointError>),
     /// A batch of a job is done, or has failed.
     Processed(Processed),
+}
+
+/// What was written at the end of a run.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct FinalModel {
+    /// The step that it is of, under `--keep-best`.
+    pub best: Option<BestStep>,
+    /// What to show the user.
+    pub note: Option<String>,
 }
 
 /// How far a device's compute thread is.

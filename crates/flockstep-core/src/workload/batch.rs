@@ -44,12 +44,15 @@ pub struct Measure {
     pub weight: f64,
     /// Further sums, such as the number of right answers under `accuracy`.
     pub metrics: BTreeMap<String, f64>,
+    /// In an evaluation, what [`Hooks::gather`](super::Hooks::gather) needs for metrics that are not
+    /// means, in the workload's own encoding. Those of several batches are joined end to end.
+    pub predictions: String,
 }
 
 impl Measure {
     /// A `loss` summed over `count` tokens or samples.
     pub fn new(loss: f64, count: u64) -> Self {
-        Self { loss, count, weight: count as f64, metrics: BTreeMap::new() }
+        Self { loss, count, weight: count as f64, ..Self::default() }
     }
 
     /// Adds a metric, as a `sum` over the same count.
@@ -70,8 +73,9 @@ impl Measure {
         means.filter(|(_, mean)| mean.is_finite()).collect()
     }
 
-    /// Adds the sums of `other`, unless its count is 0.
+    /// Adds the predictions of `other` and, unless its count is 0, its sums.
     pub fn add(&mut self, other: &Self) {
+        self.predictions += &other.predictions;
         if other.count == 0 {
             return;
         }
@@ -171,4 +175,21 @@ pub struct Update {
     pub integer_buffers: Vec<u8>,
     /// The [notes](super::Summed::notes) of the step's subtrees, end to end and in order.
     pub notes: String,
+    /// The sums over the step's micro-batches.
+    pub measure: Measure,
+    /// Whether it is the last step of its epoch.
+    pub ends_epoch: bool,
+}
+
+/// What a workload has to tell the run, of its latest update and of its state.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Remarks {
+    /// Values for the journal and the charts, such as the learning rate.
+    pub logs: BTreeMap<String, f64>,
+    /// The metrics of an evaluation that the workload has made by itself.
+    pub evaluation: BTreeMap<String, f64>,
+    /// Why the run should end here. It must follow from the state alone, so that a workload which
+    /// has loaded that state says the same.
+    pub stop: Option<String>,
 }

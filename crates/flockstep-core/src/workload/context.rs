@@ -79,6 +79,11 @@ impl Context {
         if self.config.mode == Mode::Sync { self.config.micro_batches } else { 1 }
     }
 
+    /// Whether every replica makes every update, as under `--mode sync`.
+    pub fn is_synchronous(&self) -> bool {
+        self.config.mode == Mode::Sync
+    }
+
     /// The run's [edition](Config::edition).
     pub fn edition(&self) -> u32 {
         self.config.edition

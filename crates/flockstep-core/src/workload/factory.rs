@@ -182,6 +182,9 @@ impl Factory {
         revision.record("drop-last", train.drop_last);
         spec.frozen.inspect(|frozen| revision.record("frozen", format_args!("{frozen:.16}")));
         spec.clip_norm.inspect(|limit| revision.record("clip-norm", limit));
+        if let (Some(_), Some(every)) = (&spec.reads, config.eval_every) {
+            revision.record("eval-every", every);
+        }
         Ok(Built { workload, spec, revision, live })
     }
 }
@@ -198,6 +201,11 @@ fn check(spec: &Spec, config: &Config) -> Result<(), String> {
     }
     if config.keep_best.is_some() && spec.validation.is_empty() {
         return Err("--keep-best needs validation data, and the workload has none".into());
+    }
+    if spec.reads.is_some() && (spec.validation.is_empty() || !config.evaluates_at_fixed_steps()) {
+        return Err("the workload acts on evaluations, so it needs validation data, and \
+             --eval-every STEPS or --eval-every epoch, under --mode sync"
+            .into());
     }
     if let Some(shards) = &spec.train.shards {
         shards.check(spec.train.len)?;

@@ -31,6 +31,12 @@ pub trait Gradients {
     /// is likely.
     fn pass(&mut self, pass: &Pass, outbox: Option<Outbox<'_>>) -> Result<Passed, WorkloadError>;
 
+    /// Called before the first pass of each subtree with all the micro-batches of its step, if the
+    /// spec says that they are [coupled](super::Spec::coupled).
+    fn couple(&mut self, step: &[MicroBatch]) {
+        let _ = step;
+    }
+
     /// Brings a `sum` that is on the device to host memory.
     fn unload(&mut self, sum: Sum, outbox: Outbox<'_>) -> Result<Arc<Buffer>, WorkloadError>;
 

@@ -12,7 +12,8 @@
 //! 1. Its factory builds the same state from the same context, in any process.
 //! 2. [`compute`](Workload::compute) and [`evaluate`](Workload::evaluate) are pure functions of
 //!    the state and their batch. They may be run twice, or their result thrown away.
-//! 3. Only [`apply`](Workload::apply) and [`load`](Workload::load) change the state.
+//! 3. Only [`apply`](Workload::apply), [`load`](Workload::load) and [`Hooks::evaluated`] change
+//!    the state.
 //! 4. [`add`](Workload::add) is plain `f32` addition, so it gives the same bits as the runtime does
 //!    when it adds the exported values on another worker.
 //! 5. After `load(snapshot)`, it behaves as the workload that took the snapshot did.
@@ -30,7 +31,7 @@ mod spec;
 
 use std::ops::Range;
 
-pub use batch::{EvalBatch, Measure, MicroBatch, Outcome, Touched, Update};
+pub use batch::{EvalBatch, Measure, MicroBatch, Outcome, Remarks, Touched, Update};
 pub use context::Context;
 pub use error::WorkloadError;
 pub use factory::{Built, Factory};

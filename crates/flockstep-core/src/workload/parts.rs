@@ -1,8 +1,9 @@
 //! The things that only some workloads do, each with what the runtime does for the others.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{MicroBatch, Workload, WorkloadError};
+use super::{MicroBatch, Remarks, Workload, WorkloadError};
 use crate::{Constants, Digest, Snapshot, Tensors};
 
 /// Waits, on any thread, for a snapshot that is being copied.
@@ -46,7 +47,7 @@ pub trait Storage: Workload {
     }
 }
 
-/// Acts at the end of a run, or follows its events.
+/// Acts on evaluations and at the end of a run, or follows its events.
 pub trait Hooks {
     /// Runs on one worker when the run is finished. It may write more files to `run_dir`, and
     /// return text to show the user.
@@ -57,6 +58,31 @@ pub trait Hooks {
     fn observe(&mut self, journal: &Path, start: u64) -> Result<bool, WorkloadError> {
         let _ = (journal, start);
         Ok(false)
+    }
+
+    /// Asked after each commit and each check. It gives what it has logged only once.
+    fn remarks(&mut self) -> Remarks {
+        Remarks::default()
+    }
+
+    /// Takes part of the [predictions](super::Measure::predictions) for one validation set, which
+    /// come in the order of the samples. After the `last` part it gives the metrics over all since
+    /// the `first`. It must not change the state.
+    fn gather(
+        &mut self,
+        predictions: &str,
+        first: bool,
+        last: bool,
+    ) -> Result<BTreeMap<String, f64>, WorkloadError> {
+        let _ = (predictions, first, last);
+        Ok(BTreeMap::new())
+    }
+
+    /// Acts on the `metrics` of the present state, if the spec [reads](super::Spec::reads) them.
+    /// Every replica is told the same, as the first thing of the next commit.
+    fn evaluated(&mut self, metrics: &BTreeMap<String, f64>) -> Result<(), WorkloadError> {
+        let _ = metrics;
+        Ok(())
     }
 }
 

@@ -32,6 +32,11 @@ pub struct Spec {
     /// Whether its slots are outside host memory, on a device that may run behind the calls that
     /// give it work.
     pub on_device: bool,
+    /// Whether a micro-batch's gradient depends on the others of its step.
+    pub coupled: bool,
+    /// Set if the workload [acts on evaluations](super::Hooks::evaluated), with the names of the
+    /// metrics that it needs.
+    pub reads: Option<Vec<String>>,
 }
 
 /// As much of a [`Spec`] as the scheduler needs.
@@ -48,13 +53,25 @@ pub struct Outline {
     pub elements: usize,
     /// How many of them, at the end, are buffers.
     pub buffer_elements: usize,
+    /// See [`Spec::reads`].
+    #[serde(default)]
+    pub reads: Option<Vec<String>>,
 }
 
 impl Spec {
     /// A spec with no validation data, clipping or frozen parameters.
     pub fn new(layout: Layout, train: Dataset) -> Self {
-        let (validation, takes_rate, on_device) = (Vec::new(), false, false);
-        Self { layout, train, validation, clip_norm: None, frozen: None, takes_rate, on_device }
+        Self {
+            layout,
+            train,
+            validation: Vec::new(),
+            clip_norm: None,
+            frozen: None,
+            takes_rate: false,
+            on_device: false,
+            coupled: false,
+            reads: None,
+        }
     }
 
     /// What the scheduler is told.
@@ -65,6 +82,7 @@ impl Spec {
             parameters: self.layout.parameters().len(),
             elements: self.layout.elements(),
             buffer_elements: self.layout.buffer_elements(),
+            reads: self.reads.clone(),
         }
     }
 }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use flockstep_core::job::JobBatch;
-use flockstep_core::message::checkpoint::{Capture, Restored};
+use flockstep_core::message::checkpoint::{BestCheckpoint, Capture, CheckpointError, Restored};
 use flockstep_core::message::comm::{Peer, Tag};
 use flockstep_core::message::control::{Answer, Commit};
 use flockstep_core::patch::Patch;
 use flockstep_core::tree::Node;
 use flockstep_core::window::{Lease, WindowReport};
-use flockstep_core::workload::{DeviceSum, Outline, Probe, Sum};
-use flockstep_core::{Buffer, Head, Revision, Round, Tally, Tensors};
+use flockstep_core::workload::{DeviceSum, Outline, Probe, Remarks, Sum};
+use flockstep_core::{Buffer, Digest, Head, Revision, Round, Tally, Tensors};
 
 use super::LeasedMicroBatch;
 use crate::strategy::windows::Slices;
@@ -42,6 +42,8 @@ pub enum Instruction {
     Check { round: Round },
     /// Measure some validation samples.
     Evaluate { round: Round, split: u32, start: u64, end: u64 },
+    /// Take part of a validation set's predictions.
+    Gather { round: Round, predictions: String, first: bool, last: bool },
     /// Start the snapshot for a checkpoint.
     Save { round: Round, constants: bool },
     /// Try a patch out.
@@ -52,9 +54,9 @@ pub enum Instruction {
     Donate { tag: Tag, to: Peer, part: u32, parts: u32 },
     /// Load the state of `step` from its parts.
     Assemble { round: Round, step: u64, parts: Vec<Arc<Buffer>> },
-    /// Read the final weights.
-    Export { round: Round },
-    /// Run the workload's last hook.
+    /// Read the final weights: those of the `best` checkpoint, if the store has given one.
+    Export { round: Round, best: Result<Option<BestCheckpoint>, CheckpointError> },
+    /// Run the workload's last hook, on the model that was exported.
     Finish { round: Round },
     /// Do one batch of a user's job.
     Process { round: Round, batch: Box<JobBatch> },
@@ -89,6 +91,7 @@ impl Instruction {
             | Self::Offer { .. }
             | Self::Mix { .. }
             | Self::Check { .. }
+            | Self::Gather { .. }
             | Self::Save { .. }
             | Self::Vet { .. }
             | Self::Donate { .. }
@@ -121,7 +124,7 @@ impl Instruction {
                 Activity::Other("exchange")
             }
             Self::Check { .. } => Activity::Other("check"),
-            Self::Evaluate { .. } => Activity::EVALUATION,
+            Self::Evaluate { .. } | Self::Gather { .. } => Activity::EVALUATION,
             Self::Save { .. } | Self::Donate { .. } | Self::Export { .. } => {
                 Activity::Other("snapshot")
             }
@@ -179,8 +182,10 @@ pub enum Done {
     Trained(Round, Option<(WindowReport, Slices)>),
     /// The worker's own model is ready for its peers.
     Offered(Round, Arc<Buffer>),
-    /// A commit is applied.
-    Applied,
+    /// A commit is applied, and the workload may have something to say of it.
+    Applied(Remarks),
+    /// The state has this digest.
+    Checked(Round, Digest, Remarks),
     /// The order of a round has its answer.
     Answered(Round, Answer),
     /// The state for a checkpoint is taken, or is being copied.

@@ -1,5 +1,7 @@
 //! Carries out instructions on the compute thread. Only this and the strategies call a workload.
 
+mod ending;
+mod evaluation;
 mod instruction;
 mod link;
 mod lookahead;
@@ -18,7 +20,7 @@ use std::time::Duration;
 use flockstep_core::message::checkpoint::{Checkpoint, Restored};
 use flockstep_core::message::control::Answer;
 use flockstep_core::patch::{InForce, Patches};
-use flockstep_core::workload::{Built, Measure, Outbox};
+use flockstep_core::workload::{Built, Outbox};
 use flockstep_core::{Config, Factory, Head, Pool, Prefix, WorkloadError};
 pub(crate) use instruction::{Activity, Computed, Description, Subtree};
 pub use instruction::{Done, Instruction};
@@ -45,6 +47,7 @@ pub struct Executor {
     run_state: Option<Box<dyn RunState>>,
     /// How many of the run's patches the replica has had.
     patched: usize,
+    ending: ending::Ending,
 }
 
 impl Executor {
@@ -57,6 +60,7 @@ impl Executor {
             replica: None,
             run_state: None,
             patched: 0,
+            ending: ending::Ending::default(),
         }
     }
 
@@ -118,17 +122,18 @@ impl Executor {
             Instruction::Unload(sum) => Done::Unloaded(replica.unload(sum, outbox)?),
             Instruction::Apply { commit, sum } => {
                 replica.apply(&commit, sum, &self.pool, config.on_non_finite)?;
-                Done::Applied
+                Done::Applied(replica.remarks())
             }
             Instruction::Check { round } => {
-                Done::Answered(round, Answer::Checked(run_state.shared_digest(replica)?))
+                Done::Checked(round, run_state.shared_digest(replica)?, replica.remarks())
             }
             Instruction::Evaluate { round, split, start, end } => {
-                let mut total = Measure::default();
-                for batch in replica.order.eval_batches(split, start..end) {
-                    total.add(&workload.evaluate(&batch)?);
-                }
-                Done::Answered(round, Answer::Evaluated(total))
+                let batches = replica.order.eval_batches(split, start..end);
+                Done::Answered(round, Answer::Evaluated(evaluation::measure(workload, batches)?))
+            }
+            Instruction::Gather { round, predictions, first, last } => {
+                let measure = evaluation::gather(workload, &predictions, first, last)?;
+                Done::Answered(round, Answer::Evaluated(measure))
             }
             Instruction::Save { round, constants } => {
                 let pending = run_state.begin_snapshot(replica)?;
@@ -152,10 +157,14 @@ impl Executor {
                 run_state.load(Tools { replica, config, pool }, transfer::decode(parts)?)?;
                 Done::Answered(round, Answer::Fetched)
             }
-            Instruction::Export { round } => Done::Weights(round, workload.weights()?),
+            Instruction::Export { round, best } => {
+                self.ending = ending::Ending::new(best);
+                let tools = Tools { replica, config, pool };
+                Done::Weights(round, self.ending.weights(run_state, tools)?)
+            }
             Instruction::Finish { round } => {
-                let note = workload.hooks().map_or(Ok(None), |it| it.finish(&config.run_dir))?;
-                Done::Answered(round, Answer::Finished(Ok(note)))
+                let model = self.ending.finish(run_state, Tools { replica, config, pool })?;
+                Done::Answered(round, Answer::Finished(Ok(model)))
             }
             Instruction::Process { round, batch } => {
                 Done::Answered(round, Answer::Processed(process::run(workload, &batch)?))

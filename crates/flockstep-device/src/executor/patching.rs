@@ -2,7 +2,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 
-use flockstep_core::config::Length;
+use flockstep_core::config::{Interval, Length};
 use flockstep_core::message::admin::{PatchKind, Refusal};
 use flockstep_core::patch::{
     CLIP_NORM, INTERVALS, InForce, Patch, Patches, RATE, Settings, Switch, WORKLOAD, typed,
@@ -107,6 +107,10 @@ impl Builder {
         target: InForce,
     ) -> Result<PatchKind, Refusal> {
         let kinds: Result<Vec<_>, _> = settings.keys().map(|key| kind_of(key, replica)).collect();
+        let is_timed = |text: &String| matches!(text.parse(), Ok(Interval::Time(_)));
+        if replica.built.spec.reads.is_some() && settings.get("eval-every").is_some_and(is_timed) {
+            return Err(rejected("the workload acts on evaluations, which a time cannot repeat"));
+        }
         let (kinds, warm) = (kinds?, warm_settings(replica, &target));
         tune(replica, target.clone()).map_err(Refusal::Rejected)?;
         if !kinds.contains(&PatchKind::Warm) {

@@ -7,7 +7,7 @@ use flockstep_core::message::checkpoint::{Capture, CheckpointError};
 use flockstep_core::message::control::Commit;
 use flockstep_core::patch::{InForce, Settings};
 use flockstep_core::workload::{
-    Built, Means, Measure, MicroBatch, Outbox, PendingSnapshot, Sum, Update,
+    Built, Means, Measure, MicroBatch, Outbox, PendingSnapshot, Remarks, Sum, Update,
 };
 use flockstep_core::{
     Batching, Buffer, Config, Head, Pool, Snapshot, Tally, Tensors, WorkloadError,
@@ -86,7 +86,11 @@ impl Replica {
             prefetcher.prefetch(&Vec::from_iter(upcoming.take(prefetcher.lookahead())))?;
         }
         let batch = &|index| order.micro_batch(&head, index);
+        let couples = built.spec.coupled && leased.index == leased.leaves.under(leased.node).start;
         with_gradients(built, partial, outbox.pool, |gradients| {
+            if couples {
+                gradients.couple(&Vec::from_iter((0..leased.leaves.micro_batches).map(batch)));
+            }
             Passes { gradients, batch, outbox }.compute(leased)
         })
     }
@@ -106,12 +110,18 @@ impl Replica {
         pool: &Pool,
         on_non_finite: NonFinite,
     ) -> Result<(), WorkloadError> {
+        if let (Some(metrics), Some(hooks)) = (&commit.evaluation, self.built.workload.hooks()) {
+            self.pristine = false;
+            hooks.evaluated(metrics)?;
+        }
         let (Some(tally), Some(sum)) = (&commit.tally, sum) else { return Ok(()) };
         // The head is already in the next epoch after an epoch's last step.
         let after = commit.head.position;
-        let epoch = after.epoch.saturating_sub((after.offset == 0).into());
-        let updated =
-            self.update(tally, sum, commit.head.step - self.in_force.start(), epoch, pool)?;
+        let mut update = Update::default();
+        (update.step, update.ends_epoch) =
+            (commit.head.step - self.in_force.start(), after.offset == 0);
+        update.epoch = after.epoch.saturating_sub(update.ends_epoch.into());
+        let updated = self.update(tally, sum, update, pool)?;
         // If not, every subtree was finite, so their sum overflowed. All replicas see the same sum.
         match updated || on_non_finite == NonFinite::Skip {
             true => Ok(()),
@@ -143,7 +153,9 @@ impl Replica {
                 "no parameter got a gradient: is the loss detached from the model?",
             ));
         }
-        Ok(self.update(&tally, sum, step, batch.epoch, pool)?.then_some(tally.outcome.measure))
+        let mut update = Update::default();
+        (update.step, update.epoch) = (step, batch.epoch);
+        Ok(self.update(&tally, sum, update, pool)?.then_some(tally.outcome.measure))
     }
 
     /// Has the workload apply `sum`, and says whether it was finite enough for that.
@@ -151,14 +163,12 @@ impl Replica {
         &mut self,
         tally: &Tally,
         sum: Sum,
-        step: u64,
-        epoch: u64,
+        mut update: Update,
         pool: &Pool,
     ) -> Result<bool, WorkloadError> {
         let (weight, micro_batches) = (tally.outcome.measure.weight, tally.micro_batches);
         let means = Means { weight, micro_batches, clip_norm: self.clip_norm };
-        let mut update = Update::default();
-        (update.step, update.epoch, update.rate) = (step, epoch, self.rate);
+        (update.rate, update.measure) = (self.rate, tally.outcome.measure.clone());
         update.touched.clone_from(&tally.outcome.touched);
         update.integer_buffers.clone_from(&tally.outcome.integer_buffers);
         update.notes.clone_from(&tally.notes);
@@ -183,6 +193,10 @@ impl Replica {
                 .map_err(|error| CheckpointError::Snapshot { cause: error.to_string() })
         };
         Ok(Capture::new(snapshot, constants))
+    }
+
+    pub(super) fn remarks(&mut self) -> Remarks {
+        self.built.workload.hooks().map(|hooks| hooks.remarks()).unwrap_or_default()
     }
 
     pub(crate) fn load(&mut self, snapshot: Snapshot) -> Result<(), WorkloadError> {

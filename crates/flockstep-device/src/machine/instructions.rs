@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flockstep_core::WorkloadError;
-use flockstep_core::message::control::{Ending, Progress, Report};
+use flockstep_core::message::control::{Answer, Ending, Progress, Report};
+use flockstep_core::workload::Remarks;
 
 use super::compute::Running;
 use super::{Action, Machine, StoreRequest};
@@ -83,7 +84,14 @@ impl Machine {
                     return Ok(());
                 }
             }
-            Done::Applied => metrics::counter!("flockstep_device_updates_total").increment(1),
+            Done::Applied(remarks) => {
+                metrics::counter!("flockstep_device_updates_total").increment(1);
+                self.pass_on(remarks);
+            }
+            Done::Checked(round, digest, remarks) => {
+                self.pass_on(remarks);
+                self.worker.answer(round, Answer::Checked(digest));
+            }
             Done::Answered(round, answer) => self.worker.answer(round, answer),
             Done::Captured(round, state) => self.captured(round, state),
             Done::Weights(round, weights) => self.ask_store(round, StoreRequest::Export(weights)),
@@ -94,6 +102,12 @@ impl Machine {
             self.report_progress();
         }
         Ok(())
+    }
+
+    fn pass_on(&mut self, remarks: Remarks) {
+        if remarks != Remarks::default() {
+            self.worker.report(Report::Remarks { step: self.worker.compute.applied, remarks });
+        }
     }
 
     /// Notes the time and the memory that a micro-batch has taken, if `done` is one.

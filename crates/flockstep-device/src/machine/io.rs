@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use flockstep_core::message::checkpoint::{Capture, CheckpointError, Receipt, Restored, Share};
+use flockstep_core::config::Best;
+use flockstep_core::message::checkpoint::{
+    BestCheckpoint, Capture, CheckpointError, Receipt, Restored, Share,
+};
 use flockstep_core::message::comm::{CommError, CommMsg, Peer, Tag, Task};
 use flockstep_core::message::control::{DeviceMsg, Ending, Report};
 use flockstep_core::message::group::{GroupMsg, News};
@@ -81,6 +84,7 @@ pub enum Action {
 pub enum StoreRequest {
     Write(Capture, Share),
     Restore,
+    RestoreBest(Best),
     Export(Tensors),
 }
 
@@ -90,6 +94,7 @@ pub enum StoreRequest {
 pub enum StoreReply {
     Written(Result<Receipt, CheckpointError>),
     Restored(Box<Result<Option<Restored>, CheckpointError>>),
+    Best(Result<Option<BestCheckpoint>, CheckpointError>),
     Exported(Result<(), CheckpointError>),
 }
 

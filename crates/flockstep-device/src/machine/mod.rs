@@ -165,6 +165,9 @@ impl Machine {
                 self.set_head(self.worker.head);
                 self.worker.compute.push(Instruction::Evaluate { round, split, start, end })
             }
+            Order::Gather { predictions, first, last } => {
+                self.worker.compute.push(Instruction::Gather { round, predictions, first, last })
+            }
             Order::Save { share, constants } => {
                 self.head_at(round)?;
                 self.save(round, share, constants);
@@ -181,7 +184,7 @@ impl Machine {
             Order::Donate { fetch, to, part, parts } => self.donate(fetch, to, part, parts),
             Order::Revoke { fetch } => self.revoke(fetch),
             Order::Probe { peers } => self.probe(round, peers),
-            Order::Finish => self.worker.compute.push(Instruction::Export { round }),
+            Order::Finish => self.finish(round),
             Order::Process(batch) => {
                 self.worker.compute.push(Instruction::Process { round, batch })
             }

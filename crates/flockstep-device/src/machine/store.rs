@@ -71,6 +71,14 @@ impl Machine {
         self.ask_store(round, StoreRequest::Restore);
     }
 
+    /// Starts to write the final model.
+    pub(super) fn finish(&mut self, round: Round) {
+        match self.worker.config.keep_best.clone() {
+            Some(by) => self.ask_store(round, StoreRequest::RestoreBest(by)),
+            None => self.worker.compute.push(Instruction::Export { round, best: Ok(None) }),
+        }
+    }
+
     pub(super) fn stored(&mut self, round: Round, reply: StoreReply) -> Result<(), Ending> {
         self.storing.retain(|request| request.round != round);
         match reply {
@@ -78,6 +86,7 @@ impl Machine {
                 return Err(Ending::Failed(error.to_string()));
             }
             StoreReply::Written(result) => self.worker.answer(round, Answer::Written(result)),
+            StoreReply::Best(best) => self.worker.compute.push(Instruction::Export { round, best }),
             StoreReply::Exported(Ok(())) => self.worker.compute.push(Instruction::Finish { round }),
             StoreReply::Exported(Err(error)) => {
                 self.worker.answer(round, Answer::Finished(Err(error)))

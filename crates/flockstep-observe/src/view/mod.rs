@@ -142,6 +142,7 @@ impl View {
                 took.inspect(|&took| self.throughput.push(step, samples as f64 / took, took));
                 plot(&mut self.metrics, step, metrics);
             }
+            Event::StepLogged { step, values } => plot(&mut self.metrics, *step, values),
             Event::Evaluated { step, metrics } => plot(&mut self.evaluations, *step, metrics),
             Event::WorkerProbed { workload, .. } | Event::WorkloadSwitched { workload, .. } => {
                 self.workload = Some(clip(workload));

@@ -172,13 +172,17 @@ const WINDOWS: &[Setting] = &[
 ];
 
 const CHECKS: &[Setting] = &[
-    setting!("checkpoint-every" "N|TIME", checkpoint_every, "Steps or time between checkpoints"),
+    setting!("checkpoint-every" "N|TIME", checkpoint_every, "Steps or time between checkpoints, or epoch"),
     setting!("keep-checkpoints" "N", keep_checkpoints, "How many of the newest checkpoints are kept"),
-    setting!("keep-best" "min|max:METRIC", keep_best, "Save each evaluation, and keep the best too, such as by min:loss",
+    setting!("keep-best" "min|max:METRIC", keep_best, "Save each evaluation, and make the best the final model, such as by min:loss",
         |text| Best::read(text).map(Some), |best: &Option<Best>| best.as_ref()?.write()),
+    setting!("patience" "N", patience, "Finish once so many evaluations in a row have not improved the metric of --keep-best",
+        |text| u32::read(text).map(Some), |count: &Option<u32>| count.as_ref()?.write()),
+    setting!("min-delta" "AMOUNT", min_delta, "What that metric must improve by to count",
+        f64::read, |delta: &f64| delta.write().filter(|_| *delta != 0.0)),
     setting!("store" "DIR|URL", store, "A folder or s3://BUCKET/PREFIX for the checkpoints, in place of the run directory's"),
     setting!("checkpoint-timeout" "TIME", checkpoint_timeout, "How long a save may take before it is given up"),
-    setting!("eval-every" "N|TIME", eval_every, "Steps or time between evaluations, or end for the last step only",
+    setting!("eval-every" "N|TIME", eval_every, "Steps or time between evaluations, or epoch, or end for the last step only",
         |text| read_optional(text, "end"), |every| write_optional(every, "end")),
     setting!("check-every" "N|TIME", check_every, "Steps or time between comparisons of the replicas, or auto",
         |text| read_optional(text, "auto"), |every| write_optional(every, "auto")),

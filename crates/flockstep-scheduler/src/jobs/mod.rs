@@ -134,6 +134,7 @@ impl Machine {
             Report::Answer { .. }
             | Report::Register(_)
             | Report::Heartbeat(_)
+            | Report::Remarks { .. }
             | Report::MemoryPeaked(_) => {}
         }
     }

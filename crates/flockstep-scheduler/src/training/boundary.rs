@@ -1,7 +1,7 @@
 //! Between two steps: what comes next, up to the run's end.
 
 use flockstep_core::message::checkpoint::CheckpointError;
-use flockstep_core::message::control::{Ending, Order};
+use flockstep_core::message::control::{Ending, FinalModel, Order};
 use flockstep_core::{Event, Summary};
 
 use super::checks::Check;
@@ -28,14 +28,14 @@ struct Plans {
 impl Plans {
     fn of(run: &Run, strategy: &dyn Strategy) -> Self {
         let (history, winding_down) = (&run.history, run.must_wind_down());
-        let at_end = history.step() >= strategy.total_steps(run);
+        let at_end = history.step() >= strategy.total_steps(run) || run.early_end().is_some();
         let switching = history.switch_is_next() && (!at_end || history.switch_outlasts_the_end());
         let must_save = winding_down || at_end || history.switch_is_next();
         let evaluation_is_due = run.evaluations.is_due() || at_end || switching;
         Self {
             winding_down,
             finishing: !winding_down && !switching && at_end,
-            evaluating: !winding_down && evaluation_is_due && run.evaluations.result().is_none(),
+            evaluating: !winding_down && evaluation_is_due && !run.evaluations.is_done(),
             must_save,
             saving: run.saves.is_wanted(history, must_save),
             healing: !winding_down && run.cluster.members.iter().any(Member::awaits_transfer),
@@ -123,6 +123,11 @@ impl Machine {
             self.release_all_leavers();
             return Some(Phase::Boundary);
         }
+        // Once the next step is committed, no replica could save this one again.
+        let may_be_best = run.equal_replicas && run.evaluations.may_be_best(&run.history);
+        if may_be_best && run.saves.is_saving(run.history.step()) {
+            return None;
+        }
         if run.lacks_workers() {
             run.wait_for_workers();
             return None;
@@ -151,7 +156,7 @@ impl Machine {
     pub(super) fn finished(
         &mut self,
         from: OrderId,
-        result: Result<Option<String>, CheckpointError>,
+        result: Result<FinalModel, CheckpointError>,
     ) -> bool {
         if !matches!(self.phase, Phase::Finishing(order) if order == from) {
             return false;
@@ -162,10 +167,12 @@ impl Machine {
                 run.saves.note_model_written();
                 Phase::Boundary
             }
-            (Ok(note), Some(digest)) => {
-                let evaluation = run.evaluations.result().cloned().unwrap_or_default();
+            (Ok(FinalModel { best, note }), Some(digest)) => {
+                let evaluation = run.evaluations.metrics();
                 let mut summary = Summary::new(head.step, digest, head.loss, evaluation);
-                summary.reproducible = head.reproducible;
+                (summary.reproducible, summary.best) = (head.reproducible, best);
+                let is_short = head.step < self.strategy.total_steps(run);
+                summary.stopped_early = run.early_end().filter(|_| is_short);
                 Phase::Ended(run.end(Event::RunFinished { summary, note }, Ending::Finished))
             }
             (Ok(_), None) => Phase::Boundary,

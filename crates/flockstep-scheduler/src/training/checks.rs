@@ -85,7 +85,7 @@ impl Checks {
     pub(super) fn after_commit(&mut self, history: &History, now: Duration) {
         let spacing = (self.cost.unwrap_or_default() + self.alignment_cost) * SPACING;
         let every = history.config().check_every.unwrap_or(Interval::Time(spacing.max(PERIOD)));
-        (self.due, self.digest) = (every.is_due(history.step(), now - self.last), None);
+        (self.due, self.digest) = (every.is_due(&history.head(), now - self.last), None);
     }
 
     /// If the check that ends now follows an alignment, measures how long that took.

@@ -1,104 +1,41 @@
 //! Evaluation, spread over the workers.
 //!
 //! The validation data is cut into blocks that depend on the data and the batch size alone, and
-//! the blocks' sums are added in order. So the result has the same bits on any cluster.
+//! the blocks' sums are added in order. If the blocks have predictions, one worker then gathers
+//! them, in order too. So the result has the same bits on any cluster.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
-use flockstep_core::config::Interval;
 use flockstep_core::message::control::Order;
 use flockstep_core::workload::Measure;
-use flockstep_core::{Event, Round, WorkerId};
+use flockstep_core::{Round, WorkerId};
 
 use super::history::History;
 use super::replica::{Cluster, LEAST_GRACE};
+use super::verdicts::Metrics;
 use crate::cluster::OrderId;
 
 /// A validation set is cut into about this many blocks.
 const BLOCKS: u64 = 32;
 /// It gets more blocks if one would have more batches than this.
 const MOST_BATCHES: u64 = 16;
-
-/// When the next evaluation is due, and what the last one found.
-#[derive(Debug, Default)]
-pub(super) struct Evaluations {
-    due: bool,
-    last: Duration,
-    /// The metrics of the head, if it has been evaluated.
-    result: Option<BTreeMap<String, f64>>,
-}
-
-impl Evaluations {
-    pub(super) fn is_due(&self) -> bool {
-        self.due && self.result.is_none()
-    }
-
-    pub(super) fn want(&mut self) {
-        self.due = true;
-    }
-
-    pub(super) fn result(&self) -> Option<&BTreeMap<String, f64>> {
-        self.result.as_ref()
-    }
-
-    /// An adopted head on the interval is evaluated again, unless it comes from the `saved` step.
-    pub(super) fn adopt(&mut self, history: &History, saved: u64, now: Duration) {
-        let (step, every) = (history.step(), history.config().eval_every);
-        let on_interval =
-            matches!(every, Some(Interval::Steps(steps)) if step.is_multiple_of(steps));
-        *self = Self { due: on_interval && step > saved, last: now, result: None };
-    }
-
-    pub(super) fn after_commit(&mut self, history: &History, now: Duration) {
-        let is_due = |every: Interval| every.is_due(history.step(), now - self.last);
-        (self.due, self.result) = (history.config().eval_every.is_some_and(is_due), None);
-    }
-
-    /// Adds up a complete evaluation. It is an error if `--keep-best` names none of its metrics.
-    pub(super) fn conclude(
-        &mut self,
-        evaluation: &Evaluation,
-        cluster: &mut Cluster,
-        history: &History,
-    ) -> Result<(), String> {
-        let (mut metrics, mut names) = (BTreeMap::new(), BTreeSet::new());
-        for (split, set) in (0..).zip(&history.model().outline.validation) {
-            let mut total = Measure::default();
-            let blocks = evaluation.blocks.iter().filter(|block| block.split == split);
-            blocks.for_each(|block| total.add(&block.measure));
-            let mut values = total.clone().with_metric("loss", total.loss).mean_metrics();
-            values.insert("count".into(), total.count as f64);
-            let prefix = if split == 0 { String::new() } else { format!("{}/", set.name) };
-            // A metric that is not finite now has a name all the same.
-            let own = total.metrics.keys().map(String::as_str).chain(["loss", "count"]);
-            names.extend(own.map(|name| format!("{prefix}{name}")));
-            metrics
-                .extend(values.into_iter().map(|(name, value)| (format!("{prefix}{name}"), value)));
-        }
-        if !metrics.is_empty() {
-            cluster.emit(Event::Evaluated { step: history.step(), metrics: metrics.clone() });
-            cluster.record_time("evaluate", evaluation.started);
-        }
-        (self.result, self.last) = (Some(metrics), cluster.now());
-        match history.config().keep_best.as_ref().map(|best| best.metric()) {
-            Some(metric) if !names.contains(metric) => {
-                let names = Vec::from_iter(names).join(", ");
-                Err(format!("--keep-best: no metric is called {metric} (there are {names})"))
-            }
-            _ => Ok(()),
-        }
-    }
-}
+/// The most bytes of predictions that the scheduler holds.
+const MOST_PREDICTIONS: usize = 1 << 30;
 
 /// The evaluation that is under way.
 #[derive(Debug)]
 pub(super) struct Evaluation {
-    started: Duration,
+    pub(super) started: Duration,
     blocks: Vec<Block>,
-    queue: VecDeque<usize>,
-    assigned: BTreeMap<WorkerId, AssignedBlock>,
+    /// The metrics over each validation set's predictions.
+    gathered: BTreeMap<u32, Metrics>,
+    /// The blocks that have no answer yet, and the bytes of predictions in the others.
+    unmeasured: usize,
+    predictions: usize,
+    queue: VecDeque<Task>,
+    assigned: BTreeMap<WorkerId, Assigned>,
     longest_block: Option<Duration>,
     deadline: Option<Duration>,
 }
@@ -111,8 +48,18 @@ struct Block {
 }
 
 #[derive(Debug, Clone, Copy)]
-struct AssignedBlock {
-    block: usize,
+enum Task {
+    Measure(usize),
+    /// Take the predictions of block `at`, in a set that begins with block `first`.
+    Gather {
+        first: usize,
+        at: usize,
+    },
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Assigned {
+    task: Task,
     round: Round,
     since: Duration,
 }
@@ -129,8 +76,17 @@ impl Evaluation {
                 measure: Measure::default(),
             }));
         }
-        let (queue, assigned) = ((0..blocks.len()).collect(), BTreeMap::new());
-        Self { started, blocks, queue, assigned, longest_block: None, deadline: None }
+        Self {
+            started,
+            gathered: BTreeMap::new(),
+            unmeasured: blocks.len(),
+            predictions: 0,
+            queue: (0..blocks.len()).map(Task::Measure).collect(),
+            blocks,
+            assigned: BTreeMap::new(),
+            longest_block: None,
+            deadline: None,
+        }
     }
 
     pub(super) fn deadline(&self) -> Option<Duration> {
@@ -145,11 +101,41 @@ impl Evaluation {
         self.queue.is_empty() && self.assigned.is_empty()
     }
 
-    pub(super) fn take_back(&mut self, worker: WorkerId) {
-        self.queue.extend(self.assigned.remove(&worker).map(|assigned| assigned.block));
+    /// Why it cannot be completed.
+    pub(super) fn refusal(&self) -> Option<&'static str> {
+        (self.predictions > MOST_PREDICTIONS).then_some(
+            "an evaluation's predictions take over 1 GiB: return only what the metrics need, such \
+             as the argmax of the logits",
+        )
     }
 
-    /// Takes a block's sums, and gives the worker the next block. Says whether it is left idle.
+    /// Adds up a complete evaluation.
+    pub(super) fn metrics(&mut self, history: &History) -> Metrics {
+        let mut metrics = Metrics::new();
+        for (split, set) in (0..).zip(&history.model().outline.validation) {
+            let mut total = Measure::default();
+            for block in self.blocks.iter_mut().filter(|block| block.split == split) {
+                block.measure.predictions = String::new();
+                total.add(&block.measure);
+            }
+            let sums = total.metrics.into_iter().chain([("loss".into(), total.loss)]);
+            let own = sums.map(|(name, sum)| (name, sum / total.weight));
+            let own = own.chain([("count".into(), total.count as f64)]);
+            let own = own.chain(self.gathered.remove(&split).unwrap_or_default());
+            let prefix = if split == 0 { String::new() } else { format!("{}/", set.name) };
+            metrics.extend(own.map(|(name, value)| (format!("{prefix}{name}"), value)));
+        }
+        metrics
+    }
+
+    pub(super) fn take_back(&mut self, worker: WorkerId) {
+        self.queue.extend(self.assigned.remove(&worker).map(|assigned| match assigned.task {
+            Task::Gather { first, .. } => Task::Gather { first, at: first },
+            task => task,
+        }));
+    }
+
+    /// Takes a worker's answer, and gives it its next task. Says whether the run must look.
     pub(super) fn answered(
         &mut self,
         cluster: &mut Cluster,
@@ -157,20 +143,57 @@ impl Evaluation {
         measure: Measure,
     ) -> bool {
         let awaited = self.assigned.get(&from.worker).filter(|it| it.round == from.round);
-        let Some(&AssignedBlock { block, since, .. }) = awaited else { return false };
+        let Some(&Assigned { task, since, .. }) = awaited else { return false };
         self.assigned.remove(&from.worker);
-        self.blocks[block].measure = measure;
-        self.longest_block = self.longest_block.max(Some(cluster.now() - since));
-        !self.assign(cluster, from.worker)
+        match task {
+            Task::Measure(block) => {
+                self.predictions += measure.predictions.len();
+                self.blocks[block].measure = measure;
+                self.longest_block = self.longest_block.max(Some(cluster.now() - since));
+                self.unmeasured -= 1;
+                if self.unmeasured == 0 {
+                    self.queue_gathering();
+                }
+            }
+            Task::Gather { at, .. } if self.ends_its_set(at) => {
+                self.gathered.insert(self.blocks[at].split, measure.metrics);
+            }
+            Task::Gather { first, at } => self.queue.push_front(Task::Gather { first, at: at + 1 }),
+        }
+        self.refusal().is_some() || !self.assign(cluster, from.worker) || self.unmeasured == 0
     }
 
-    /// Gives `worker` the next block, and says whether there was one.
+    fn queue_gathering(&mut self) {
+        let mut first = 0;
+        for set in self.blocks.chunk_by(|one, next| one.split == next.split) {
+            if set.iter().any(|block| !block.measure.predictions.is_empty()) {
+                self.queue.push_back(Task::Gather { first, at: first });
+            }
+            first += set.len();
+        }
+    }
+
+    fn ends_its_set(&self, block: usize) -> bool {
+        self.blocks.get(block + 1).is_none_or(|next| next.split != self.blocks[block].split)
+    }
+
+    /// Gives `worker` the next task, and says whether there was one.
     pub(super) fn assign(&mut self, cluster: &mut Cluster, worker: WorkerId) -> bool {
         let round = cluster.next_round();
-        let Some(block) = self.queue.pop_front() else { return false };
-        self.assigned.insert(worker, AssignedBlock { block, round, since: cluster.now() });
-        let Block { split, samples: Range { start, end }, .. } = self.blocks[block];
-        cluster.send(worker, round, Order::Evaluate { split, start, end });
+        let Some(task) = self.queue.pop_front() else { return false };
+        self.assigned.insert(worker, Assigned { task, round, since: cluster.now() });
+        let order = match task {
+            Task::Measure(block) => {
+                let Block { split, samples: Range { start, end }, .. } = self.blocks[block];
+                Order::Evaluate { split, start, end }
+            }
+            Task::Gather { first, at } => Order::Gather {
+                predictions: self.blocks[at].measure.predictions.clone(),
+                first: at == first,
+                last: self.ends_its_set(at),
+            },
+        };
+        cluster.send(worker, round, order);
         true
     }
 
@@ -180,7 +203,9 @@ impl Evaluation {
         let mut idle = cluster.members.able();
         idle.retain(|worker| !self.assigned.contains_key(worker));
         let longest = self.longest_block.filter(|_| idle.len() > self.queue.len());
-        let oldest = self.assigned.iter().map(|(&worker, it)| (it.since, worker)).min();
+        // Nothing says how long the metrics over all predictions may take.
+        let blocks = self.assigned.iter().filter(|(_, it)| matches!(it.task, Task::Measure(_)));
+        let oldest = blocks.map(|(&worker, it)| (it.since, worker)).min();
         self.deadline =
             oldest.zip(longest).map(|((since, _), time)| since + 4 * time + LEAST_GRACE);
         let is_overdue = self.deadline.is_some_and(|deadline| deadline <= cluster.now());

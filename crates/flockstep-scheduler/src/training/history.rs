@@ -21,6 +21,8 @@ impl Model {
 #[derive(Debug)]
 pub(super) struct History {
     head: Head,
+    /// Why the workload wants the run to end at the head.
+    end: Option<String>,
     /// The furthest step that this scheduler has known, and that which its predecessor committed.
     furthest: u64,
     inherited: u64,
@@ -39,6 +41,7 @@ impl History {
         let (first, switched) = (None, None);
         Self {
             head: Head::START,
+            end: None,
             furthest: 0,
             inherited,
             patches,
@@ -55,6 +58,14 @@ impl History {
 
     pub(super) fn step(&self) -> u64 {
         self.head.step
+    }
+
+    pub(super) fn end(&self) -> Option<&str> {
+        self.end.as_deref()
+    }
+
+    pub(super) fn end_here(&mut self, reason: String) {
+        self.end = Some(reason);
     }
 
     pub(super) fn config(&self) -> &Config {
@@ -122,6 +133,7 @@ impl History {
             let switch = self.patches.switch_for(head.step);
             self.switched = switch.map(|switch| Model::new(&self.config, switch.outline.clone()));
         }
+        self.end = None;
         let is_progress = head.step > self.furthest;
         (self.head, self.furthest) = (head, self.furthest.max(head.step));
         is_progress

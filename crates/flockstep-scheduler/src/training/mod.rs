@@ -8,7 +8,8 @@
 //! | `history` | The latest commit, and the settings and the model that hold there |
 //! | `replica`, `transfers`, `links` | How far each worker is from holding the run's state |
 //! | `attempt`, `strategy` | The step or the merge in flight, as the `--mode` makes it |
-//! | `checks`, `evaluation`, `saves` | When each of these is due, and how far it is |
+//! | `checks`, `saves` | When each of these is due, and how far it is |
+//! | `evaluation`, `verdicts` | The evaluation under way, and what follows from the head's |
 //! | `patches` | The patch that a worker is trying out |
 //! | `shutdown` | Whether the run must stop, and why |
 //!
@@ -43,6 +44,7 @@ mod stall;
 mod status;
 mod strategy;
 mod transfers;
+mod verdicts;
 mod vote;
 
 use std::time::Duration;
@@ -157,6 +159,7 @@ impl Machine {
                 self.run.cluster.emit(Event::MemoryPeaked { worker, bytes });
                 return false;
             }
+            Report::Remarks { step, remarks } => return self.run.take_remarks(step, remarks),
             Report::Leaving => self.run.cluster.members[worker].leaving = true,
             Report::Failed { cause } => self.worker_failed(worker, cause, None),
             Report::ComputeFailed { micro_batch, cause } => {

@@ -4,16 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flockstep_core::message::control::{Commit, Ending, Order};
-use flockstep_core::workload::Measure;
+use flockstep_core::workload::{Measure, Remarks};
 use flockstep_core::{Config, Event, Head, WorkerId};
 
 use super::checks::Checks;
-use super::evaluation::{Evaluation, Evaluations};
+use super::evaluation::Evaluation;
 use super::history::History;
 use super::replica::Cluster;
 use super::saves::Saves;
 use super::shutdown::{Dismissal, Shutdown};
 use super::transfers;
+use super::verdicts::{self, Evaluations};
 use crate::io::Start;
 
 #[derive(Debug)]
@@ -28,6 +29,8 @@ pub(super) struct Run {
     pub(super) equal_replicas: bool,
     /// What the run last said that it waits for, until it trains again.
     pub(super) waiting_for: Option<String>,
+    /// The latest step whose logs are in the journal. Every worker sends the same.
+    logged: u64,
 }
 
 impl Run {
@@ -41,6 +44,7 @@ impl Run {
             shutdown: Shutdown::default(),
             equal_replicas,
             waiting_for: None,
+            logged: 0,
         }
     }
 
@@ -78,6 +82,8 @@ impl Run {
     pub(super) fn adopt(&mut self, head: Head) {
         self.history.move_to(head);
         self.cluster.set_step(head.step);
+        // Its holders may have yet to apply it.
+        self.logged = head.step.saturating_sub(1);
         let now = self.now();
         self.saves.adopt(&self.history, now);
         self.checks.adopt(now);
@@ -106,6 +112,32 @@ impl Run {
             workers,
             metrics,
         });
+    }
+
+    /// Takes what a workload says at `step`, and says whether the run must end there.
+    pub(super) fn take_remarks(&mut self, step: u64, remarks: Remarks) -> bool {
+        let Remarks { logs, evaluation, stop, .. } = remarks;
+        let (values, metrics) = (verdicts::finite(&logs), verdicts::finite(&evaluation));
+        let is_head = step == self.history.step();
+        let is_new = (self.logged + 1..=self.history.step()).contains(&step);
+        if is_new && !values.is_empty() {
+            self.logged = step;
+            self.cluster.emit(Event::StepLogged { step, values });
+        }
+        if is_new && !metrics.is_empty() {
+            self.logged = step;
+            self.cluster.emit(Event::Evaluated { step, metrics });
+            if is_head {
+                self.evaluations.take_from_workload(evaluation, &self.history);
+            }
+        }
+        stop.filter(|_| is_head).map(|reason| self.history.end_here(reason)).is_some()
+    }
+
+    /// Why the run ends at its head, before its length.
+    pub(super) fn early_end(&self) -> Option<String> {
+        let wanted = self.history.end().map(str::to_owned);
+        wanted.or_else(|| self.evaluations.out_of_patience(&self.history))
     }
 
     /// Gives the followers the `commit` of the head, whose step was `started` then, and notes what
@@ -148,14 +180,14 @@ impl Run {
     }
 
     pub(super) fn start_save(&mut self) {
-        let (mut writers, metrics) = (self.saves.writers(&self.cluster), self.evaluations.result());
+        let (mut writers, metrics) =
+            (self.saves.writers(&self.cluster), self.evaluations.metrics());
         let mut digest = self.checks.digest();
         if !self.equal_replicas {
             // A check has then covered only the part of the state that the replicas share.
             writers.truncate(1);
             digest = None;
         }
-        let metrics = metrics.cloned().unwrap_or_default();
         self.saves.start(&mut self.cluster, &self.history, writers, digest, metrics);
     }
 
@@ -168,6 +200,7 @@ impl Run {
 
     /// Keeps the workers busy with `evaluation`, and says whether it is over.
     pub(super) fn review_evaluation(&mut self, evaluation: &mut Evaluation) -> bool {
+        evaluation.refusal().inspect(|cause| self.shutdown.refuse(cause));
         if self.must_wind_down() {
             return true;
         }
@@ -182,12 +215,16 @@ impl Run {
                 }
             }
         }
-        if let Err(cause) = self.evaluations.conclude(evaluation, &mut self.cluster, &self.history)
-        {
+        let all = evaluation.metrics(&self.history);
+        let (step, metrics) = (self.history.step(), verdicts::finite(&all));
+        if !metrics.is_empty() {
+            self.cluster.emit(Event::Evaluated { step, metrics: metrics.clone() });
+            self.cluster.record_time("evaluate", evaluation.started);
+        }
+        if let Err(cause) = self.evaluations.conclude(all, &self.history, self.now()) {
             self.shutdown.refuse(&cause);
         }
-        let metrics = self.evaluations.result().cloned().unwrap_or_default();
-        self.saves.note_evaluation(self.history.step(), metrics);
+        self.saves.note_evaluation(&self.history, metrics);
         true
     }
 

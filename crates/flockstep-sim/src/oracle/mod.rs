@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
-use flockstep_core::config::{Length, Mode};
+use flockstep_core::config::{Interval, Length, Mode};
 use flockstep_core::message::checkpoint::Checkpoint;
 use flockstep_core::message::control::Ending;
 use flockstep_core::patch::Patches;
@@ -118,6 +118,23 @@ impl Reference {
         }
         reference
     }
+
+    /// The last step of a run under `config`, and its best.
+    fn ending(&self, config: &Config) -> (u64, Option<u64>) {
+        let last = self.losses.keys().last().copied().unwrap_or(0);
+        let Some(by) = &config.keep_best else { return (last, None) };
+        let every = if let Some(Interval::Steps(steps)) = config.eval_every { steps } else { last };
+        let (mut best, mut waited) = ((None, None), 0);
+        for step in (1..=last).filter(|&step| step.is_multiple_of(every) || step == last) {
+            let score = self.evaluations.get(&step).and_then(|metrics| by.score(metrics));
+            (best, waited) =
+                if score > best.0 { ((score, Some(step)), 0) } else { (best, waited + 1) };
+            if Some(waited) == config.patience {
+                return (step, best.1);
+            }
+        }
+        (last, best.1)
+    }
 }
 
 #[derive(Debug)]
@@ -226,14 +243,15 @@ impl<'a> Oracle<'a> {
                 })
             }
             Event::RunFinished { summary, .. } => {
-                let last = self
-                    .reference
-                    .as_ref()
-                    .and_then(|reference| reference.losses.keys().last().copied());
-                require(last.is_none_or(|last| last == summary.steps), || Violation::Differs {
-                    what: "end",
-                    step: summary.steps,
-                })?;
+                if let Some(reference) = &self.reference {
+                    let (end, best) = reference.ending(&self.scenario.config);
+                    let differs = |what| Violation::Differs { what, step: summary.steps };
+                    require(end == summary.steps, || differs("end"))?;
+                    let found = summary.best.as_ref().map(|best| best.step);
+                    require(best == found || self.scenario.may_lose_its_best(), || {
+                        differs("best")
+                    })?;
+                }
                 self.same_digest("final digest", summary.steps, summary.digest)?;
                 self.same("final evaluation", summary.steps, &summary.evaluation, |reference| {
                     &reference.evaluations

@@ -249,7 +249,7 @@ impl<'a> Histories<'a> {
         {
             [
                 Ok(_),
-                Ok(Done::Answered(_, Answer::Checked(digest))),
+                Ok(Done::Checked(_, digest, _)),
                 Ok(Done::Answered(_, Answer::Evaluated(sums))),
             ] => Ok((digest, sums.loss / sums.count as f64)),
             other => Err(Violation::GaveUp(format!("a checkpoint cannot be loaded: {other:?}"))),

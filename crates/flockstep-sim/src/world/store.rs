@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use flockstep_core::message::checkpoint::{
-    Checkpoint, CheckpointError, Descriptor, Receipt, Restored, Share,
+    BestCheckpoint, Checkpoint, CheckpointError, Descriptor, Receipt, Restored, Share,
 };
-use flockstep_core::{Digest, Snapshot};
+use flockstep_core::{BestStep, Digest, Snapshot};
 use flockstep_device::machine::{StoreReply, StoreRequest};
 
 use super::World;
@@ -16,6 +16,8 @@ pub(super) struct Store {
     pub(super) newest: Option<Checkpoint>,
     /// Every state of which a share was written.
     states: BTreeMap<Digest, Snapshot>,
+    /// The checkpoints that have metrics, by step.
+    rated: BTreeMap<u64, BestCheckpoint>,
     /// The next write or commit fails.
     pub(super) is_full: bool,
 }
@@ -50,6 +52,14 @@ impl World<'_> {
                 self.oracle.restoring(self.store.newest_step().unwrap_or(0))?;
                 StoreReply::Restored(Box::new(Ok(self.store.newest.clone().map(Restored::new))))
             }
+            StoreRequest::RestoreBest(by) => {
+                let rated = self.store.rated.values();
+                let best = rated.reduce(|best, next| {
+                    let [old, new] = [best, next].map(|it| by.score(&it.step.evaluation));
+                    if new > old { next } else { best }
+                });
+                StoreReply::Best(Ok(best.cloned()))
+            }
             StoreRequest::Export(_) => StoreReply::Exported(Ok(())),
         })
     }
@@ -69,6 +79,11 @@ impl World<'_> {
         let checkpoint = Checkpoint::new(head, digest, snapshot);
         self.oracle.saved(term, &checkpoint, &descriptor.patches)?;
         Ok(self.store.make_room().map(|()| {
+            if !descriptor.metrics.is_empty() {
+                let step = BestStep { step: head.step, evaluation: descriptor.metrics.clone() };
+                let snapshot = checkpoint.snapshot.clone();
+                self.store.rated.insert(head.step, BestCheckpoint { step, snapshot });
+            }
             if self.store.newest_step() <= Some(head.step) {
                 self.store.newest = Some(checkpoint);
             }

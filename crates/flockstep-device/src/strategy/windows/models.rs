@@ -13,7 +13,7 @@ use std::sync::Arc;
 use flockstep_core::config::{MergePolicy, Mode};
 use flockstep_core::message::control::Answer;
 use flockstep_core::window::{Lease, WindowReport};
-use flockstep_core::workload::{Layout, Measure, PendingSnapshot};
+use flockstep_core::workload::{Layout, Measure, PendingSnapshot, Remarks};
 use flockstep_core::{Batching, Buffer, DType, Digest, Head, Snapshot, Tensor, WorkloadError};
 use flockstep_merge::{Canonical, blend};
 
@@ -68,9 +68,11 @@ impl RunState for Models {
                 Done::Trained(lease.round, self.train(tools, &lease, number, head)?)
             }
             Instruction::Absorb { merged, age, .. } => {
-                self.absorb(tools, &merged, age).map(|()| Done::Applied)?
+                self.absorb(tools, &merged, age).map(|()| Done::Applied(Remarks::default()))?
             }
-            Instruction::Undo { delta } => self.undo(tools, &delta).map(|()| Done::Applied)?,
+            Instruction::Undo { delta } => {
+                self.undo(tools, &delta).map(|()| Done::Applied(Remarks::default()))?
+            }
             Instruction::Offer { round } => Done::Offered(round, Arc::new(self.offer(tools)?)),
             Instruction::Mix { round, offered, mean } => {
                 self.mix(tools, offered.as_slice(), mean.as_slice())?;

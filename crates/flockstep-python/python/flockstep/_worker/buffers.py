@@ -161,9 +161,9 @@ class ModelBuffers:
             self._write(group.parts)
 
     @torch.no_grad()
-    def assign(self, sums: dict[int, Tensor], notes: str, micro_batches: int) -> None:
+    def assign(self, sums: dict[int, Tensor], notes: list[str], micro_batches: int) -> None:
         """Gives the buffers the values of a step."""
-        lines = [json.loads(line) for line in notes.splitlines()]
+        lines = [json.loads(line) for line in notes]
         values = self._agreed(lines, micro_batches)
         for group in self._groups:
             rule, own = group.rule, {i: sums[i] for i in group.indices if i in sums}

@@ -10,6 +10,7 @@ import torch
 from flockstep import _context
 from flockstep._config import Config, Run
 from flockstep._errors import UsageError
+from flockstep._optimizers import members
 from flockstep._worker import compiler, identity, modes, rules
 from flockstep._worker.attributes import Attributes
 from flockstep._worker.backend import Backend
@@ -19,6 +20,7 @@ from flockstep._worker.codec import decode_plain
 from flockstep._worker.inventory import Inventory
 from flockstep._worker.loader import Loader
 from flockstep._worker.masters import Masters
+from flockstep._worker.objective import Objective
 from flockstep._worker.source import Order, Source, validation_sets
 from flockstep._worker.state import State
 from flockstep._worker.stepper import Stepper
@@ -35,6 +37,7 @@ class Built:
         self.micro_batches: int = settings["micro_batches"]
         self.is_whole = self.micro_batches == 1
         """Whether a step is a single micro-batch."""
+        self.is_synchronous: bool = settings["synchronous"]
         compiler.check(wanted=self.compiles)
         # What the file does at its top level must be the same in every worker, too.
         self.backend.seed_all(settings["seed"])
@@ -48,6 +51,9 @@ class Built:
             self._told.clear()
             self.workload = workload = self._call()
 
+        if workload.should_stop is not None and not self.is_synchronous:
+            raise UsageError("should_stop= needs --mode sync, in which all replicas are equal")
+        self.objective = Objective(workload)
         size = settings["micro_batch_size"]
         self.train = Source("train=", workload.train, workload.collate, size)
         # A schedule or a loss may ask in the middle of a step, when the runtime cannot answer.
@@ -72,7 +78,7 @@ class Built:
         self.masters, self.attributes = Masters(own if edition > 1 else []), Attributes(workload)
         self.stepper = Stepper(workload, inventory, self.masters, self.config._value_read("lr"))
         if edition > 1:
-            self.stepper.check_schedule(steps)
+            self.stepper.schedule.check(steps)
         self.state = State(workload, inventory, self.stepper, self.masters, self.attributes)
         # State that cannot be stored is refused now, and not at the first checkpoint.
         self.state.snapshot()
@@ -84,22 +90,29 @@ class Built:
         for name, source in self.validation.items():
             if source.length is None:
                 raise UsageError(f"validation set {name!r} has no end: give it a length")
+        if workload.metrics is not None and not self.validation:
+            raise UsageError("metrics= needs validation data, and the workload has none")
+        train, metric = self.train.describe(), self.stepper.schedule.metric
+        train["shuffle"] &= bool(workload.shuffle)
+        decides = metric is not None or workload.after_evaluation is not None
         shapes = list(
             zip([*inventory.parameters, *inventory.averaged], inventory.shapes, strict=True)
         )
         return {
             "name": self._target.name,
             "code": self._target.code(),
-            "optimizer": type(workload.optimizer).__name__,
+            "optimizer": ", ".join(type(one).__name__ for one in members(workload.optimizer)),
             "parameters": shapes[: len(inventory.parameters)],
             "buffers": shapes[len(inventory.parameters) :],
             "frozen": inventory.frozen_digest(),
-            "train": self.train.describe() | {"identity": self._identity or "samples that vary"},
+            "train": train | {"identity": self._identity or "samples that vary"},
             "drop_last": bool(workload.drop_last),
             "validation": [(name, source.length) for name, source in self.validation.items()],
             "clip_norm": None if workload.clip_norm is None else repr(float(workload.clip_norm)),
             "settings": self._target.settings_read(self.config),
             "takes_rate": self.stepper.base_rate is not None,
+            "coupled": self.objective.is_coupled and not self.is_whole,
+            "reads": ([] if metric is None else [metric]) if decides else None,
             "observes": workload.on_event is not None,
         }
 

@@ -3,9 +3,15 @@
 import json
 import select
 import socket
+from collections.abc import Mapping
 from typing import Any
 
 Message = dict[str, Any]
+
+
+def as_text(values: Mapping[str, float]) -> dict[str, str]:
+    """Floats go as text, because JSON has no NaN."""
+    return {name: repr(value) for name, value in values.items()}
 
 
 class Channel:

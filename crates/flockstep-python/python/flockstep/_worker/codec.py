@@ -4,6 +4,7 @@ Strings, integers, booleans and `None` stand for themselves. Anything else is a 
 with its kind. Checkpoints hold this form, so it may grow but never change.
 """
 
+import base64
 import ctypes
 import json
 import sys
@@ -32,6 +33,7 @@ DTYPES = {
     torch.bool: "bool",
 }
 """The types that the runtime knows, with its names for them."""
+NAMED_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 
 _MAPPINGS: dict[str, Any] = {"ordered": OrderedDict, "counter": Counter, "dict": dict}
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "list": list}
@@ -149,3 +151,28 @@ def can_store(value: Any) -> bool:
     except UsageError:
         return False
     return True
+
+
+def dumps(value: Any, path: str) -> str:
+    """A small value as one line of text, with its tensors."""
+    encoder = Encoder()
+    form = encoder.encode(value, path)
+    tensors = {
+        name: [DTYPES[t.dtype], t.shape, base64.b64encode(raw(t) if t.numel() else b"").decode()]
+        for name, t in encoder.tensors.items()
+    }
+    return json.dumps([form, tensors], separators=(",", ":")) + "\n"
+
+
+def loads(line: str) -> Any:
+    """What `dumps` was given, with its tensors on the host."""
+    form, tensors = json.loads(line)
+
+    def tensor(name: str) -> Tensor:
+        kind, shape, text = tensors[name]
+        if not text:
+            return torch.empty(shape, dtype=NAMED_DTYPES[kind])
+        data = bytearray(base64.b64decode(text))
+        return torch.frombuffer(data, dtype=NAMED_DTYPES[kind]).view(shape)
+
+    return Decoder(tensor).decode(form)

@@ -1,13 +1,16 @@
 """An exception, as the runtime shows it."""
 
 import traceback
+from pathlib import Path
 
 from flockstep._errors import UsageError
 from flockstep._worker.channel import Message
+from flockstep._worker.target import is_library
 
 _MOST_CHARACTERS = 12_000
 # By name, as torch has moved and added these between its versions.
 _DEVICE_FAILED, _OUT_OF_MEMORY = "AcceleratorError", ("OutOfMemoryError", "MemoryError")
+_hides_libraries = False
 
 
 class RemoteError(Exception):
@@ -36,12 +39,22 @@ def is_out_of_memory(error: BaseException) -> bool:
     return on_host or type(error).__name__ in _OUT_OF_MEMORY
 
 
+def hide_libraries() -> None:
+    """From now on, a traceback has only the frames of the user's own files."""
+    global _hides_libraries
+    _hides_libraries = True
+
+
 def _traceback(error: BaseException) -> str:
-    """It starts at the first frame that is not Flockstep's own, if there is one."""
-    start = error.__traceback__
-    while start and start.tb_frame.f_globals.get("__name__", "").startswith(
-        ("flockstep._worker", "importlib")
-    ):
-        start = start.tb_next
-    lines = traceback.format_exception(type(error), error, start or error.__traceback__)
-    return f"Python raised an exception\n{''.join(lines).rstrip()}"
+    """It leaves out Flockstep's own frames, unless there are no others."""
+    told = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = told
+    while link:
+        link.stack[:] = [frame for frame in link.stack if _is_shown(frame.filename)] or link.stack
+        link = link.__cause__ or link.__context__
+    return f"Python raised an exception\n{''.join(told.format()).rstrip()}"
+
+
+def _is_shown(file: str) -> bool:
+    is_ours = Path(file).is_relative_to(Path(__file__).parents[1]) or file.startswith("<frozen ")
+    return not is_ours and not (_hides_libraries and is_library(Path(file)))

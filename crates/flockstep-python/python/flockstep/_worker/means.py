@@ -52,15 +52,24 @@ def divide(
     device: Device,
     weight: float,
     clip_norm: float | None,
-) -> bool:
-    """Makes clipped means of the `gradients`, and says whether they and `buffers` are finite."""
-    if clip_norm is None or not gradients:
-        scale = torch.full([1], 1 / weight, dtype=torch.float32, device=device.name)
+) -> float | None:
+    """Makes clipped means of the `gradients`, and gives their norm before clipping.
+
+    It gives `None` if they or the `buffers` are not finite.
+    """
+    scale = torch.full([1], 1 / weight, dtype=torch.float32, device=device.name)
+    if not gradients:
+        length = torch.zeros_like(scale[0])
+    elif clip_norm is None:
+        # It is only shown, so it need not be widened.
+        length = torch.stack(torch._foreach_norm(list(gradients))).double().norm() / weight
     else:
+        length = norm(gradients, device) / weight
         # `clip_grad_norm_` has the same small term.
-        clip = (clip_norm / (norm(gradients, device) / weight + 1e-6)).clamp(max=1)
+        clip = (clip_norm / (length + 1e-6)).clamp(max=1)
         scale = (clip / weight).to(torch.float32).reshape(1)
     finiteness = Finiteness(device)
     finiteness.check(gradients, scale)
     finiteness.check(buffers)
-    return not finiteness.spoiled.item()
+    spoiled, found = torch.stack([finiteness.spoiled[0].to(length.dtype), length]).tolist()
+    return None if spoiled else float(found)

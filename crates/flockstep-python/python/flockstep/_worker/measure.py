@@ -9,14 +9,15 @@ from torch import Tensor
 
 from flockstep._errors import UsageError
 from flockstep._loss import Loss
+from flockstep._worker import nested
 from flockstep._worker.channel import Message
 from flockstep._worker.divisors import Term, Weight
 from flockstep._worker.readings import Number, Readings
 
-_IGNORED = -100
+IGNORED = -100
 SAY_THE_COUNT = (
     "return flockstep.Loss(mean=loss, count=N), where N is what the mean was divided by, such as "
-    f"(labels != {_IGNORED}).sum(), or that of labels[:, 1:] if the model shifts them"
+    f"(labels != {IGNORED}).sum(), or that of labels[:, 1:] if the model shifts them"
 )
 
 
@@ -32,6 +33,8 @@ class Measure:
     _metrics: Mapping[str, Number]
     _doubts: Mapping[str, Number] = field(default_factory=dict)
     """Why it would be weighted wrongly, each with whether that is so."""
+    predictions: Any = None
+    notes: Any = None
 
     @classmethod
     def of(cls, loss: Loss, readings: Readings) -> "Measure":
@@ -45,7 +48,10 @@ class Measure:
         mean, total = (None, value) if loss.mean is None else (value, value * weight)
         metrics = {name: readings.number(_metric(name, v)) for name, v in loss.metrics.items()}
         counted = readings.number(count)
-        return cls(total, mean, weight, [], readings.number(total), counted, counted, metrics)
+        measure = cls(total, mean, weight, [], readings.number(total), counted, counted, metrics)
+        if torch.is_grad_enabled():
+            return replace(measure, notes=nested.detached(loss.notes))
+        return replace(measure, predictions=loss.predictions)
 
     @classmethod
     def of_mean(
@@ -126,5 +132,5 @@ def ignored_labels(batch: Any) -> Tensor | None:
     if labels is None and isinstance(batch, list | tuple) and len(batch) > 1:
         labels = batch[-1]
     if isinstance(labels, Tensor) and labels.dtype in (torch.int64, torch.int32):
-        return (labels == _IGNORED).any()
+        return (labels == IGNORED).any()
     return None

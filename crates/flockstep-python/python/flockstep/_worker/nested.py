@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -38,6 +38,17 @@ def transform(batch: Any, change: Callable[[Any], Any]) -> Any:
             object.__setattr__(record, name, transform(value, change))
         return record
     return change(batch)
+
+
+def combine(parts: Sequence[Any], join: Callable[[list[Any]], Any]) -> Any:
+    """A batch like each of the `parts`, whose every leaf is the `join` of theirs."""
+    columns = zip(*map(leaves, parts), strict=True)
+    return transform(parts[0], lambda _: join(list(next(columns))))
+
+
+def detached(batch: Any) -> Any:
+    """A copy that keeps no graph, and that no later pass overwrites."""
+    return transform(batch, lambda x: x.detach().clone() if isinstance(x, Tensor) else x)
 
 
 def rows(batch: Any) -> int | None:

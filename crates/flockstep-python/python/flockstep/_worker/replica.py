@@ -1,14 +1,15 @@
 """One replica of a workload, on its device.
 
 Invariants:
-- Only `step` and `load` change the state.
+- Only `step`, `evaluated` and `load` change the state.
 - The user's code always starts from generators that were seeded for that very piece of work.
 """
 
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,9 +17,9 @@ from torch import Tensor, nn
 
 from flockstep import _context
 from flockstep._errors import UsageError
-from flockstep._worker import copies, device, means, modes, rules
+from flockstep._worker import copies, device, means, modes, notes, predictions, rules
 from flockstep._worker.build import Built
-from flockstep._worker.channel import Message
+from flockstep._worker.channel import Message, as_text
 from flockstep._worker.feeder import Fed
 from flockstep._worker.groups.sums import Sums
 from flockstep._worker.hooks import StepHooks
@@ -51,6 +52,7 @@ class Replica:
         self._copies = copies.find(self._workload) if built.has_init else []
         self._first_seconds = 0.0
         self._untried: list[Order] = []
+        self._gatherer, self._logs = predictions.Gatherer(), _no_logs()
         built.attributes.commit()
 
     def prepare(self, orders: list[Order], announce: Callable[[], None]) -> None:
@@ -59,28 +61,37 @@ class Replica:
             for copy, original in self._copies:
                 copy.copy_(original)
         subtree, train = self.subtree, self._built.train
-        subtree.loss = subtree.compiler.wrap(subtree.loss, lambda: list(map(train.load, orders)))
-        trial = Trial(self._built, subtree, orders)
-        with subtree.compiler.compiling(announce):
-            try:
-                self._first_seconds = trial.first_pass()
-            except Exception as error:
-                # Otherwise the step that needs this micro-batch will say why it fails.
-                if subtree.compiler.in_use or isinstance(error, UsageError):
-                    raise
-                self._untried = orders
-                return
-            for order in orders[1:] if subtree.compiler.in_use else []:
-                trial.compute(order)
-        trial.conclude()
+        compiler = subtree.compiler
+        self._built.objective.compile(
+            lambda loss: compiler.wrap(loss, lambda: list(map(train.load, orders)))
+        )
+        for own in self._by_turn(orders):
+            trial = Trial(self._built, subtree, own)
+            with compiler.compiling(announce):
+                try:
+                    self._first_seconds = trial.first_pass()
+                except Exception as error:
+                    # Otherwise the step that needs this micro-batch will say why it fails.
+                    if compiler.in_use or isinstance(error, UsageError):
+                        raise
+                    self._untried = orders
+                    return
+                for order in own[1:] if compiler.in_use else []:
+                    trial.compute(order)
+            trial.conclude()
 
     def retry(self) -> None:
         """Makes a trial that failed at the start, as no worker may train without what it learns."""
-        if self._untried:
-            trial = Trial(self._built, self.subtree, self._untried)
+        for own in self._by_turn(self._untried) if self._untried else ():
+            trial = Trial(self._built, self.subtree, own)
             trial.first_pass()
             trial.conclude()
-            self._untried = []
+        self._untried = []
+
+    def _by_turn(self, orders: list[Order]) -> list[list[Order]]:
+        if (turns := len(self._built.objective.turns)) == 1:
+            return [orders]
+        return [[replace(order, step=turn + 1) for order in orders] for turn in range(turns)]
 
     def probe(self, order: Order) -> float | None:
         """The seconds of one micro-batch. If it fails, the step that needs it will say why."""
@@ -122,43 +133,90 @@ class Replica:
             if self._built.inventory.may_thaw:
                 held = set(self._built.stepper.held())
                 gradients = {p: gradient for p, gradient in gradients.items() if p in held}
-            if finite := self._divide(gradients, list(buffers.values()), divisors):
-                self._buffers.assign(buffers, update["notes"], divisors["micro_batches"])
+            if (norm := self._divide(gradients, list(buffers.values()), divisors)) is not None:
+                on_buffers, own = notes.read(update["notes"])
+                self._buffers.assign(buffers, on_buffers, divisors["micro_batches"])
                 self._derive()
-                self._update(gradients, update)
+                self._update(gradients, update, norm, own)
         if named is not None:
             self.sums[named].release()
-        return finite
+        return norm is not None
 
     def _on_device(self, named: str | None) -> Sequence[Tensor | None]:
         return self.subtree.slots.take() if named is None else self.sums[named].places
 
-    def _divide(self, gradients: dict[Tensor, Tensor], buffers: list[Tensor], by: Message) -> bool:
+    def _divide(
+        self, gradients: dict[Tensor, Tensor], buffers: list[Tensor], by: Message
+    ) -> float | None:
         sums, weight = list(gradients.values()), by["weight"]
         if self._hooks:
-            if not means.divide(sums, buffers, self.device, weight, None):
-                return False
+            if means.divide(sums, buffers, self.device, weight, None) is None:
+                return None
             self._hooks.run(gradients)
             weight = 1
         return means.divide(sums, buffers, self.device, weight, by["clip_norm"])
 
-    def _update(self, gradients: dict[Tensor, Tensor], update: Message) -> None:
-        built, step = self._built, update["step"]
+    def _update(
+        self, gradients: dict[Tensor, Tensor], update: Message, norm: float, own_notes: list[object]
+    ) -> None:
+        built, step, loss = self._built, update["step"], float(update["loss"])
         self._backend.seed(update["seed"])
+        self._logs = logs = _no_logs()
         with built.stepper.stepped(update, gradients):
             self.state.step, self.state.epoch = step, update["epoch"]
+            rates = built.stepper.rates
+            logs["logs"] |= {f"lr/{n}": rate for n, rate in enumerate(rates) if rate != rates[0]}
+            logs["logs"] |= {"grad_norm": norm} | ({"lr": rates[0]} if rates else {})
+            if (turns := len(built.objective.turns)) > 1:
+                logs["logs"][f"loss/{(step - 1) % turns}"] = loss
             if self._workload.after_step is not None:
-                sample = built.inventory.sample(only_frozen=True)
                 built.stepper.show(gradients)
-                with torch.no_grad(), built.attributes.altering(self._backend.not_reproducible):
+                told = _context.Update(
+                    loss=loss,
+                    metrics=_context.numbers("metrics", update["metrics"]),
+                    notes=own_notes,
+                    rate=rates[0] if rates else None,
+                    grad_norm=norm,
+                    ends_epoch=update["ends_epoch"],
+                    _logs=logs if built.is_synchronous else None,
+                )
+                with self._altering(), _context.at(step, update["epoch"], update=told):
                     self._workload.after_step(self._workload.model, step)
-                built.masters.follow()
-                built.inventory.check_frozen(sample, self.state.held_storages)
+        self._commit()
+
+    def evaluated(self, metrics: Mapping[str, float], seed: int) -> None:
+        self._built.stepper.evaluated(metrics)
+        if self._workload.after_evaluation is not None:
+            self._backend.seed(seed ^ self.state.step)
+            with self._altering(), _context.at(self.state.step, self.state.epoch):
+                self._workload.after_evaluation(self._workload.model, metrics)
+            self._commit()
+
+    @contextmanager
+    def _altering(self) -> Iterator[None]:
+        """Around the user's code that may change the state."""
+        built = self._built
+        sample = built.inventory.sample(only_frozen=True)
+        with torch.no_grad(), built.attributes.altering(self._backend.not_reproducible):
+            yield
+        built.masters.follow()
+        built.inventory.check_frozen(sample, self.state.held_storages)
+
+    def _commit(self) -> None:
         self._buffers.commit()
+        self.subtree.coupling.forget()
+
+    def remarks(self) -> Message:
+        """As `Remarked` in `protocol.rs`."""
+        logs, self._logs = self._logs, _no_logs()
+        with _context.at(self.state.step, self.state.epoch):
+            stop = self._workload.should_stop and self._workload.should_stop()
+        reason = stop if isinstance(stop, str) else "the workload's should_stop said so"
+        return {k: as_text(v) for k, v in logs.items()} | {"stop": reason if stop else None}
 
     def load(self, snapshot: Snapshot) -> None:
         self.state.load(snapshot)
-        self._buffers.commit()
+        self._commit()
 
     def evaluate(self, split: int, seed: int, samples: list[int]) -> Message:
         workload, state = self._workload, self.state
@@ -168,7 +226,18 @@ class Replica:
         with self._inspecting(model), self.subtree.compiler.running(trains=False):
             fed = Fed.of(source, order, source.load(order), self.device)
             loss = workload.eval_loss or workload.loss
-            return self.subtree.measure(model, loss, order, fed, Readings()).message()
+            measure = self.subtree.measure(model, loss, order, fed, Readings())
+            if workload.metrics is None:
+                return measure.message()
+            return measure.message() | {"predictions": predictions.encode(measure.predictions)}
+
+    def gather(self, lines: str, seed: int, *, first: bool, last: bool) -> Message:
+        self._gatherer.add(lines, first=first)
+        if not last or self._workload.metrics is None:
+            return {}
+        self._backend.seed(seed)
+        with _context.at(self.state.step, self.state.epoch):
+            return as_text(self._gatherer.conclude(self._workload.metrics))
 
     def export(self, folder: Path, seed: int) -> bool:
         """Runs the workload's `export`, if it has one."""
@@ -204,8 +273,8 @@ class Replica:
                 self.subtree.rewind()
 
     def _move_to(self, device: torch.device) -> None:
-        workload = self._workload
-        for module in (workload.model, workload.eval_model, workload.loss, workload.eval_loss):
+        workload, losses = self._workload, self._built.objective.modules()
+        for module in (workload.model, workload.eval_model, workload.eval_loss, *losses):
             if isinstance(module, nn.Module):
                 module.to(device)
         for held in workload.state.values():
@@ -215,6 +284,10 @@ class Replica:
             parameter.data = parameter.data.to(device)
         if device.type != "cpu":
             self._built.stepper.settle()
+
+
+def _no_logs() -> dict[str, dict[str, float]]:
+    return {"logs": {}, "evaluation": {}}
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Answers the runtime's requests, one at a time. `protocol.rs` describes each."""
 
 import gc
+import os
 import socket
 from collections.abc import Callable
 from functools import cached_property
@@ -22,9 +23,8 @@ from flockstep._worker.slots import Place
 from flockstep._worker.source import Order
 from flockstep._worker.state import Snapshot
 
-_DTYPES = {name: dtype for dtype, name in codec.DTYPES.items()}
 # Evaluation is among them because some modules merge weights in `eval()`.
-_MAY_CHANGE_STATE = {"step", "load", "load_frozen", "evaluate", "finish"}
+_MAY_CHANGE_STATE = {"step", "evaluated", "load", "load_frozen", "evaluate", "finish"}
 
 
 def serve(connection: socket.socket) -> None:
@@ -71,6 +71,10 @@ class Server:
     def hardware(self) -> Message:
         return backend.survey()
 
+    def debug(self, file: int) -> None:
+        os.dup2(file, 0)
+        failure.hide_libraries()
+
     def build(self, **settings: Any) -> Message:
         self._built = Built(settings, self._total_steps)
         description = self._built.describe()
@@ -93,6 +97,7 @@ class Server:
     def compute(
         self,
         batch: Message,
+        whole: list[Message],
         ahead: list[Message],
         target: str | None,
         forget: list[str],
@@ -101,6 +106,8 @@ class Server:
     ) -> Message | str:
         self._replica.sums.forget(forget)
         orders = Order.of(batch), list(map(Order.of, ahead))
+        if whole:
+            self._replica.subtree.coupling.couple(list(map(Order.of, whole)))
         try:
             self._replica.retry()
             outbox = self._destination(target, buffer)
@@ -131,12 +138,20 @@ class Server:
         forget: list[str],
         buffer: Buffer | None = None,
         **update: Any,
-    ) -> bool:
+    ) -> Message:
         self._replica.sums.forget(forget, before_update=True)
-        return self._replica.step(update, means, buffer, named)
+        finite = self._replica.step(update, means, buffer, named)
+        return {"finite": finite, "remarks": self._replica.remarks()}
 
     def evaluate(self, split: int, seed: int, samples: list[int]) -> Message:
         return self._replica.evaluate(split, seed, samples)
+
+    def gather(self, predictions: str, seed: int, first: bool, last: bool) -> Message:
+        return self._replica.gather(predictions, seed, first=first, last=last)
+
+    def evaluated(self, metrics: Message, seed: int) -> Message:
+        self._replica.evaluated({name: float(text) for name, text in metrics.items()}, seed)
+        return self._replica.remarks()
 
     def set(self, values: Message) -> None:
         for key, value in values.items():
@@ -171,9 +186,10 @@ class Server:
         report = Channel(socket.socket(socket.AF_UNIX, fileno=file))
         self._copier.start(tensors, self._replica.state.steady(), report)
 
-    def load(self, contents: Message, offsets: list[int], buffer: Buffer) -> None:
+    def load(self, contents: Message, offsets: list[int], buffer: Buffer) -> Message:
         self._replica.load(_borrowed(contents, offsets, buffer))
         process.return_freed_memory()
+        return self._replica.remarks()
 
     def load_frozen(self, contents: Message, offsets: list[int], buffer: Buffer) -> str | None:
         self._built.state.load_frozen(_borrowed(contents, offsets, buffer).model)
@@ -215,9 +231,10 @@ class Server:
 
 def _borrowed(contents: Message, offsets: list[int], buffer: Buffer) -> Snapshot:
     places = iter(offsets)
+    dtypes = codec.NAMED_DTYPES
     model, state = (
         {
-            t["name"]: memory.view(buffer.bytes, next(places), _DTYPES[t["dtype"]], t["shape"])
+            t["name"]: memory.view(buffer.bytes, next(places), dtypes[t["dtype"]], t["shape"])
             for t in contents[part]
         }
         for part in ("model", "state")

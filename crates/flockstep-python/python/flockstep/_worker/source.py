@@ -6,7 +6,7 @@ process and with any number of threads.
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,10 +33,15 @@ class Order:
     epoch: int
     seed: int
     samples: tuple[int, ...]
+    index: int = 0
+    """Its place in its step."""
 
     @classmethod
     def of(cls, message: Message) -> "Order":
-        return cls(message["step"], message["epoch"], message["seed"], tuple(message["samples"]))
+        return cls(**message | {"samples": tuple(message["samples"])})
+
+    def context(self) -> AbstractContextManager[None]:
+        return _context.at(self.step, self.epoch, self.index)
 
 
 class Source:
@@ -154,7 +159,7 @@ def _loading(order: Order) -> Iterator[None]:
     if threads > 1:
         torch.set_num_threads(1)
     try:
-        with _context.at(order.step, order.epoch), _hot.out_of_reach():
+        with order.context(), _hot.out_of_reach():
             yield
     finally:
         if threads > 1:

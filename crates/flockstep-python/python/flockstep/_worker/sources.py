@@ -29,7 +29,7 @@ def names_in_after_step(workload: Workload) -> set[str]:
 
 def shared_values(workload: Workload) -> dict[str, str]:
     """The plain variables that both the loss and `after_step` use, each with its value as text."""
-    theirs = _variables(workload.after_step)
+    theirs = _variables(workload.after_step) | _variables(workload.after_evaluation)
     return {
         name: repr(value)
         for name, value in _variables(workload.loss).items()
@@ -51,7 +51,8 @@ def _is_scalar(value: Any) -> bool:
 def _of_after_step(workload: Workload) -> Iterator[CodeType]:
     """Its code, and that of the functions of its file and the model's methods that it names."""
     kinds = {type(module) for module in workload.model.modules()}
-    ahead, seen = [workload.after_step], set[CodeType]()
+    ahead: list[Any] = [workload.after_step, workload.after_evaluation]
+    seen = set[CodeType]()
     while ahead:
         function = _function(ahead.pop())
         if function is None or function.__code__ in seen:

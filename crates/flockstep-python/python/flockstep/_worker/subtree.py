@@ -5,19 +5,19 @@ one turns out not to, or a gradient comes after its bucket has left, the subtree
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flockstep import _context
-from flockstep._loss import Loss
-from flockstep._worker import divisors, process
+from flockstep._loss import Contrastive, Loss, LossFunction
+from flockstep._worker import divisors, notes, process
 from flockstep._worker.buffers import Changes, ModelBuffers
 from flockstep._worker.build import Built
 from flockstep._worker.channel import Message
 from flockstep._worker.compiler import Compiler
+from flockstep._worker.coupling import Coupling
 from flockstep._worker.device import Device
 from flockstep._worker.feeder import Fed, Feeder
 from flockstep._worker.measure import Measure, scalar
@@ -40,7 +40,7 @@ class Subtree:
     def __init__(self, built: Built, device: Device, packing: Packing) -> None:
         self._backend, self._model, self._device = built.backend, built.workload.model, device
         self._parameters = len(built.inventory.parameters)
-        self.loss = built.workload.loss
+        self._objective, self.coupling = built.objective, Coupling(self._running)
         self.compiler = Compiler(built.backend, wanted=built.compiles)
         self.buffers = ModelBuffers(built.inventory)
         self.feeder = Feeder(built.loader, built.train, device)
@@ -50,7 +50,7 @@ class Subtree:
         """Whether backward passes start from a share of the mean, as a hook minds the scale."""
         self.sees_divisors = False
         """Whether a bare mean has had one of torch's losses in sight."""
-        self._built, self._scales = built, divisors.Scales()
+        self._built = built
         self._wary = self._passes = 0
         self._boost: float | None = None
         self.buffers.follow(built.rules)
@@ -99,8 +99,9 @@ class Subtree:
     def forward(self, order: Order, batch: Any) -> Measure:
         """A forward pass that is part of no subtree. The caller rewinds."""
         fed = Fed.of(self._built.train, order, batch, self._device)
-        with _context.at(order.step, order.epoch), self.compiler.running():
-            return self.measure(self._model, self.loss, order, fed, Readings()).without_graph()
+        turn = self._objective.of(order.step)
+        with order.context(), turn.taken(), self.compiler.running():
+            return self.measure(self._model, turn.loss, order, fed, Readings()).without_graph()
 
     def rewind(self) -> None:
         """Undoes what running the model has done to it."""
@@ -112,10 +113,10 @@ class Subtree:
         self, model: Any, loss: Callable[..., Any], order: Order, fed: Fed, readings: Readings
     ) -> Measure:
         self._device.await_uploads()
-        self._backend.seed(order.seed ^ _MODEL_STREAM)
         has_graph = torch.is_grad_enabled()
+        scales = self._objective.of(order.step if has_graph else 1).scales
         recorder = divisors.Recorder() if self.sees_divisors and not has_graph else None
-        with self._backend.autocast(), recorder or nullcontext():
+        with self._running(order.seed), recorder or nullcontext():
             result = loss(model, fed.batch)
         if isinstance(result, Loss):
             return Measure.of(result, readings)
@@ -123,15 +124,37 @@ class Subtree:
         terms = divisors.terms(mean) if recorder is None else recorder.terms
         is_seen = any(term.is_loss for term in terms)
         if self._boost is not None:
-            self._scales.learn(terms, fed.samples)
+            scales.learn(terms, fed.samples)
             self.sees_divisors |= is_seen
-        weight, conflict = self._scales.weigh(terms, fed.samples)
+        weight, conflict = scales.weigh(terms, fed.samples)
         doubts: dict[str, float | Tensor] = {}
         if has_graph and not self._built.is_whole:
             doubts["its terms have divisors that are not in proportion"] = conflict
         if not is_seen and fed.has_ignored is not None:
             doubts["the batch has labels of -100"] = fed.has_ignored
         return Measure.of_mean(mean, fed.samples, terms, weight, doubts, readings)
+
+    def _running(self, seed: int) -> AbstractContextManager[object]:
+        self._backend.seed(seed ^ _MODEL_STREAM)
+        return self._backend.autocast()
+
+    def _loss(self, order: Order) -> LossFunction:
+        given = self._objective.of(order.step).loss
+        if not isinstance(given, Contrastive) or self._boost is not None:
+            return given
+
+        def embed(other: Order) -> Any:
+            train = self._built.train
+            fed = Fed.of(train, other, train.load(other), self._device)
+            self._device.await_uploads()
+            # With a graph, as in the second pass. Other kernels might draw other random numbers.
+            try:
+                with other.context(), self._running(other.seed):
+                    return given.embed(self._model, fed.batch)
+            finally:
+                self.rewind()
+
+        return self.coupling.loss(given, self._model, order, embed)
 
     def _pass(self, order: Order, fed: Fed) -> tuple[Measure, bool]:
         """Runs a micro-batch forward and, if it counts, backward."""
@@ -141,13 +164,15 @@ class Subtree:
         audits = self._passes % _AUDIT_EVERY == _AUDIT_EVERY - 1 and not lends
         # Activation checkpointing runs the model again in the backward pass.
         with (
-            _context.at(order.step, order.epoch),
+            order.context(),
+            self._objective.of(order.step).taken(),
             self.compiler.running(),
             self._backend.insisting(),
             process.interruptible(),
         ):
-            first = self._audit(order) if audits and self._backend.reproducible else None
-            measure = self.measure(self._model, self.loss, order, fed, self._readings)
+            loss = self._loss(order)
+            first = self._audit(loss, order) if audits and self._backend.reproducible else None
+            measure = self.measure(self._model, loss, order, fed, self._readings)
             if counts := measure.count() > 0 if self._wary or measure.is_counted else True:
                 self.slots.backward(*self._start(measure), borrowed=lends)
         self.slots.check_no_stray()
@@ -156,11 +181,11 @@ class Subtree:
             self._repeats.append((first, measure.without_graph()))
         return measure, counts
 
-    def _audit(self, order: Order) -> Measure:
+    def _audit(self, loss: LossFunction, order: Order) -> Measure:
         """Loads and runs a micro-batch once more, as some code changes its ways late in a run."""
         train, sample = self._built.train, self._built.inventory.sample()
         fed = Fed.of(train, order, train.load(order), self._device)
-        measure = self.measure(self._model, self.loss, order, fed, self._readings).without_graph()
+        measure = self.measure(self._model, loss, order, fed, self._readings).without_graph()
         self._checks.append(self._built.inventory.compare(sample, self._readings))
         self.rewind()
         return measure
@@ -196,11 +221,12 @@ class Subtree:
                 "a micro-batch gave another loss when it was loaded and computed again; keep no "
                 "state in the data or the loss, and draw from the global generators"
             )
-        averaged, notes = changes()
+        averaged, on_buffers = changes()
+        own = (measure.notes for measure, added in self._measures if added)
         summed = {
             "measures": measures,
             "touched": sorted(self.slots.touched) + [self._parameters + i for i in averaged],
-            "notes": notes,
+            "notes": on_buffers + notes.write(own, self._built.micro_batches),
             "reproducible": self._backend.reproducible,
             "finite": finite,
             "peak_memory": self._device.peak_memory(),

@@ -56,7 +56,7 @@ class Target:
             return ""
         root = own.parents[self._module.__name__.count(".")]
         # Libraries may lie beneath the project's folder, or beside an installed workload.
-        is_installed, package = _is_library(own), self._module.__name__.partition(".")[0]
+        is_installed, package = is_library(own), self._module.__name__.partition(".")[0]
         files = {own}
         for name, module in list(sys.modules.items()):
             path = getattr(module, "__dict__", {}).get("__file__")
@@ -64,7 +64,7 @@ class Target:
                 is_ours = (
                     name.partition(".")[0] == package
                     if is_installed
-                    else not _is_library(Path(path))
+                    else not is_library(Path(path))
                 )
                 if (
                     is_ours
@@ -107,7 +107,7 @@ class Target:
         return f"it has {', '.join(own) or 'none'}"
 
 
-def _is_library(path: Path) -> bool:
+def is_library(path: Path) -> bool:
     is_packaged = bool({"site-packages", "dist-packages"} & set(path.parts))
     return is_packaged or path.is_relative_to(Path(os.__file__).parent)
 

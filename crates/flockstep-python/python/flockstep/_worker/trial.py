@@ -147,7 +147,8 @@ class Trial:
             # A second start shows what becomes of an old value that is not 0.
             starts = [start, {name: after[1][name] for name in start}, start]
             found |= rules.fit_all(self._experiments(starts), inventory)
-        buffers.follow(known | found)
+        known |= found
+        buffers.follow(known)
 
     def _experiments(self, starts: list[dict[str, Tensor]]) -> dict[str, rules.Values]:
         """It has none if the workload cannot take half a micro-batch."""

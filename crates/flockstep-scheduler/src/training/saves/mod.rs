@@ -34,6 +34,8 @@ pub(super) struct Saves {
     location: String,
     /// The step of the newest checkpoint.
     latest: Option<u64>,
+    /// A step whose checkpoint may lack its metrics, which `--keep-best` needs. It is saved again.
+    unrated: Option<u64>,
     /// Whether an interval has passed, a user has asked, or a save was lost with its writers.
     due: bool,
     last_started: Duration,
@@ -86,6 +88,10 @@ impl Saves {
         self.under_way.is_some()
     }
 
+    pub(super) fn is_saving(&self, step: u64) -> bool {
+        self.under_way.as_ref().is_some_and(|save| save.step() == step)
+    }
+
     pub(super) fn is_writing(&self, worker: WorkerId) -> bool {
         self.under_way.as_ref().is_some_and(|save| save.awaits(worker))
     }
@@ -100,7 +106,8 @@ impl Saves {
 
     /// Whether `step` has neither the checkpoint that is being made nor the newest.
     fn lacks(&self, step: u64) -> bool {
-        self.under_way.as_ref().map(Save::step).or(self.latest) != Some(step)
+        let latest = self.latest.filter(|_| self.unrated != Some(step));
+        self.under_way.as_ref().map(Save::step).or(latest) != Some(step)
     }
 
     /// Whether `step` has no checkpoint, though one was tried, and none is being made.
@@ -120,9 +127,11 @@ impl Saves {
         self.latest = Some(step);
     }
 
-    pub(super) fn note_evaluation(&mut self, step: u64, metrics: BTreeMap<String, f64>) {
-        if let Some(save) = self.under_way.as_mut().filter(|save| save.step() == step) {
+    pub(super) fn note_evaluation(&mut self, history: &History, metrics: BTreeMap<String, f64>) {
+        if let Some(save) = self.under_way.as_mut().filter(|save| save.step() == history.step()) {
             save.set_metrics(metrics);
+        } else if history.config().keep_best.is_some() && history.step() > 0 {
+            (self.unrated, self.due) = (Some(history.step()), true);
         }
     }
 
@@ -135,7 +144,7 @@ impl Saves {
         let saved = self.latest.unwrap_or(0);
         self.due = match history.config().checkpoint_every {
             Interval::Steps(steps) => step / steps > saved / steps,
-            Interval::Time(_) => step > saved,
+            Interval::Epoch | Interval::Time(_) => step > saved,
         };
         (self.last_started, self.model_is_written) = (now, false);
     }
@@ -145,7 +154,7 @@ impl Saves {
         // Not every workload can leave a micro-batch, and a stop would not wait for one so long.
         let is_slow = |member: &Member| member.progress.pace > Some(config.drain_timeout);
         let is_timed = matches!(config.checkpoint_every, Interval::Time(_));
-        self.due |= config.checkpoint_every.is_due(history.step(), elapsed)
+        self.due |= config.checkpoint_every.is_due(&history.head(), elapsed)
             || (is_timed && cluster.members.iter().any(is_slow));
         self.model_is_written = false;
     }
@@ -296,7 +305,7 @@ impl Saves {
             return true;
         }
         let step = save.step();
-        self.latest = self.latest.max(Some(step));
+        (self.latest, self.unrated) = (self.latest.max(Some(step)), None);
         self.constants_of = Some(history.patches().in_force(step).start());
         cluster.record_time("save", save.started);
         cluster.emit(Event::CheckpointSaved { step });

@@ -76,7 +76,7 @@ impl Strategy for Synchronous {
     }
 
     fn review(&mut self, run: &mut Run, attempt: &mut Attempt) -> Option<Phase> {
-        if run.must_wind_down() || run.lacks_workers() {
+        if run.must_wind_down() || run.lacks_workers() || run.history.end().is_some() {
             self.exchange.give_up(run);
             return Some(Phase::Boundary);
         }
@@ -103,11 +103,14 @@ impl Strategy for Synchronous {
         head.reproducible &= run.config().compression == Compression::None
             && !run.checks.is_mixed()
             && tally.as_ref().is_none_or(|tally| tally.outcome.reproducible);
+        head.lead = run.evaluations.lead(&run.history);
+        let evaluation = run.evaluations.for_workload(&run.history);
         run.commit(head, |_| false);
         run.announce_commit(at.epoch, batching.samples(at), &measure);
 
         let mut commit = Commit::new(head);
-        (commit.attempt, commit.tally) = (Some(attempt.round()), tally);
+        (commit.attempt, commit.tally, commit.evaluation) =
+            (Some(attempt.round()), tally, evaluation);
         run.publish(commit, attempt.started(), |worker| self.leases.has_work(worker));
         self.stragglers.time_step(run.now() - attempt.started());
         self.exchange.committed(run.now(), attempt.started());
