@@ -81,6 +81,11 @@ class Baton:
         """The caller gets it once."""
         self.once(what, lambda: self._outgoing.append(codec.dumps(message, what)))
 
+    def hand_over(self) -> None:
+        """For the first caller of a new run, whose objects the other callers' then follow."""
+        if not self._load()["states"]:
+            self._store(0)
+
     def receive(self) -> list[Any]:
         """For the caller: the new messages. Its carried objects are brought up to date too."""
         record = self._load()

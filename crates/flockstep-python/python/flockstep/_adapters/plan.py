@@ -1,7 +1,9 @@
 """Where a trainer's run lives, and how many devices its step is sized for."""
 
+import fcntl
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +57,18 @@ class Plan:
     def open(self) -> Path:
         """The run directory. A new one is made only now, when nothing has been refused."""
         self._named = self._named or command.new_run_dir(self._runs, "run")
+        self._named.mkdir(parents=True, exist_ok=True)
         return self._named
+
+    @contextmanager
+    def in_turn(self) -> Iterator[None]:
+        """Within it, no other process of the job is."""
+        if command.job()[1] == 1:
+            yield
+            return
+        with (self.open() / ".trainer-turn").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
 
     def steps_in_epoch(
         self, samples: int, batch: int, accumulation: int, *, drop_last: bool

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import lightning
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities import CombinedLoader, rank_zero_only
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from flockstep._adapters.baton import Baton
@@ -46,6 +47,7 @@ class Trainer(lightning.Trainer):
         one = _indices(devices)[:1] if is_list else 1
         alone = {"strategy": "auto", "num_nodes": 1, "plugins": [LightningEnvironment()]}
         super().__init__(**kwargs | alone | {"devices": one})
+        rank_zero_only.rank = self.global_rank
         self._defaults: dict[str, Any] = {
             "deterministic": "strict" if kwargs.get("deterministic") is True else None
         }
@@ -63,6 +65,14 @@ class Trainer(lightning.Trainer):
         return self._plan.replicas if self._plan else 1
 
     num_devices = world_size
+
+    @property
+    def global_rank(self) -> int:
+        return command.job()[0]
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.global_rank == 0
 
     @property
     def estimated_stepping_batches(self) -> Any:
@@ -85,9 +95,16 @@ class Trainer(lightning.Trainer):
         root = Path(self.default_root_dir) / "lightning_logs"
         self._plan = Plan(root, self._flockstep, defaults, resume=bool(path))
         try:
+            self._data_connector.prepare_data = partial(self._prepare_data, self._plan)
             super().fit(model, *args[:3], **kwargs)
         finally:
             self._plan = None
+
+    def _prepare_data(self, plan: Plan) -> None:
+        """The processes of a job take turns, so that only the first downloads anything."""
+        del self._data_connector.prepare_data
+        with plan.in_turn():
+            self._data_connector.prepare_data()
 
     def _run_stage(self) -> Any:
         if not self._plan:
@@ -137,6 +154,8 @@ class Trainer(lightning.Trainer):
     def _run_on_workers(self, plan: Plan, loader: Any, loop: Loop) -> None:
         module, loggers, run_dir = self.lightning_module, self.loggers, plan.open()
         baton = Baton(run_dir, _replica.kept(self, alone=True), module)
+        if plan.is_first_rank:
+            baton.hand_over()
         parts: dict[str, Any] = _replica.kept(self, alone=False)
 
         def feed_loggers(_: object) -> None:

@@ -68,7 +68,7 @@ def kept(trainer: Any, given: list[Any]) -> dict[str, callbacks.Kept]:
 
 
 def baton_of(trainer: Any, sorted_: Callbacks, run_dir: Path) -> Baton:
-    carried = {"best": BestCheckpoint(trainer), **kept(trainer, sorted_.on_one)}
+    carried: dict[str, Any] = {"best": BestCheckpoint(trainer), **kept(trainer, sorted_.on_one)}
     return Baton(run_dir, carried, trainer.model)
 
 
@@ -181,7 +181,9 @@ class Replica:
     def _epochs(self, steps: int) -> float:
         """The trainer counts them in one device's batches."""
         args, (whole, rest) = self.trainer.args, divmod(steps, self.steps_in_epoch)
-        batches = math.ceil(len(self.dataset) / args.per_device_train_batch_size / self.replicas)
+        batches: int = math.ceil(
+            len(self.dataset) / args.per_device_train_batch_size / self.replicas
+        )
         accumulation: int = args.gradient_accumulation_steps
         return whole + rest * accumulation / min(batches, self.steps_in_epoch * accumulation)
 
