@@ -209,7 +209,7 @@ impl Scenario {
 
     fn pick_mode(&mut self, random: &mut Rng) {
         let micro_batches = self.micro_batches() as u32;
-        self.config.accumulate = 1;
+        (self.config.accumulate, self.config.patience) = (1, None);
         let Config { mode, windows, compression, workers, .. } = &mut self.config;
         *mode = [Mode::Local, Mode::Diloco, Mode::Async, Mode::Gossip][random.usize(..4)];
         windows.steps = micro_batches.div_ceil(random.u32(20..120)).min(8);

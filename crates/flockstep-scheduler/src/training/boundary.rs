@@ -92,8 +92,11 @@ impl Machine {
         if evaluating && !model_first && run.config().keep_best.is_some() {
             run.saves.want(run.history.step());
         }
-        if !model_first && run.saves.is_wanted(&run.history, must_save) {
-            match run.saves.obstacle(&run.history, must_save, winding_down, run.now()) {
+        // Once the next step is committed, no replica could save the best one again.
+        let may_be_best = run.equal_replicas && run.evaluations.may_be_best(&run.history);
+        let required = must_save || may_be_best;
+        if !model_first && run.saves.is_wanted(&run.history, required) {
+            match run.saves.obstacle(&run.history, required, winding_down, run.now()) {
                 None => run.start_save(),
                 Some(Obstacle::Lasting(cause)) => return Some(Phase::Ended(run.fail(cause))),
                 Some(Obstacle::Passing(reason)) => {
@@ -123,8 +126,6 @@ impl Machine {
             self.release_all_leavers();
             return Some(Phase::Boundary);
         }
-        // Once the next step is committed, no replica could save this one again.
-        let may_be_best = run.equal_replicas && run.evaluations.may_be_best(&run.history);
         if may_be_best && run.saves.is_saving(run.history.step()) {
             return None;
         }
