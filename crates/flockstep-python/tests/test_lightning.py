@@ -46,7 +46,7 @@ class Busy(Plain):
             torchmetrics.classification.BinaryF1Score(),
         ]
         self.scores = torchmetrics.MetricCollection(members)
-        self.outputs, self.held_out, self.means = [], [], []
+        self.outputs, self.held_out, self.means, self.history = [], [], [], {}
 
     def on_train_epoch_start(self):
         self.body.requires_grad_(self.current_epoch >= 2)
@@ -61,6 +61,7 @@ class Busy(Plain):
         loss = nn.functional.cross_entropy(logits, batch[1]) * (1 + 1 / (1 + self.current_epoch))
         self.scores.update(logits.softmax(1)[:, 1], batch[1])
         self.outputs.append(loss.detach())
+        self.history.setdefault("batches", []).append(batch_idx)
         self.log("loss", loss, on_step=False, on_epoch=True)
         self.log("last", float(batch_idx), on_step=False, on_epoch=True, reduce_fx="max")
         return {"loss": loss}
@@ -144,6 +145,7 @@ def test_hooks_metrics_a_plateau_and_the_usual_callbacks_are_as_in_the_original(
     assert len({row["lr-SGD"] for row in ours.logger.rows if "lr-SGD" in row}) > 1
     torch.testing.assert_close(ours.logger.added, theirs.logger.added)
     assert ours.lightning_module.means == pytest.approx(theirs.lightning_module.means, rel=1e-4)
+    assert ours.lightning_module.history == theirs.lightning_module.history
     torch.testing.assert_close(ours.callback_metrics, theirs.callback_metrics, atol=1e-5, rtol=0)
     assert sorted(p.name for p in Path("ours").iterdir()) == sorted(
         p.name for p in Path("theirs").iterdir()
@@ -176,6 +178,37 @@ def test_a_resume_with_more_epochs_keeps_its_replicas_and_equals_one_large_batch
     assert len(list(Path("lightning_logs/flockstep").iterdir())) == 1
 
 
+def test_a_resume_with_another_rate_is_refused():
+    class Slower(Plain):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.001, momentum=0.9)
+
+    fit(Trainer, Plain(), max_epochs=1)
+    with pytest.raises(flockstep.UsageError, match=r"optimizer\.lr"):
+        fit(Trainer, Slower(), ckpt_path="last")
+
+
+class Curriculum(Plain):
+    def on_train_epoch_start(self):
+        self.trainer.train_dataloader.dataset.scale = 1 + self.current_epoch
+
+
+class DecaysAndPrints(callbacks.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.optimizers[0].param_groups[0]["lr"] /= 2
+        if trainer.is_global_zero:
+            print("decayed")
+
+
+@pytest.mark.parametrize(
+    ("words", "module", "own"),
+    [("TensorDataset.scale", Curriculum, []), ("two callbacks", Plain, [DecaysAndPrints()])],
+)
+def test_a_hook_that_would_make_the_workers_differ_is_refused(words, module, own):
+    with pytest.raises(flockstep.UsageError, match=words):
+        fit(Trainer, module(), callbacks=own)
+
+
 class Manual(Plain):
     automatic_optimization = False
 
@@ -203,6 +236,11 @@ class Counting(Plain):
         self.log("total", self.total)
 
 
+class Gathering(Plain):
+    def training_step(self, batch):
+        return self(self.all_gather(batch[0])).sum()
+
+
 SAMPLED = loader(sampler=WeightedRandomSampler([1] * 38, 38))
 REFUSALS = {
     "precision='64-true'": lambda: Trainer(precision="64-true"),
@@ -216,6 +254,7 @@ REFUSALS = {
     "the callback Timer": lambda: fit(Trainer, Plain(), callbacks=[callbacks.Timer()]),
     "WeightedRandomSampler": lambda: fit(Trainer, Plain(), SAMPLED),
     "that is a list": lambda: fit(Trainer, Plain(), [loader(), loader()]),
+    "self.all_gather": lambda: fit(Trainer, Gathering(), flockstep={"replicas": 2}),
     "training_step changes self.total": lambda: fit(Trainer, Counting()),
 }
 

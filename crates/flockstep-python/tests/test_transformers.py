@@ -106,6 +106,49 @@ def test_callbacks_a_plateau_early_stopping_and_the_best_model_are_as_in_the_ori
     assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.state.best_metric, rel=1e-4)
 
 
+def test_flags_from_the_start_of_a_step_a_losss_parts_and_a_callback_that_holds_its_trainer():
+    def run(base, folder, **given):
+        class Averaging(base):
+            def __init__(self, *args, **kwargs):
+                super().__init__(*args, **kwargs)
+                self.parts = []
+
+            def compute_loss(self, model, inputs, return_outputs=False, **_):
+                outputs = model(**inputs)
+                if model.training:
+                    self.parts.append(outputs.loss.item())
+                return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+            def log(self, logs, *args):
+                super().log(logs | {"parts": len(self.parts)}, *args)
+                self.parts.clear()
+
+        class Steering(TrainerCallback):
+            def on_step_begin(self, args, state, control, train_dataloader, **_):
+                control.should_evaluate = state.global_step in (1, len(train_dataloader))
+
+            def on_epoch_end(self, args, state, control, **_):
+                trainer.evaluate(trainer.train_dataset, metric_key_prefix="seen")
+
+        logged = []
+
+        class Logger(TrainerCallback):
+            def on_log(self, args, state, control, logs, **_):
+                logged.append((state.global_step, logs["parts"], "seen_loss" in logs))
+
+        own = [Steering(), Logger()]
+        trainer = make(Averaging, folder, callbacks=own, given=given, gradient_accumulation_steps=2)
+        trainer.train()
+        return trainer, logged
+
+    cluster = {"workers": 2, "min_workers": 2, "replicas": 1, "accumulate": 1}
+    ours, found = run(Trainer, "ours", flockstep=cluster)
+    theirs, expected = run(transformers.Trainer, "theirs")
+    assert found == expected
+    assert (2, 4, False) in found
+    assert_alike(ours, theirs)
+
+
 def test_bf16_label_smoothing_and_a_subclass_with_its_own_loss():
     def doubling(base):
         class Doubling(base):

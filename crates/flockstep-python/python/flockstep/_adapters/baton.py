@@ -18,8 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 import flockstep
+from flockstep._adapters import guards
 from flockstep._errors import UsageError
 from flockstep._worker import codec
 from flockstep._workload import Stateful
@@ -29,6 +31,9 @@ _PATIENCE_SECONDS, _POLL_SECONDS = 600, 0.0005
 
 
 class Baton:
+    optimizer: Optimizer
+    """A replica sets it, before anything that `wrap` has made is called."""
+
     def __init__(self, run_dir: Path, carried: Mapping[str, Stateful], model: nn.Module) -> None:
         self._record, self._lock, self._messages = (
             run_dir / f".trainer-{name}" for name in ("record", "lock", "messages")
@@ -68,7 +73,8 @@ class Baton:
             owners += [vars(module)["config"] for module in owners if "config" in vars(module)]
             tables = [(own, dict(own)) for x in owners if (own := getattr(x, "__dict__", None))]
             try:
-                function(*args, **kwargs)
+                with guards.same_training(what, self._model, self.optimizer):
+                    function(*args, **kwargs)
             finally:
                 for table, before in tables:
                     for name in table.keys() - before.keys():

@@ -30,6 +30,11 @@ def overridden(thing: object, hooks: Collection[str]) -> list[str]:
     return [hook for hook in hooks if any(callable(table.get(hook)) for table in tables)]
 
 
+def methods(thing: object) -> set[str]:
+    """The names of all that the user's classes define."""
+    return {name for kind in own_classes(thing) for name in vars(kind)}
+
+
 def names(thing: object, hooks: Collection[str]) -> set[str]:
     """The attributes, variables and keys that those `hooks` use."""
     return {name for step in _instructions(thing, hooks) for name in _named(step)}
@@ -89,14 +94,18 @@ class Kept:
     """The state of an object: its attributes that can be stored, and the modules that it holds."""
 
     def __init__(
-        self, owner: object, model: nn.Module | None, ignored: Collection[str] = ()
+        self,
+        owner: object,
+        model: nn.Module | None,
+        ignored: Collection[str] = (),
+        only: Collection[str] | None = None,
     ) -> None:
-        self._owner, self._ignored = owner, {*ignored, "log", "log_dict"}
+        self._owner, self._ignored, self._only = owner, {*ignored, "log", "log_dict"}, only
         shared = set(model.modules()) if model else set()
         self._modules = {
             name: value
             for name, value in vars(owner).items()
-            if isinstance(value, nn.Module) and value not in shared
+            if isinstance(value, nn.Module) and value not in shared and self._has(name)
         }
         self._first, self._device = dict(vars(owner)), torch.device("cpu")
 
@@ -108,7 +117,7 @@ class Kept:
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {name: m.state_dict() for name, m in self._modules.items()}
         for name, value in sorted(vars(self._owner).items()):
-            if name in self._ignored:
+            if not self._has(name):
                 continue
             if isinstance(value, Enum):
                 state[name] = value.name
@@ -129,6 +138,9 @@ class Kept:
                 vars(self._owner)[name] = type(old)[value]
             else:
                 put(self._owner, name, nested.transform(value, self._placed))
+
+    def _has(self, name: str) -> bool:
+        return name not in self._ignored and (self._only is None or name in self._only)
 
     def _placed(self, leaf: Any) -> Any:
         return leaf.to(self._device) if isinstance(leaf, Tensor) and leaf.dim() else leaf

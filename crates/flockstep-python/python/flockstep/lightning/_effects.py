@@ -15,8 +15,8 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities import data as reductions
 
+from flockstep._adapters.appends import Appends, moved
 from flockstep._errors import UsageError
-from flockstep._worker import nested
 
 _MERGES: dict[Any, Any] = {
     reductions.dim_zero_sum: torch.add,
@@ -29,7 +29,7 @@ _LOG_OPTIONS = ["prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"]
 class Effects:
     def __init__(self, module: Any, read_later: set[str]) -> None:
         """`read_later` has the names that the hooks between two steps use."""
-        self._module, self._read_later = module, read_later
+        self._module, self._appends = module, Appends(module, "training_step", read_later)
         self._metrics = {name: m for name, m in module.named_modules() if isinstance(m, Metric)}
         self._names = {id(metric): name for name, metric in self._metrics.items()}
         # The module would make this table at its first log, in a way that differs by process.
@@ -46,33 +46,21 @@ class Effects:
     @contextmanager
     def undone(self, batch: Any, notes: dict[str, Any]) -> Iterator[None]:
         """Fills `notes` with what was done within it."""
-        own = vars(self._module)
-        before = {name: (value, _mark(value)) for name, value in own.items()}
         states = {name: dict(vars(metric)) for name, metric in self._metrics.items()}
         for metric in self._metrics.values():
             _start_afresh(metric)
         self.logged, self._batch = [], batch
         try:
-            yield
+            with self._appends.undone(notes.setdefault("items", [])):
+                yield
             notes["logged"] = self.logged
             notes["metrics"] = {
                 n: _share(n, m) for n, m in self._metrics.items() if m.update_called
             }
-            changed = {
-                n: old for n, (was, old) in before.items() if own[n] is not was or _mark(was) != old
-            }
-            notes["items"] = {
-                n: own[n][old:] for n, old in changed.items() if _has_grown(own[n], before[n])
-            }
-            for name in (changed.keys() | own.keys() - before.keys()) - notes["items"].keys():
-                self._check_unread(name)
         finally:
             self.logged = self._batch = None
             for name, metric in self._metrics.items():
                 vars(metric).update(states[name])
-            for value, length in before.values():
-                if isinstance(value, list):
-                    del value[length:]
 
     def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         assert self.logged is not None, "a micro-batch is being computed"
@@ -93,13 +81,12 @@ class Effects:
         """Each name is logged once, with its value over the whole step."""
         module, logged = self._module, dict[str, list[Any]]()
         for note in notes:
-            for name, items in note["items"].items():
-                getattr(module, name).extend(_moved(item, module.device) for item in items)
+            self._appends.play_back(note["items"], module.device)
             for name, *entry in note["logged"]:
                 logged.setdefault(name, []).append(entry)
         for name, metric in self._metrics.items():
             if shares := [note["metrics"][name] for note in notes if name in note["metrics"]]:
-                _merge(metric, _moved(shares, metric.device))
+                _merge(metric, moved(shares, metric.device))
         for name, entries in logged.items():
             values, sizes, options = zip(*entries, strict=True)
             if isinstance(values[0], str):
@@ -107,30 +94,6 @@ class Effects:
             else:
                 value = _reduce(options[0]["reduce_fx"], list(map(float, values)), sizes)
             module.log(name, value, batch_size=sum(sizes), **options[0])
-
-    def _check_unread(self, name: str) -> None:
-        if name in self._read_later:
-            raise UsageError(
-                f"training_step changes self.{name}, which a hook reads, so each worker would have "
-                "a value of its own. Use self.log, a torchmetrics metric, or append to a list"
-            )
-
-
-def _mark(value: Any) -> Any:
-    """What shows a change in place."""
-    if isinstance(value, Tensor):
-        return None if value.is_inference() else value._version
-    if isinstance(value, dict):
-        return [(id(item), len(item) if isinstance(item, list) else 0) for item in value.values()]
-    return len(value) if isinstance(value, list) else None
-
-
-def _has_grown(now: Any, before: tuple[Any, Any]) -> bool:
-    return now is before[0] and isinstance(now, list) and len(now) > before[1]
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    return nested.transform(value, lambda x: x.to(device) if isinstance(x, Tensor) else x)
 
 
 def _start_afresh(metric: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from flockstep._adapters.baton import Baton
 
 _FACTS = ["name", "version", "save_dir", "log_dir", "root_dir", "group_separator"]
+_FACTS += ["run_id", "experiment_id"]
 
 
 @dataclass(frozen=True)

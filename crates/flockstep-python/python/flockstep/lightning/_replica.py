@@ -13,7 +13,7 @@ from lightning.pytorch.trainer import call
 from torch.utils.data import RandomSampler
 
 import flockstep
-from flockstep._adapters import callbacks, plan
+from flockstep._adapters import callbacks, guards, plan
 from flockstep._adapters.baton import Baton
 from flockstep._fit import result
 from flockstep._worker import codec
@@ -100,12 +100,14 @@ class Replica:
         module.trainer = trainer
         trainer.strategy._root_device, trainer.precision_plugin.device = device, device.type
         self._baton = baton = Baton(self.run_dir, kept(trainer, alone=True), module)
+        baton.optimizer = trainer.optimizers[0]
         trainer.loggers = [StandIn(one, number, baton) for number, one in enumerate(self.loggers)]
         trainer.save_checkpoint = baton.wrap("save_checkpoint", trainer.save_checkpoint)
         for callback in filter(acts_alone, trainer.callbacks):
             for hook in _calls(callback):
                 vars(callback)[hook] = baton.wrap(hook, getattr(callback, hook))
         module.log = partial(self._log, module.log)
+        module.all_gather = partial(self._all_gather, module.all_gather)
         trainer._callback_connector._attach_model_logging_functions()
 
     def _log(
@@ -119,6 +121,14 @@ class Replica:
                 logger.log_metrics({name: float(value)}, step=self.trainer.global_step)
         else:
             usual(name, value, *args, **options)
+
+    def _all_gather(self, usual: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if self._effects.logged is not None and self.trainer.world_size > 1:
+            raise flockstep.UsageError(
+                "Flockstep cannot honour self.all_gather in training_step. For a loss over all of "
+                "a step's samples, write a flockstep.Workload with flockstep.Contrastive"
+            )
+        return usual(*args, **options)
 
     def _loss(self, _: Any, batch: Any) -> flockstep.Loss:
         trainer, loop, notes = self.trainer, self.trainer.fit_loop.epoch_loop, dict[str, Any]()
@@ -143,7 +153,8 @@ class Replica:
     def _after_step(self, _: Any, __: int) -> None:
         update = flockstep.context().update
         assert update is not None, "this is after_step"
-        self._loop.end_step(update, lambda: self._effects.play_back(update.notes))
+        with guards.same_data(self.loader.dataset, self.loader.collate_fn):
+            self._loop.end_step(update, lambda: self._effects.play_back(update.notes))
 
 
 def _calls(callback: Any) -> list[str]:

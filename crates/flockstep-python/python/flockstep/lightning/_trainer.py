@@ -174,7 +174,7 @@ class Trainer(lightning.Trainer):
                 batch=loader.batch_size,
                 accumulation=self.accumulate_grad_batches,
                 loader_workers=loader.num_workers,
-                arguments=arguments | {f"hparams.{k}": v for k, v in _plain(module.hparams)},
+                arguments=arguments | _decisive(module.hparams, self.optimizers[0]),
             )
         feed_loggers(None)
         parts |= {
@@ -209,6 +209,16 @@ def _indices(devices: Any) -> list[int]:
     )
 
 
-def _plain(hparams: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """The numbers among them, which are the same in every launch that means the same."""
-    return [(name, value) for name, value in hparams.items() if isinstance(value, int | float)]
+def _decisive(hparams: Mapping[str, Any], optimizer: Any) -> dict[str, Any]:
+    """The settings that are the same in every launch that means the same, so no paths."""
+    found = {
+        f"hparams.{name}": value
+        for name, value in hparams.items()
+        if isinstance(value, int | float) or (isinstance(value, str) and "/" not in value)
+    }
+    # A schedule's first rate may depend on the run's length, which a resume may change.
+    groups = [g | {"lr": g.get("initial_lr", g.get("lr"))} for g in optimizer.param_groups]
+    for name in ("lr", "weight_decay", "momentum", "betas", "eps"):
+        if values := dict.fromkeys(str(group[name]) for group in groups if name in group):
+            found[f"optimizer.{name}"] = " ".join(values)
+    return found

@@ -16,9 +16,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.optimization import GreedyLR
 
 import flockstep
-from flockstep._adapters import callbacks, plan
+from flockstep._adapters import callbacks, guards, plan
+from flockstep._adapters.appends import Appends
 from flockstep._adapters.baton import Baton
 from flockstep._fit import result
+from flockstep._worker import codec
 from flockstep.transformers._refusals import STEP_HOOKS, Callbacks
 
 _STATE = ["epoch", "global_step", "total_flos", "best_metric", "best_global_step"]
@@ -40,12 +42,14 @@ class Progress:
             "state": {name: getattr(trainer.state, name) for name in _STATE},
             "sums": {name: getattr(trainer, name) for name in _SUMS},
             "logs": list(map(timeless, trainer.state.log_history)),
+            "control": dict(vars(trainer.control)),
             "has_stopped": self.has_stopped,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self._trainer.state).update(state["state"], log_history=state["logs"])
         vars(self._trainer).update(state["sums"])
+        vars(self._trainer.control).update(state["control"])
         self.has_stopped = state["has_stopped"]
 
 
@@ -65,6 +69,16 @@ def kept(trainer: Any, given: list[Any]) -> dict[str, callbacks.Kept]:
         f"{number}.{type(callback).__name__}": callbacks.Kept(callback, trainer.model, STEP_HOOKS)
         for number, callback in enumerate(given)
     }
+
+
+def own_attributes(trainer: Any) -> callbacks.Kept:
+    """Those that a subclass adds, such as a list of a loss's parts that its `log` averages."""
+    methods, found = callbacks.methods(trainer), vars(trainer)
+    # Workers differ in what the loss sets, and in what is set from a clock.
+    apart = [m for m in methods if m == "compute_loss" or callbacks.acts_alone(trainer, [m])]
+    own = callbacks.assigned(trainer, methods) - callbacks.assigned(trainer, apart)
+    storable = [name for name in own & found.keys() if codec.can_store(found[name])]
+    return callbacks.Kept(trainer, trainer.model, only=storable)
 
 
 def baton_of(trainer: Any, sorted_: Callbacks, run_dir: Path) -> Baton:
@@ -89,8 +103,11 @@ class Replica:
         self._settle(config)
         self._progress = Progress(trainer)
         state: dict[str, Any] = kept(trainer, self.callbacks.on_replicas)
+        state["trainer"] = own_attributes(trainer)
         for own in state.values():
             own.to(config.run.device)
+        between_steps = callbacks.methods(trainer) - {"__init__", "compute_loss"}
+        self._appends = Appends(trainer, "compute_loss", callbacks.names(trainer, between_steps))
         state["progress"] = self._progress
         # The trainer steps these itself, after each evaluation.
         by_metric = isinstance(trainer.lr_scheduler, ReduceLROnPlateau | GreedyLR)
@@ -130,6 +147,7 @@ class Replica:
             trainer.model, device_placement=False, evaluation_mode=True
         )
         baton = baton_of(trainer, self.callbacks, self.run_dir)
+        baton.optimizer = trainer.optimizer
         trainer._save_checkpoint = baton.wrap("a checkpoint", trainer._save_checkpoint)
         for callback in self.callbacks.on_one:
             for hook in callbacks.overridden(callback, STEP_HOOKS):
@@ -138,27 +156,28 @@ class Replica:
         trainer.callback_handler = transformers.trainer_callback.CallbackHandler(
             own, trainer.model, trainer.processing_class, trainer.optimizer, trainer.lr_scheduler
         )
+        trainer.callback_handler.train_dataloader = trainer.get_train_dataloader()
         trainer.state.is_world_process_zero = trainer.state.is_local_process_zero = True
 
     def _loss(self, _: Any, batch: Any) -> flockstep.Loss:
         """It weighs a batch as the trainer does."""
         trainer = self.trainer
         items = trainer._get_num_items_in_batch([batch], trainer.args.device)
-        flos = float(trainer.floating_point_ops(batch))
+        appended: list[Any] = []
+        notes = float(trainer.floating_point_ops(batch)), appended
         is_summed = trainer.loss_is_scaled_for_ga
         if is_summed is None:
             is_summed = items is not None or trainer.compute_loss_func is not None
-        if not is_summed:
-            return flockstep.Loss(mean=self._compute(batch, items), count=1, notes=flos)
-        if items is not None and self._divides_by_items(batch, items):
-            return flockstep.Loss(mean=self._compute(batch, items), count=items, notes=flos)
-        # The trainer trusts the model to divide by a whole step's items, and adds its losses up.
-        mean = self._compute(batch, items) * self._batches_in_step()
-        return flockstep.Loss(mean=mean, count=1, notes=flos)
+        divides = is_summed and items is not None and self._divides_by_items(batch, items)
+        mean = self._compute(batch, items, appended)
+        if is_summed and not divides:
+            # The trainer trusts the model to divide by a step's items, and adds its losses up.
+            mean = mean * self._batches_in_step()
+        return flockstep.Loss(mean=mean, count=items if divides else 1, notes=notes)
 
-    def _compute(self, batch: Any, items: Tensor | None) -> Any:
+    def _compute(self, batch: Any, items: Tensor | None, appended: list[Any]) -> Any:
         trainer = self.trainer
-        with trainer.compute_loss_context_manager():
+        with self._appends.undone(appended), trainer.compute_loss_context_manager():
             inputs = trainer._prepare_inputs(batch)
             return trainer.compute_loss(self._forward, inputs, num_items_in_batch=items)
 
@@ -168,7 +187,7 @@ class Replica:
             losses = []
             for count in (items + 1, 2 * (items + 1)):
                 with torch.random.fork_rng([items.device] if items.is_cuda else []):
-                    losses.append(self._compute(batch, count).item())
+                    losses.append(self._compute(batch, count, []).item())
             self._divides = losses[0] == 0 or not math.isclose(*losses, rel_tol=0.01)
         return self._divides
 
@@ -191,10 +210,13 @@ class Replica:
         trainer, update = self.trainer, flockstep.context().update
         assert update is not None, "this is after_step"
         trainer._tr_loss += update.loss
-        trainer.state.total_flos += sum(update.notes)
+        for flos, appended in update.notes:
+            trainer.state.total_flos += flos
+            self._appends.play_back(appended, trainer.args.device)
         # A step in which nothing counts makes no update, and is caught up with.
         while trainer.state.global_step < step and not self._progress.has_stopped:
-            self._end_step(update)
+            with guards.same_data(self.dataset, trainer.train_dataset, self.collate):
+                self._end_step(update)
         if not trainer.model.training:
             trainer.model.train()
             getattr(trainer.optimizer, "train", lambda: None)()
@@ -212,7 +234,6 @@ class Replica:
                 *arguments, self.ignored_keys, time.time(), learning_rate=update.rate
             )
 
-        trainer.control = transformers.TrainerControl()
         tell("on_optimizer_step")
         state.global_step += 1
         state.epoch = self._epochs(state.global_step)
@@ -224,6 +245,7 @@ class Replica:
             log_evaluate_and_save()
         if trainer.control.should_training_stop:
             self._progress.has_stopped = state.global_step < state.max_steps
+            trainer.control = transformers.TrainerControl()
             return
         if ends_epoch:
             tell("on_epoch_begin")

@@ -29,6 +29,7 @@ class Trainer(transformers.Trainer):
 
     control: Any
     _created_lr_scheduler: bool
+    _for_workers: dict[str, Any] | None = None
 
     def __init__(
         self, *args: Any, flockstep: Mapping[str, Any] | None = None, **kwargs: Any
@@ -82,7 +83,7 @@ class Trainer(transformers.Trainer):
             sorted_ = _refusals.Callbacks.of(handler.callbacks)
             started = self._begin(steps, in_epoch, loader, ignore_keys_for_eval)
             replica = _replica.Replica(
-                self._copy_for_workers(),
+                self,
                 _refusals.Callbacks([], sorted_.on_replicas, sorted_.on_one),
                 plan.open(),
                 loader.dataset,
@@ -91,11 +92,16 @@ class Trainer(transformers.Trainer):
                 plan.replicas,
                 ignore_keys_for_eval,
             )
+            self._for_workers = self._copy_for_workers()
             self._run(replica, sorted_)
             samples = len(loader.dataset) * steps / in_epoch
             return self._finalize_training(None, samples, started)
         finally:
-            handler.callbacks = everyone
+            handler.callbacks, self._for_workers = everyone, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """During `train` it is pickled for the workers, and so is a callback's reference to it."""
+        return self._for_workers or self.__dict__
 
     def _begin(self, steps: int, in_epoch: int, loader: Any, ignored_keys: Any) -> float:
         args, handler = self.args, self.callback_handler
@@ -117,15 +123,14 @@ class Trainer(transformers.Trainer):
         self.control = handler.on_step_begin(args, self.state, self.control)
         return started
 
-    def _copy_for_workers(self) -> "Trainer":
+    def _copy_for_workers(self) -> dict[str, Any]:
         self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         self.accelerator._models.clear()
-        twin = copy.copy(self)
-        for name in _LOCAL:
-            twin.__dict__.pop(name, None)
-        twin.args = copy.copy(self.args)
-        twin.args.distributed_state, twin.args.hub_token = None, None
-        return twin
+        args = copy.copy(self.args)
+        args.distributed_state, args.hub_token = None, None
+        return {name: own for name, own in vars(self).items() if name not in _LOCAL} | {
+            "args": args
+        }
 
     def _run(self, replica: _replica.Replica, sorted_: _refusals.Callbacks) -> None:
         args, plan, state = self.args, self._plan, self.state
@@ -163,6 +168,7 @@ class Trainer(transformers.Trainer):
             (logs["step"], *sorted(_replica.timeless(logs))): logs for logs in state.log_history
         }
         parts: dict[str, Any] = _replica.kept(self, sorted_.on_replicas)
+        parts["trainer"] = _replica.own_attributes(self)
         parts |= {"optimizer": self.optimizer, "schedule": self.lr_scheduler}
         result.load(replica.run_dir, parts | {"progress": _replica.Progress(self)})
         result.load_weights(self.model, replica.run_dir)
