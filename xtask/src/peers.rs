@@ -11,9 +11,10 @@ use serde::de::DeserializeOwned;
 use crate::shell;
 
 /// torchft 0.2.0 does not import with OpenTelemetry packages newer than 1.39.
-const PEERS: [&str; 6] = [
+const PEERS: [&str; 7] = [
     "torch==2.16.0",
     "numpy",
+    "msgpack",
     "torchft==0.2.0",
     "opentelemetry-api==1.39.*",
     "opentelemetry-sdk==1.39.*",

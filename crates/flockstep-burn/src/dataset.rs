@@ -102,9 +102,9 @@ impl<I> Dataset<I> {
         indices.iter().map(item).collect()
     }
 
-    pub(crate) fn prefetch(&self, indices: &[u64]) {
+    pub(crate) fn announce(&self, batch: &flockstep_core::workload::MicroBatch) {
         if let Source::Pipeline(pipeline) = &self.source {
-            pipeline.prefetch(indices);
+            pipeline.announce(batch);
         }
     }
 }

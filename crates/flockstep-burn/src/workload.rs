@@ -107,7 +107,7 @@ impl<M: Module, I, B> Prefetch for BurnWorkload<M, I, B> {
     }
 
     fn prefetch(&mut self, upcoming: &[MicroBatch]) -> Result<(), WorkloadError> {
-        upcoming.iter().for_each(|batch| self.0.recipe.train.prefetch(&batch.samples));
+        upcoming.iter().for_each(|batch| self.0.recipe.train.announce(batch));
         Ok(())
     }
 }

@@ -49,7 +49,7 @@ pub(super) fn run(mut config: Config, factory: &Factory) -> Result<(), Error> {
         let (drain, abort) = Signals::install()?.split();
         // Not one of the runtime's threads, for which its shutdown would wait.
         std::thread::Builder::new()
-            .spawn(move || ended.send(run.finish()))
+            .spawn(move || drop(ended.send(run.finish())))
             .map_err(os("start a thread"))?;
         tokio::spawn(async move {
             drain.await;

@@ -48,7 +48,7 @@ impl Tally {
     #[must_use]
     pub fn plus(mut self, right: Self) -> Self {
         if self.micro_batches == 0 {
-            return right;
+            return Self { notes: self.notes + &right.notes, ..right };
         }
         self.outcome.measure.add(&right.outcome.measure);
         self.outcome.touched.extend(right.outcome.touched.iter());

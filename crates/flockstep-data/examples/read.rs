@@ -6,9 +6,9 @@ use std::error::Error;
 use std::io::Write;
 use std::process::ExitCode;
 
-use flockstep_data::{Csv, Format, Pipeline, Record, Registration, TokenType, Tokens};
+use flockstep_data::{Columns, Csv, Format, Pipeline, Record, Registration, TokenType, Tokens};
 
-const USAGE: &str = "usage: read lines|paragraphs|jsonl|csv|numbers|u16 LOCATION [REGISTRATION]";
+const USAGE: &str = "usage: read lines|paragraphs|jsonl|json|csv|numbers|u16|parquet|arrow|tar LOCATION [REGISTRATION]";
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
@@ -27,6 +27,10 @@ fn read(arguments: &[String]) -> Result<(), Box<dyn Error>> {
         "lines" => Format::Lines,
         "paragraphs" => Format::Paragraphs,
         "jsonl" => Format::JsonLines,
+        "json" => Format::JsonArray,
+        "parquet" => Format::Parquet(Columns::all()),
+        "arrow" => Format::Arrow(Columns::all()),
+        "tar" => Format::WebDataset,
         "csv" | "numbers" => Csv::new().into(),
         "u16" => Tokens::new(16).raw(TokenType::U16).into(),
         _ => return Err(USAGE.into()),
@@ -38,7 +42,7 @@ fn read(arguments: &[String]) -> Result<(), Box<dyn Error>> {
     let kind = kind.clone();
     let samples = Pipeline::sharded(registration).map(move |record: Record| match kind.as_str() {
         "numbers" => Ok(format!("{:?}", record.numbers()?)),
-        "jsonl" => Ok(record.json::<serde_json::Value>()?.to_string()),
+        "jsonl" | "json" => Ok(record.json::<serde_json::Value>()?.to_string()),
         _ => Ok(format!("{record:?}")),
     });
     let mut output = std::io::stdout().lock();

@@ -42,6 +42,10 @@ impl Cache {
         Self::new(base.unwrap_or_else(std::env::temp_dir).join("flockstep/data"), cap)
     }
 
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     /// The bytes whose hash is `hash`: from here, or else from `fetch`, which checks them.
     pub(crate) fn get(
         &self,

@@ -71,9 +71,11 @@ impl From<DataError> for WorkloadError {
 }
 
 /// A reader's failure. Readers do not know which file they read.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub(crate) enum Flaw {
+    #[error("{cause}")]
     Content { line: Option<u64>, cause: String },
+    #[error(transparent)]
     Input(DataError),
 }
 
@@ -84,6 +86,17 @@ impl Flaw {
 
     pub(crate) fn whole(cause: impl Display) -> Self {
         Self::Content { line: None, cause: cause.to_string() }
+    }
+
+    pub(crate) fn too_large(line: u64) -> Self {
+        Self::at(
+            line,
+            format_args!("it is longer than {} MiB", crate::format::LARGEST_SAMPLE >> 20),
+        )
+    }
+
+    pub(crate) fn unregistered() -> Self {
+        Self::whole("its registration is damaged: register it again")
     }
 
     pub(crate) fn of(self, file: &str) -> DataError {

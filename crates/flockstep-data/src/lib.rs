@@ -22,18 +22,24 @@
 mod cache;
 mod error;
 mod format;
+mod index;
+mod lanes;
 mod manifest;
+mod microshards;
 mod order;
+mod packed;
 mod permutation;
 mod pipeline;
 mod record;
 mod registration;
+mod scan;
+mod starts;
 mod upstream;
 mod windows;
 
 pub use cache::Cache;
 pub use error::DataError;
-pub use format::{Csv, Format, TokenType, Tokens};
+pub use format::{Columns, Csv, Format, TokenType, Tokens};
 pub use order::SampleOrder;
 pub use pipeline::{Descriptor, Kind, Pipeline};
 pub use record::{Column, Record};

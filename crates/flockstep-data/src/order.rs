@@ -5,6 +5,7 @@ use std::ops::Range;
 use flockstep_core::workload::{Dataset, EvalBatch, MicroBatch};
 use flockstep_core::{Batching, Config, Head, derive_seed};
 
+use crate::lanes::Lanes;
 use crate::permutation::Permutation;
 use crate::windows::Windows;
 
@@ -22,6 +23,7 @@ enum Shuffle {
     None,
     /// Any of this many samples may follow any other.
     Whole(u64),
+    Lanes(Lanes),
     Windows(Windows),
 }
 
@@ -35,7 +37,10 @@ impl SampleOrder {
             shuffle: match (train.len.filter(|_| train.shuffle), &train.shards) {
                 (None, _) => Shuffle::None,
                 (Some(len), None) => Shuffle::Whole(len),
-                (Some(_), Some(shards)) => Shuffle::Windows(Windows::new(shards)),
+                (Some(_), Some(shards)) if config.edition == 1 => {
+                    Shuffle::Windows(Windows::new(shards))
+                }
+                (Some(_), Some(shards)) => Shuffle::Lanes(Lanes::new(config, shards)),
             },
         }
     }
@@ -54,6 +59,11 @@ impl SampleOrder {
         batch.samples = match &self.shuffle {
             Shuffle::None => offsets.collect(),
             Shuffle::Whole(len) => offsets.map(|at| Permutation::new(*len, key).get(at)).collect(),
+            Shuffle::Lanes(lanes) => {
+                let samples;
+                (samples, batch.nearby) = lanes.samples(key, offsets);
+                samples
+            }
             Shuffle::Windows(windows) => windows.samples(key, offsets),
         };
         batch

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::DataError;
 use crate::error::{Flaw, excerpt};
-use crate::format::{Dialect, Table, json_cause, number};
+use crate::format::{Dialect, Table, json, number};
 
 /// The file that a record is from.
 #[derive(Debug)]
@@ -37,12 +37,24 @@ impl Record {
     /// The line, the paragraph, or the JSON value as it was written.
     pub fn text(&self) -> Result<&str, DataError> {
         let text = matches!(self.origin.dialect, Dialect::Text { .. }).then(|| self.as_str());
-        text.ok_or_else(|| self.reject("it was not registered as text or JSON Lines"))
+        text.ok_or_else(|| self.reject("it was not registered as text or JSON"))
     }
 
     /// The JSON value, as a `T`.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, DataError> {
-        serde_json::from_str(self.text()?).map_err(|error| self.reject(json_cause(&error)))
+        json::parse(self.text()?).map_err(|cause| self.reject(cause))
+    }
+
+    /// A row of Parquet or Arrow, or a WebDataset's sample, as a `T` with a field for each column
+    /// or ending that it wants.
+    pub fn value<T: DeserializeOwned>(&self) -> Result<T, DataError> {
+        rmp_serde::from_slice(self.message_pack()?).map_err(|error| self.reject(error))
+    }
+
+    /// The same as a MessagePack map.
+    pub fn message_pack(&self) -> Result<&[u8], DataError> {
+        let bytes = (self.origin.dialect == Dialect::Values).then_some(&*self.content);
+        bytes.ok_or_else(|| self.reject("it was not registered as Parquet, Arrow or WebDataset"))
     }
 
     /// The token ids.
@@ -76,6 +88,10 @@ impl Record {
 
     /// An error that gives this record's file and line, and then `cause`.
     pub fn reject(&self, cause: impl Display) -> DataError {
+        if self.origin.dialect == Dialect::Values {
+            return Flaw::whole(format_args!("record {}: {cause}", self.line))
+                .of(&self.origin.location);
+        }
         let line = Some(self.line).filter(|&line| line > 0);
         Flaw::Content { line, cause: cause.to_string() }.of(&self.origin.location)
     }
@@ -133,9 +149,10 @@ impl Record {
 
 impl fmt::Debug for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.tokens() {
-            Ok(tokens) => tokens.fmt(f),
-            Err(_) => f.debug_list().entries(self.as_str().split('\0')).finish(),
+        match (self.tokens(), self.message_pack()) {
+            (Ok(tokens), _) => tokens.fmt(f),
+            (_, Ok(bytes)) => write!(f, "{}", bytes.escape_ascii()),
+            _ => f.debug_list().entries(self.as_str().split('\0')).finish(),
         }
     }
 }

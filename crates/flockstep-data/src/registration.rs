@@ -4,15 +4,15 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use serde::Deserialize;
+use flockstep_core::Digest;
 
-use crate::error::Flaw;
-use crate::format::Input;
-use crate::manifest::{File, Manifest, VERSION};
-use crate::record::Origin;
+use crate::index::Index;
+use crate::manifest::{File, Manifest};
 use crate::upstream::Client;
-use crate::{DataError, Format, Record, Upstream};
+use crate::{Cache, DataError, Format, Upstream, scan};
 
+/// Files of fewer bytes in all are scanned in less time than it is worth to keep an index.
+const LEAST_INDEXED: u64 = 1 << 20;
 /// The requests that are made at once to check a registration's files.
 const CHECKS: usize = 16;
 
@@ -50,23 +50,30 @@ impl<F: Into<Format>> From<F> for Plan {
 
 /// A dataset's upstream, the identity of its content, and the hash of each of its microshards.
 pub struct Registration {
-    link: Client,
-    folder: String,
-    manifest: Manifest,
-    /// For each microshard, its file and its place among that file's.
-    shards: Vec<(usize, usize)>,
+    pub(crate) link: Arc<Client>,
+    pub(crate) folder: String,
+    pub(crate) manifest: Manifest,
 }
 
 impl Registration {
     /// The name under which [`load`](Self::load) looks for a saved registration.
     pub const FILE: &str = "flockstep.json";
 
-    /// Reads all of `upstream` once, and checks every sample.
+    /// Reads all of `upstream` once, and checks every sample. The result is kept, so that no other
+    /// worker and no later run reads the same files for it again.
     pub fn scan(upstream: impl Into<Upstream>, plan: impl Into<Plan>) -> Result<Self, DataError> {
-        let (link, plan) = (upstream.into().connect()?, plan.into());
-        let found = link.select(plan.format.extensions())?;
-        let manifest = Manifest::scan(&link, &found.folder, found.files, plan)?;
-        Ok(Self::new(link, found.folder, manifest))
+        let (link, plan) = (Arc::new(upstream.into().connect()?), plan.into());
+        let found = link.select(&plan.format)?;
+        let index = link.index.get_or_init(|| {
+            if found.files.iter().map(|(_, stat)| stat.size).sum::<u64>() < LEAST_INDEXED {
+                return Index::default();
+            }
+            let all = (env!("CARGO_PKG_VERSION"), link.location(), &plan, &found.files);
+            let cache = link.cache.clone().unwrap_or_else(|| Cache::for_user(0));
+            Index::new(Digest::of(format!("{all:?}").as_bytes()), cache.folder())
+        });
+        let manifest = index.get(|progress| scan::all(&link, &found, &plan, progress))?;
+        Ok(Self { link, folder: found.folder, manifest })
     }
 
     /// Writes this to `path`, so that workers need not scan. It holds no location and no secret.
@@ -88,7 +95,7 @@ impl Registration {
         let link = upstream.into().connect()?;
         let folder = link.folder();
         let manifest = read_manifest(&link, &format!("{folder}{}", Self::FILE))?;
-        Self::new(link, folder, manifest).checked()
+        Self { link: link.into(), folder, manifest }.checked()
     }
 
     /// The registration that is saved at `saved`, whose files are in the folder `upstream`.
@@ -98,7 +105,7 @@ impl Registration {
     ) -> Result<Self, DataError> {
         let (saved, link) = (saved.into().connect()?, upstream.into().connect()?);
         let (manifest, folder) = (read_manifest(&saved, saved.path())?, link.folder());
-        Self::new(link, folder, manifest).checked()
+        Self { link: link.into(), folder, manifest }.checked()
     }
 
     /// A hash of the samples, in order. It does not depend on how or where the files were saved.
@@ -115,12 +122,6 @@ impl Registration {
     pub fn columns(&self) -> &[String] {
         let table = self.manifest.files.first().and_then(|file| file.dialect.table());
         table.map_or(&[], |table| &table.names)
-    }
-
-    fn new(link: Client, folder: String, manifest: Manifest) -> Self {
-        let files = manifest.files.iter().enumerate();
-        let shards = files.flat_map(|(at, file)| (0..file.shards.len()).map(move |n| (at, n)));
-        Self { shards: shards.collect(), link, folder, manifest }
     }
 
     /// Finds files that are missing or of another size. Other changes show when a hash fails.
@@ -147,28 +148,6 @@ impl Registration {
     pub(crate) fn upstream(&self) -> String {
         self.link.location()
     }
-
-    pub(crate) fn sizes(&self) -> Vec<u64> {
-        self.manifest.files.iter().flat_map(|file| &file.shards).map(|s| s.samples).collect()
-    }
-
-    /// Fetches, verifies and reads microshard `number`.
-    pub(crate) fn read(&self, number: usize) -> Result<Samples, DataError> {
-        let (file, place) = self.shards[number];
-        let file = &self.manifest.files[file];
-        let (shard, path) = (&file.shards[place], format!("{}{}", self.folder, file.name));
-        let raw = self.link.fetch(number, &path, shard.bytes.clone(), shard.hash)?;
-
-        let origin = Origin { location: self.link.show(&path), dialect: file.dialect.clone() };
-        let (mut contents, mut ends) = (Vec::with_capacity(raw.len()), Vec::new());
-        let input = Input::of(shard.bytes.start, raw);
-        let read = self.format().read(&file.dialect, input, shard.line, &mut |sample| {
-            contents.extend_from_slice(sample.content);
-            ends.push((contents.len(), sample.line));
-        });
-        read.map_err(|flaw| flaw.of(&origin.location))?;
-        Ok(Samples { contents: contents.into(), ends: ends.into(), origin: Arc::new(origin) })
-    }
 }
 
 impl fmt::Debug for Registration {
@@ -179,50 +158,8 @@ impl fmt::Debug for Registration {
 }
 
 fn read_manifest(link: &Client, path: &str) -> Result<Manifest, DataError> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
     let location = link.show(path);
     let missing = || DataError::setup(format_args!("there is no registration at {location}"));
     let text = link.read(path, 0..link.size(path)?.ok_or_else(missing)?)?;
-    let damaged = |cause: &dyn fmt::Display| {
-        Flaw::whole(format_args!("it is not a sound registration: {cause}")).of(&location)
-    };
-    let Versioned { version } = serde_json::from_slice(&text).map_err(|error| damaged(&error))?;
-    if version != VERSION {
-        return Err(damaged(&format_args!("it has version {version}, and this is {VERSION}")));
-    }
-    let manifest: Manifest = serde_json::from_slice(&text).map_err(|error| damaged(&error))?;
-    for File { name, size, dialect, shards } in &manifest.files {
-        let sound = !name.split('/').any(|part| ["", ".."].contains(&part))
-            && shards.iter().all(|shard| shard.bytes.end <= *size)
-            && dialect.table().is_none_or(|table| table.width() > 0);
-        if !sound {
-            return Err(damaged(&format_args!("see its entry for {name:?}")));
-        }
-    }
-    Ok(manifest)
-}
-
-/// The samples of one microshard, packed.
-pub(crate) struct Samples {
-    contents: Box<[u8]>,
-    /// Where each sample ends, and the line that it starts on.
-    ends: Box<[(usize, u64)]>,
-    origin: Arc<Origin>,
-}
-
-impl crate::pipeline::Payload for Samples {
-    type Sample = Record;
-
-    fn len(&self) -> usize {
-        self.ends.len()
-    }
-
-    fn sample(&self, index: usize) -> Record {
-        let start = index.checked_sub(1).map_or(0, |before| self.ends[before].0);
-        let (end, line) = self.ends[index];
-        Record { content: self.contents[start..end].into(), line, origin: self.origin.clone() }
-    }
+    Manifest::parse(&text).map_err(|flaw| flaw.of(&location))
 }

@@ -1,4 +1,4 @@
-//! A shuffle that keeps its reads within few shards.
+//! The shuffle of sharded data in runs of edition 1, in which every host reads every shard.
 //!
 //! # Invariants
 //!
@@ -15,35 +15,7 @@ use flockstep_core::workload::Shards;
 use parking_lot::Mutex;
 
 use crate::permutation::Permutation;
-
-/// Where each of a row of runs starts, and then where the last one ends.
-#[derive(Debug, Clone)]
-pub(crate) struct Starts(Arc<[u64]>);
-
-impl Starts {
-    pub(crate) fn new(sizes: impl IntoIterator<Item = u64>) -> Self {
-        let mut end: u64 = 0;
-        let ends = sizes.into_iter().map(|size| {
-            end = end.saturating_add(size);
-            end
-        });
-        Self([0].into_iter().chain(ends).collect())
-    }
-
-    pub(crate) fn runs(&self) -> usize {
-        self.0.len() - 1
-    }
-
-    pub(crate) fn size(&self, run: usize) -> u64 {
-        self.0[run + 1] - self.0[run]
-    }
-
-    /// The run that holds `index`, and the place of `index` in it.
-    pub(crate) fn locate(&self, index: u64) -> Option<(usize, u64)> {
-        let run = self.0.partition_point(|&start| start <= index) - 1;
-        (run < self.runs()).then(|| (run, index - self.0[run]))
-    }
-}
+use crate::starts::Starts;
 
 /// The order of sharded samples.
 #[derive(Debug, Clone)]
@@ -70,10 +42,10 @@ impl Windows {
             let (place, _) = visited.locate(offset)?;
             let window = place as u64 * self.windows / count;
             let [start, end] = [window, window + 1]
-                .map(|w| visited.0[(w * count).div_ceil(self.windows) as usize]);
+                .map(|w| visited.start((w * count).div_ceil(self.windows) as usize));
             let mix = Permutation::new(end - start, derive_seed(key, "window", &[window]));
             let (place, within) = visited.locate(start + mix.get(offset - start))?;
-            Some(self.stored.0[shards.get(place as u64) as usize] + within)
+            Some(self.stored.start(shards.get(place as u64) as usize) + within)
         };
         offsets.map_while(sample).collect()
     }

@@ -16,6 +16,7 @@ pub(crate) struct Description {
     pub name: String,
     /// Whether the workload has an `on_event`.
     pub observes: bool,
+    pub loader_workers: usize,
     code: String,
     optimizer: String,
     parameters: Vec<(String, Vec<usize>)>,
@@ -37,12 +38,21 @@ struct Train {
     identity: String,
     shuffle: bool,
     shards: Option<Plan>,
+    has_lanes: bool,
 }
 
 #[derive(Deserialize)]
-struct Plan {
+pub(crate) struct Plan {
     sizes: Vec<u64>,
     window: u32,
+    runs: Option<Vec<u32>>,
+}
+
+impl Plan {
+    pub(crate) fn shards(&self) -> Shards {
+        let shards = Shards::new(&self.sizes[..], self.window);
+        self.runs.iter().fold(shards, |shards, runs| shards.in_lanes(&runs[..]))
+    }
 }
 
 pub(crate) fn build(
@@ -61,6 +71,7 @@ pub(crate) fn build(
         deterministic: settings.deterministic,
         compile: settings.compile,
         loader_workers: settings.loader_workers,
+        debug: settings.debug,
         init: context.init(),
         edition: context.edition(),
         micro_batches: context.micro_batches_per_update(),
@@ -90,10 +101,10 @@ pub(crate) fn build(
 
 impl Description {
     pub(crate) fn spec(&self) -> Spec {
-        let Train { len, identity, shuffle, shards } = &self.train;
+        let Train { len, identity, shuffle, shards, has_lanes } = &self.train;
         let mut train = dataset(*len, identity, self.drop_last);
         train.shuffle &= shuffle;
-        train.shards = shards.as_ref().map(|plan| Shards::new(&plan.sizes[..], plan.window));
+        (train.shards, train.has_lanes) = (shards.as_ref().map(Plan::shards), *has_lanes);
 
         let mut spec = Spec::new(Layout::new(self.parameters.clone(), self.buffers.clone()), train);
         spec.validation =

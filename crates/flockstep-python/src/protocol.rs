@@ -37,6 +37,7 @@ pub(crate) enum Request<'a> {
         deterministic: Deterministic,
         compile: bool,
         loader_workers: u32,
+        debug: bool,
         init: Option<&'a Path>,
         edition: u32,
         /// Those that one optimizer step is made of.
@@ -162,11 +163,13 @@ pub(crate) struct Batch {
     seed: u64,
     samples: Vec<u64>,
     index: u32,
+    nearby: Vec<u64>,
 }
 
 impl From<&MicroBatch> for Batch {
-    fn from(MicroBatch { step, epoch, seed, samples, index, .. }: &MicroBatch) -> Self {
-        Self { step: *step, epoch: *epoch, seed: *seed, samples: samples.clone(), index: *index }
+    fn from(batch: &MicroBatch) -> Self {
+        let MicroBatch { step, epoch, seed, samples, index, nearby, .. } = batch.clone();
+        Self { step, epoch, seed, samples, index, nearby }
     }
 }
 

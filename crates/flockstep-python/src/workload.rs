@@ -68,7 +68,7 @@ impl PythonWorkload {
             seed: context.seed(),
             micro_batch_size: context.micro_batch_size(),
             observes: description.observes,
-            lookahead: (2 * context.python().loader_workers as usize).max(1),
+            lookahead: (2 * description.loader_workers).max(1),
             ahead: Vec::new(),
             whole: Vec::new(),
             remarks: Remarks::default(),

@@ -9,10 +9,10 @@ from torch import nn
 
 import flockstep
 from flockstep._worker.build import Built
+from flockstep._worker.feed.source import Order
 from flockstep._worker.memory import Buffer
 from flockstep._worker.replica import Replica
 from flockstep._worker.slots import Place
-from flockstep._worker.source import Order
 from flockstep._worker.state import Snapshot
 
 SIZE = 4
@@ -44,6 +44,7 @@ def build(function, **settings):
         "precision": "f32",
         "deterministic": "warn",
         "compile": False,
+        "debug": False,
         "loader_workers": 0,
         "init": None,
         "edition": 2,

@@ -11,9 +11,9 @@ import torch
 
 import flockstep
 from flockstep._worker import failure, nested
-from flockstep._worker.feeder import Fed
-from flockstep._worker.loader import Loader
-from flockstep._worker.source import Order, Source
+from flockstep._worker.feed.feeder import Fed
+from flockstep._worker.feed.loader import Loader
+from flockstep._worker.feed.source import Order, Source
 from lagging import Lagging
 from local import SIZE, Local, build, regression
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import flockstep
+from flockstep._worker.feed.source import Order
 from flockstep._worker.slots import Place
-from flockstep._worker.source import Order
 from local import Local, regression
 
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import loops
 from cluster import HERE, Cluster, train
+from flockstep._worker.feed.source import Order
 from flockstep._worker.slots import Place
-from flockstep._worker.source import Order
 from local import Local, assert_same, build
 
 SIZE = 16

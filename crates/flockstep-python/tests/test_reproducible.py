@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import Subset
 
 import flockstep
-from flockstep._worker.source import Source
+from flockstep._worker.feed.source import Source
 from local import assert_same
 from plain import CUT, net, parts, replica, trained
 

@@ -2,6 +2,8 @@
 //!
 //! It serves those two crates, and has no API of its own: any release may change it.
 
+#[cfg(feature = "aws")]
+mod chain;
 mod requests;
 pub mod s3;
 

@@ -1,7 +1,4 @@
 //! The settings of an S3 client.
-//!
-//! Each caller must see to it that a source of credentials is named. The library would otherwise ask
-//! the host's metadata service, which takes long to fail where there is none.
 
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 use url::Url;
@@ -26,19 +23,39 @@ pub fn inherited(
     })
 }
 
-/// Gives `builder` the `settings` in order, or says which of them cannot work. One that is to sign
-/// nothing gets empty credentials, so that it looks for none.
+/// Gives `builder` the `settings` in order, and then what the AWS tools would find beyond them.
 pub fn configure(
+    builder: AmazonS3Builder,
+    settings: impl Iterator<Item = Setting>,
+) -> Result<AmazonS3Builder, String> {
+    let builder = apply(builder, settings)?;
+    let has = |key| builder.get_config_value(&key).is_some();
+    if has(Key::AccessKeyId) != has(Key::SecretAccessKey) {
+        return Err("S3 needs both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY".into());
+    }
+    #[cfg(feature = "aws")]
+    return crate::chain::complete(builder);
+    #[cfg(not(feature = "aws"))]
+    match has(Key::AccessKeyId) {
+        true => Ok(builder),
+        false => Err("S3 needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, as \
+                      this program was built without the feature aws, which finds profiles and roles"
+            .into()),
+    }
+}
+
+/// Says which of the `settings` cannot work. A client that is to sign nothing gets empty
+/// credentials, so that it looks for none.
+pub(crate) fn apply(
     mut builder: AmazonS3Builder,
     settings: impl Iterator<Item = Setting>,
 ) -> Result<AmazonS3Builder, String> {
     for (name, key, value) in settings {
-        // The library panics on what it cannot put in a request.
-        let is_word = value.chars().all(|c| c.is_ascii_graphic());
+        let is_word = is_word(&value);
         let is_url =
             || Url::parse(&value).is_ok_and(|url| ["http", "https"].contains(&url.scheme()));
         match key {
-            Key::Endpoint | Key::S3Endpoint | Key::MetadataEndpoint if !(is_word && is_url()) => {
+            Key::Endpoint | Key::S3Endpoint if !(is_word && is_url()) => {
                 return Err(format!("{name} is not an http:// or https:// URL"));
             }
             Key::AccessKeyId | Key::Token | Key::Region | Key::DefaultRegion if !is_word => {
@@ -55,7 +72,11 @@ pub fn configure(
     Ok(builder)
 }
 
-/// Whether `value` turns a setting on.
-pub fn is_true(value: &str) -> bool {
+/// The library panics on what it cannot put in a request.
+pub(crate) fn is_word(value: &str) -> bool {
+    value.chars().all(|c| c.is_ascii_graphic())
+}
+
+fn is_true(value: &str) -> bool {
     ["true", "1"].contains(&value.to_ascii_lowercase().as_str())
 }

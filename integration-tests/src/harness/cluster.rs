@@ -86,6 +86,10 @@ impl Cluster {
                 command.env_remove(name);
             }
         }
+        // Nothing may look for this host's own credentials.
+        command
+            .envs(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"].map(|it| (it, "/dev/null")));
+        command.env("AWS_EC2_METADATA_DISABLED", "true");
         command.envs(self.variables.clone());
         self.started += 1;
         Process::start(command, self.home.join(format!("output-{}.log", self.started)))

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use flockstep_core::Digest;
 use flockstep_remote::{Requests, root_cause, s3};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
+use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::path::Path;
 use object_store::{ClientOptions, Error, ObjectStore, ObjectStoreExt, RetryConfig};
 
@@ -152,25 +152,13 @@ fn parse(place: &str) -> Result<(&str, Path), String> {
     Ok((bucket, Path::parse(prefix).map_err(|error| format!("its prefix is malformed: {error}"))?))
 }
 
-/// Applies the `AWS_*` variables, which must name a source of credentials.
+/// Applies the `AWS_*` variables.
 fn configure(variables: impl Iterator<Item = (String, String)>) -> Result<AmazonS3Builder, String> {
     let options = ClientOptions::new().with_allow_http(true).with_timeout(TIMEOUT);
     let retry =
         RetryConfig { max_retries: RETRIES, retry_timeout: TIMEOUT, ..RetryConfig::default() };
     let builder = AmazonS3Builder::new().with_client_options(options).with_retry(retry);
-    let builder = s3::configure(builder, s3::inherited(variables))?;
-    let has = |settings: &[Setting]| settings.iter().all(|s| builder.get_config_value(s).is_some());
-    if has(&[Setting::AccessKeyId, Setting::SecretAccessKey])
-        || has(&[Setting::WebIdentityTokenFile, Setting::RoleArn])
-        || has(&[Setting::ContainerCredentialsRelativeUri])
-        || has(&[Setting::ContainerCredentialsFullUri, Setting::ContainerAuthorizationTokenFile])
-        || has(&[Setting::MetadataEndpoint])
-    {
-        return Ok(builder);
-    }
-    Err("S3 needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or name the \
-         service that has this host's role in AWS_METADATA_ENDPOINT"
-        .into())
+    s3::configure(builder, s3::inherited(variables))
 }
 
 /// The root of `error`, which is what a user can act on. A server's answer is cut to its point.
@@ -193,15 +181,13 @@ mod tests {
     }
 
     #[test]
-    fn credentials_must_be_named_and_fit_in_a_request() {
+    fn a_key_must_be_whole_and_fit_in_a_request() {
         let [id, secret] = [("AWS_ACCESS_KEY_ID", "id"), ("AWS_SECRET_ACCESS_KEY", "secret")];
         assert_eq!(refusal(&[id, secret]), None);
         assert_eq!(refusal(&[("AWS_SKIP_SIGNATURE", "true")]), None);
-        assert_eq!(refusal(&[("AWS_WEB_IDENTITY_TOKEN_FILE", "f"), ("AWS_ROLE_ARN", "r")]), None);
         for (variables, cause) in [
-            (&[][..], "needs credentials"),
-            (&[id], "AWS_SECRET_ACCESS_KEY"),
-            (&[("AWS_ACCESS_KEY_ID", ""), secret], "needs credentials"),
+            (&[id][..], "AWS_SECRET_ACCESS_KEY"),
+            (&[("AWS_ACCESS_KEY_ID", ""), secret], "AWS_ACCESS_KEY_ID"),
             (&[("AWS_ACCESS_KEY_ID", "id\r"), secret], "AWS_ACCESS_KEY_ID has a space"),
             (&[id, secret, ("AWS_ENDPOINT_URL", "localhost:9000")], "AWS_ENDPOINT_URL is not"),
         ] {

@@ -18,6 +18,9 @@ pub struct MicroBatch {
     pub seed: u64,
     /// Its indices into the training data.
     pub samples: Vec<u64>,
+    /// If that has [shards](super::Shards), an index into each that the next micro-batches at this
+    /// place in the step will read.
+    pub nearby: Vec<u64>,
 }
 
 /// One batch of validation data.

@@ -1,6 +1,8 @@
 //! Builds workloads, and checks what it built.
 
+use std::cell::RefCell;
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::{Context, Hardware, Live, Spec, Workload, WorkloadError};
@@ -10,6 +12,26 @@ use crate::window::{CustomMerge, Delta};
 use crate::{Batching, Config, Revision};
 
 type Build = dyn Fn(&Context) -> Result<Box<dyn Workload>, WorkloadError> + Send + Sync;
+
+thread_local! {
+    static BUILDING_FOR: RefCell<Option<PathBuf>> = const { RefCell::new(None) };
+}
+
+/// The run directory of the workload that this thread is building, in which pipelines leave their
+/// indexes for the other hosts.
+#[doc(hidden)]
+pub fn building_for() -> Option<PathBuf> {
+    BUILDING_FOR.with_borrow(Clone::clone)
+}
+
+/// Runs `work` on this thread as a part of the building of a workload for `run_dir`.
+#[doc(hidden)]
+pub fn build_for<T>(run_dir: Option<PathBuf>, work: impl FnOnce() -> T) -> T {
+    let outer = BUILDING_FOR.replace(run_dir);
+    let result = work();
+    BUILDING_FOR.set(outer);
+    result
+}
 
 /// A function that builds a workload, with the workload's name and default settings. It may hold
 /// [further workloads](Self::or).
@@ -163,8 +185,10 @@ impl Factory {
         let mut placed = config.clone();
         self.place(&mut placed)?;
         let context = Context::new(&placed);
-        let workload = build(&context)?;
-        let spec = workload.spec();
+        let workload = build_for(Some(config.run_dir.clone()), || build(&context))?;
+        let mut spec = workload.spec();
+        let shards = spec.train.shards.as_ref().filter(|_| spec.train.shuffle);
+        spec.train.has_lanes |= shards.is_some_and(|shards| shards.lanes(config) > 1);
         let mut revision = Revision::of_config(config);
         let live = context.close(&mut revision)?;
         check(&spec, config).map_err(WorkloadError::Usage)?;
@@ -176,7 +200,7 @@ impl Factory {
         revision.record("model", format_args!("{:.16}", spec.layout.digest()));
         revision.record("train-data", format_args!("{len} samples of {:?}", train.identity));
         match train.shards.as_ref().filter(|_| train.shuffle) {
-            Some(shards) => revision.record("shuffle", shards),
+            Some(shards) => revision.record("shuffle", shards.describe(config)),
             None => revision.record("shuffle", train.shuffle),
         }
         revision.record("drop-last", train.drop_last);

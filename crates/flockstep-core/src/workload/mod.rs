@@ -27,6 +27,7 @@ mod gradients;
 mod hardware;
 mod live;
 mod parts;
+mod shards;
 mod spec;
 
 use std::ops::Range;
@@ -34,12 +35,13 @@ use std::ops::Range;
 pub use batch::{EvalBatch, Measure, MicroBatch, Outcome, Remarks, Touched, Update};
 pub use context::Context;
 pub use error::WorkloadError;
-pub use factory::{Built, Factory};
+pub use factory::{Built, Factory, build_for, building_for};
 pub use gradients::{DeviceSum, Gradients, Means, Outbox, Pass, Passed, Sum, Summed};
 pub use hardware::{Accelerator, Hardware, Probe};
 pub use live::{Hot, Live};
 pub use parts::{Hooks, PendingSnapshot, Prefetch, Storage};
-pub use spec::{Dataset, Entry, Layout, Outline, Shards, Spec, Split};
+pub use shards::Shards;
+pub use spec::{Dataset, Entry, Layout, Outline, Spec, Split};
 
 use crate::job::JobBatch;
 use crate::{Buffer, Filler, Pool, Snapshot};

@@ -1,11 +1,10 @@
 //! A workload's description of its model and its data.
 
-use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Shards;
 use crate::Digest;
 
 /// A gradient crosses between a device and its host in about this many transfers,
@@ -103,6 +102,9 @@ pub struct Dataset {
     /// samples, so this is never sent: the run's revision holds its hash.
     #[serde(skip)]
     pub shards: Option<Shards>,
+    /// Whether each place in the step reads data of its own, so that a worker should keep its places.
+    #[serde(default)]
+    pub has_lanes: bool,
 }
 
 impl Dataset {
@@ -119,45 +121,8 @@ impl Dataset {
             shuffle: false,
             drop_last: false,
             shards: None,
+            has_lanes: false,
         }
-    }
-}
-
-/// Runs of consecutive samples that are fetched together.
-///
-/// Each epoch visits the shards in a new order, `window` at a time, and mixes the samples of each
-/// window.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Shards {
-    /// The samples in each shard. They add up to [`Dataset::len`].
-    pub sizes: Arc<[u64]>,
-    /// The most shards whose samples are mixed.
-    pub window: u32,
-}
-
-impl Shards {
-    /// Shards of `sizes` samples, mixed `window` at a time.
-    pub fn new(sizes: impl Into<Arc<[u64]>>, window: u32) -> Self {
-        Self { sizes: sizes.into(), window }
-    }
-
-    pub(super) fn check(&self, len: Option<u64>) -> Result<(), String> {
-        let total = self.sizes.iter().try_fold(0, |sum: u64, &size| sum.checked_add(size));
-        if self.window == 0 {
-            Err("the shuffle window is 0 shards, but must be at least 1".into())
-        } else if total.is_none() || total != len {
-            Err("the sizes of the training data's shards do not add up to its length".into())
-        } else {
-            Ok(())
-        }
-    }
-}
-
-impl fmt::Display for Shards {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let plan = Digest::of_parts(self.sizes.iter().map(|size| size.to_le_bytes()));
-        write!(f, "{} at a time of {} shards (plan {plan:.16})", self.window, self.sizes.len())
     }
 }
 

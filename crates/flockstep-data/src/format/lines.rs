@@ -1,5 +1,6 @@
 //! Lines of text, however they were encoded and ended.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
@@ -42,6 +43,27 @@ pub(super) fn named(label: &str) -> Result<&'static Encoding, Flaw> {
     })
 }
 
+pub(super) fn decode<'a>(
+    encoding: &'static Encoding,
+    raw: &'a [u8],
+    line: u64,
+) -> Result<Cow<'a, str>, Flaw> {
+    let Some(text) = encoding.decode_without_bom_handling_and_without_replacement(raw) else {
+        let name = encoding.name();
+        let cause = format_args!(
+            "the text is not valid {name}: save the file as UTF-8, or give its encoding, such as \
+             windows-1252"
+        );
+        return Err(Flaw::at(line, cause));
+    };
+    if memchr::memchr(0, text.as_bytes()).is_some() {
+        let cause = "it has NUL bytes, so it is binary, or UTF-16 with no byte-order mark: save it \
+                     as UTF-8 text";
+        return Err(Flaw::at(line, cause));
+    }
+    Ok(text)
+}
+
 impl<'a> Lines<'a> {
     /// The lines of `input`, the first of which is number `first`.
     pub(super) fn new(input: Input<'a>, encoding: &'static Encoding, first: u64) -> Self {
@@ -55,20 +77,7 @@ impl<'a> Lines<'a> {
         }
         let (number, start) = (self.number, self.input.offset());
         let raw = &self.input.peek(len)?[..text_len];
-        let text = self.encoding.decode_without_bom_handling_and_without_replacement(raw);
-        let Some(text) = text else {
-            let name = self.encoding.name();
-            let cause = format_args!(
-                "the text is not valid {name}: save the file as UTF-8, or give its encoding, \
-                 such as windows-1252"
-            );
-            return Err(Flaw::at(number, cause));
-        };
-        if text.contains('\0') {
-            let cause = "it has NUL bytes, so it is binary, or UTF-16 with no byte-order mark: \
-                         save it as UTF-8 text";
-            return Err(Flaw::at(number, cause));
-        }
+        let text = decode(self.encoding, raw, number)?;
         // Files that were joined have a mark at each seam, and DOS ends a file with Ctrl-Z.
         let text = text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}').to_owned();
         self.input.consume(len);
@@ -98,8 +107,7 @@ impl<'a> Lines<'a> {
                 None => searched += rest.len() - rest.len() % unit,
             }
             if searched > LARGEST_SAMPLE {
-                let limit = LARGEST_SAMPLE >> 20;
-                return Err(Flaw::at(self.number, format_args!("it is longer than {limit} MiB")));
+                return Err(Flaw::too_large(self.number));
             }
         };
         // CR CR LF is what comes of converting a file to CRLF twice.

@@ -14,10 +14,37 @@ pub enum Format {
     Paragraphs,
     /// The JSON value on each line that is not blank.
     JsonLines,
+    /// Each item of the one JSON array that is the file.
+    JsonArray,
     /// Each row of a table.
     Csv(Csv),
     /// Each run of a fixed number of token ids.
     Tokens(Tokens),
+    /// Each row of a Parquet file. It needs the feature `arrow`.
+    Parquet(Columns),
+    /// Each row of an Arrow file or stream. It needs the feature `arrow`.
+    Arrow(Columns),
+    /// Each run of files in a tar file whose names agree up to the first dot.
+    WebDataset,
+}
+
+/// Which columns of a table are read.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Columns {
+    pub(super) columns: Option<Vec<String>>,
+}
+
+impl Columns {
+    /// Every one, but for the row labels that pandas writes.
+    pub fn all() -> Self {
+        Self::default()
+    }
+
+    /// Only those with these `names`. Parquet then fetches no others.
+    pub fn only(names: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { columns: Some(names.into_iter().map(Into::into).collect()) }
+    }
 }
 
 /// A table. What is not given is found from each file's first rows, or asked for if it is unclear.

@@ -1,10 +1,8 @@
-//! Lines, paragraphs and JSON Lines.
-
-use serde::de::IgnoredAny;
+//! Lines and paragraphs.
 
 use super::lines::{Line, Lines};
 use super::{Each, LARGEST_SAMPLE, Sample};
-use crate::error::{Flaw, excerpt};
+use crate::error::Flaw;
 
 /// The next line without the space at its end, which editors add and remove unseen.
 fn next(lines: &mut Lines) -> Result<Option<Line>, Flaw> {
@@ -41,27 +39,4 @@ pub(super) fn paragraphs(mut lines: Lines, each: Each) -> Result<(), Flaw> {
     }
     open.iter().for_each(|paragraph| each(paragraph.into()));
     Ok(())
-}
-
-pub(super) fn json_lines(mut lines: Lines, each: Each) -> Result<(), Flaw> {
-    while let Some(line) = lines.next()? {
-        let text = line.text.trim();
-        if text.is_empty() {
-            continue;
-        }
-        if let Err(error) = serde_json::from_str::<IgnoredAny>(text) {
-            let (start, cause) = (excerpt(text), json_cause(&error));
-            let cause = format_args!(
-                "{start} is not JSON ({cause}); JSON Lines has one whole value on each line"
-            );
-            return Err(Flaw::at(line.number, cause));
-        }
-        each(Sample { content: text.as_bytes(), ..Sample::from(&line) });
-    }
-    Ok(())
-}
-
-/// What `error` says of one line, without the line number 1 that it would give.
-pub(crate) fn json_cause(error: &serde_json::Error) -> String {
-    error.to_string().replace(" at line 1 column ", " at column ")
 }

@@ -1,6 +1,7 @@
 //! Samples by index, from any of four kinds of source.
 
 mod descriptor;
+mod pins;
 mod resident;
 mod source;
 
@@ -9,11 +10,12 @@ use std::sync::Arc;
 
 pub use descriptor::{Descriptor, Kind};
 use flockstep_core::derive_seed;
-use flockstep_core::workload::{Dataset, Shards};
+use flockstep_core::workload::{Dataset, MicroBatch, Shards};
 pub(crate) use resident::Payload;
 use resident::Resident;
 use source::{ByIndex, Mapped, Source};
 
+use crate::microshards::Microshards;
 use crate::{DataError, Plan, Record, Registration, Upstream};
 
 /// The shards that are mixed at once, unless the user says otherwise. Results depend on it.
@@ -33,10 +35,12 @@ impl Pipeline<Record> {
     /// The samples of registered files. Microshards are fetched when they are needed.
     pub fn sharded(registration: Registration) -> Self {
         let (identity, upstream) = (registration.identity(), registration.upstream());
-        let sizes = registration.sizes();
-        let mut pipeline = Self::of_shards(Kind::Sharded, identity, sizes, move |number| {
-            registration.read(number)
-        });
+        let shards = Microshards::new(registration);
+        let (sizes, runs) = (shards.sizes(), shards.runs());
+        let mut pipeline =
+            Self::of_shards(Kind::Sharded, identity, sizes, move |number| shards.read(number));
+        let own = &mut pipeline.descriptor.dataset.shards;
+        *own = own.take().map(|shards| shards.in_lanes(runs));
         pipeline.descriptor.upstream = Some(upstream);
         pipeline
     }
@@ -128,7 +132,7 @@ impl<T: 'static> Pipeline<T> {
 
 impl<T> Pipeline<T> {
     /// Mixes the samples of this many shards at once, in place of 16. Up to twice as many are in
-    /// memory. Without shards, it changes nothing.
+    /// memory for each lane. Without shards, it changes nothing.
     pub fn window(mut self, shards: u32) -> Self {
         self.descriptor.dataset.shards.iter_mut().for_each(|own| own.window = shards);
         self.source.set_window(shards);
@@ -164,6 +168,12 @@ impl<T> Pipeline<T> {
     /// Starts to fetch the shards that hold `indices`, and returns at once.
     pub fn prefetch(&self, indices: &[u64]) {
         self.source.prefetch(indices);
+    }
+
+    /// The same for a `batch` and what is [near](MicroBatch::nearby) it. They stay in memory while
+    /// micro-batches at that place in the step are announced that need them.
+    pub fn announce(&self, batch: &MicroBatch) {
+        self.source.announce(batch);
     }
 }
 

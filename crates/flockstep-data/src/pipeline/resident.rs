@@ -2,7 +2,8 @@
 //!
 //! # Invariants
 //!
-//! 1. At most two windows of shards are kept: the one in use, and the one being fetched.
+//! 1. The shards that micro-batches have announced are kept. Others fill two windows at most, or one
+//!    beside those.
 //! 2. A shard is loaded by one thread at a time, and the others wait for that one.
 //! 3. A prefetch is a hint. It never blocks, and its failure shows only when the shard is read.
 
@@ -10,11 +11,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use flockstep_core::workload::MicroBatch;
 use parking_lot::Mutex;
 
 use super::Source;
+use super::pins::Pins;
 use crate::DataError;
-use crate::windows::Starts;
+use crate::starts::Starts;
 
 /// The most threads that fetch ahead for one pipeline.
 const FETCHERS: usize = 4;
@@ -45,7 +48,7 @@ type Load<P> = Box<dyn Fn(usize) -> Result<P, DataError> + Send + Sync>;
 pub(super) struct Resident<P> {
     starts: Starts,
     load: Load<P>,
-    capacity: AtomicUsize,
+    window: AtomicUsize,
     state: Mutex<State<P>>,
 }
 
@@ -54,23 +57,39 @@ struct State<P> {
     slots: VecDeque<(usize, Loaded<P>)>,
     wanted: VecDeque<usize>,
     fetchers: usize,
+    pins: Pins,
 }
 
 impl<P: Payload> Resident<P> {
     pub(super) fn new(sizes: &[u64], load: Load<P>) -> Arc<Self> {
-        let state = State { slots: VecDeque::new(), wanted: VecDeque::new(), fetchers: 0 };
+        let state = State {
+            slots: VecDeque::new(),
+            wanted: VecDeque::new(),
+            fetchers: 0,
+            pins: Pins::default(),
+        };
         let starts = Starts::new(sizes.iter().copied());
-        Arc::new(Self { starts, load, capacity: AtomicUsize::new(1), state: Mutex::new(state) })
+        Arc::new(Self { starts, load, window: AtomicUsize::new(1), state: Mutex::new(state) })
     }
 
     fn shard(&self, number: usize) -> Result<Arc<P>, DataError> {
         let slot = {
-            let slots = &mut self.state.lock().slots;
+            let State { slots, pins, .. } = &mut *self.state.lock();
             let known = slots.iter().rposition(|(held, _)| *held == number);
             let slot = known.and_then(|at| slots.remove(at)).map(|(_, slot)| slot);
             let slot = slot.unwrap_or_default();
             slots.push_back((number, slot.clone()));
-            slots.drain(..slots.len().saturating_sub(self.capacity.load(Ordering::Relaxed)));
+            if known.is_none() {
+                let loose = slots.iter().filter(|(held, _)| !pins.has(*held)).count();
+                let windows = if loose == slots.len() { 2 } else { 1 };
+                let mut excess =
+                    loose.saturating_sub(windows * self.window.load(Ordering::Relaxed));
+                slots.retain(|(held, _)| {
+                    let goes = excess > 0 && !pins.has(*held);
+                    excess -= usize::from(goes);
+                    !goes
+                });
+            }
             slot
         };
         let mut slot = slot.lock();
@@ -85,6 +104,10 @@ impl<P: Payload> Resident<P> {
             )));
         }
         Ok(slot.insert(Arc::new(payload)).clone())
+    }
+
+    fn shards_of(&self, indices: &[u64]) -> impl Iterator<Item = usize> {
+        indices.iter().filter_map(|&index| Some(self.starts.locate(index)?.0))
     }
 
     fn fetch_wanted(&self) {
@@ -117,8 +140,8 @@ impl<P: Payload> Source<P::Sample> for Arc<Resident<P>> {
 
     fn prefetch(&self, indices: &[u64]) {
         let state = &mut *self.state.lock();
-        let window = self.capacity.load(Ordering::Relaxed) / 2;
-        for (number, _) in indices.iter().filter_map(|&index| self.starts.locate(index)) {
+        let window = self.window.load(Ordering::Relaxed);
+        for number in self.shards_of(indices) {
             let known = state.wanted.contains(&number)
                 || state.slots.iter().any(|(held, _)| *held == number);
             if !known && state.wanted.len() < window {
@@ -134,7 +157,17 @@ impl<P: Payload> Source<P::Sample> for Arc<Resident<P>> {
         }
     }
 
+    fn announce(&self, MicroBatch { step, index, samples, nearby, .. }: &MicroBatch) {
+        // Without it, each sample could be of another shard.
+        if !nearby.is_empty() {
+            let shards = self.shards_of(samples).chain(self.shards_of(nearby));
+            self.state.lock().pins.announce(*step, *index, shards);
+        }
+        self.prefetch(samples);
+        self.prefetch(nearby);
+    }
+
     fn set_window(&self, shards: u32) {
-        self.capacity.store(2 * shards.max(1) as usize, Ordering::Relaxed);
+        self.window.store(shards.max(1) as usize, Ordering::Relaxed);
     }
 }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use flockstep_core::workload::MicroBatch;
+
 use crate::DataError;
 
 /// Gives samples by index. The pipeline has checked that they exist.
@@ -9,6 +11,8 @@ pub(super) trait Source<T>: Send + Sync {
     fn get(&self, indices: &[u64]) -> Result<Vec<T>, DataError>;
 
     fn prefetch(&self, _indices: &[u64]) {}
+
+    fn announce(&self, _batch: &MicroBatch) {}
 
     fn set_window(&self, _shards: u32) {}
 }
@@ -32,6 +36,10 @@ impl<S, T, F: Fn(S) -> Result<T, DataError> + Send + Sync> Source<T> for Mapped<
 
     fn prefetch(&self, indices: &[u64]) {
         self.0.prefetch(indices);
+    }
+
+    fn announce(&self, batch: &MicroBatch) {
+        self.0.announce(batch);
     }
 
     fn set_window(&self, shards: u32) {

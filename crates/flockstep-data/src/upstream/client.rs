@@ -2,18 +2,28 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use flockstep_core::Digest;
 
+use crate::index::Index;
 use crate::{Cache, DataError};
+
+/// What is known of a file without reading it.
+#[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Stat {
+    pub(crate) size: u64,
+    /// It changes when the file does.
+    pub(crate) version: String,
+}
 
 /// One kind of upstream. Each call is one attempt.
 pub(super) trait Store: Send + Sync {
-    /// The size of the file at `path`, or `None` for a folder.
-    fn size(&self, path: &str) -> io::Result<Option<u64>>;
-    /// The files at any depth below `folder`, named from there, with their sizes.
-    fn list(&self, folder: &str) -> io::Result<Vec<(String, u64)>>;
+    /// It is `None` for a folder.
+    fn stat(&self, path: &str) -> io::Result<Option<Stat>>;
+    /// The files at any depth below `folder`, named from there.
+    fn list(&self, folder: &str) -> io::Result<Vec<(String, Stat)>>;
     fn read(&self, path: &str, range: Range<u64>) -> io::Result<Vec<u8>>;
 }
 
@@ -23,8 +33,10 @@ pub(crate) struct Client {
     /// What a message puts before a path.
     pub(super) root: String,
     pub(super) path: String,
-    pub(super) cache: Option<Cache>,
+    pub(crate) cache: Option<Cache>,
     pub(super) attempts: u32,
+    /// The stored index that gave the hashes.
+    pub(crate) index: OnceLock<Index>,
 }
 
 impl Client {
@@ -47,7 +59,11 @@ impl Client {
     }
 
     pub(crate) fn size(&self, path: &str) -> Result<Option<u64>, DataError> {
-        self.open_step(path, || self.store.size(path))
+        Ok(self.stat(path)?.map(|stat| stat.size))
+    }
+
+    pub(super) fn stat(&self, path: &str) -> Result<Option<Stat>, DataError> {
+        self.open_step(path, || self.store.stat(path))
     }
 
     /// Bytes whose hash is not yet known.
@@ -55,10 +71,10 @@ impl Client {
         self.open_step(path, || self.read_once(path, range.clone()))
     }
 
-    /// The bytes of microshard `number`, from the cache or the upstream, which have `hash`.
+    /// Bytes that have `hash`, from the cache or the upstream. A message calls them `what`.
     pub(crate) fn fetch(
         &self,
-        number: usize,
+        what: &str,
         path: &str,
         range: Range<u64>,
         hash: Digest,
@@ -67,16 +83,22 @@ impl Client {
             let bytes = self.read_once(path, range.clone())?;
             match Digest::of(&bytes) {
                 found if found == hash => Ok(bytes),
-                found => Err(io::Error::other(format!(
-                    "its hash is {found:.16}, but was registered as {hash:.16}, so the file is \
+                found => Err(io::Error::new(
+                    ErrorKind::InvalidData,
+                    format!(
+                        "its hash is {found:.16}, but was registered as {hash:.16}, so the file is \
                      damaged or has changed"
-                ))),
+                    ),
+                )),
             }
         };
         let fetch = || {
-            self.persist(attempt).map_err(|error| DataError::Unavailable {
-                what: format!("microshard {number} (bytes {range:?} of {})", self.show(path)),
-                cause: error.to_string(),
+            self.persist(attempt).map_err(|error| {
+                if error.kind() == ErrorKind::InvalidData {
+                    self.index.get().inspect(|index| index.remove());
+                }
+                let what = format!("{what} (bytes {range:?} of {})", self.show(path));
+                DataError::Unavailable { what, cause: error.to_string() }
             })
         };
         self.cache.as_ref().map_or_else(fetch, |cache| cache.get(hash, fetch))
@@ -115,7 +137,7 @@ impl Client {
                     (made, pause) = (made + 1, (pause * 3).min(Duration::from_secs(30)));
                 }
                 Err(error) if made > 1 && !lasts(&error) => {
-                    return Err(io::Error::other(format!("{error} ({made} attempts)")));
+                    return Err(io::Error::new(error.kind(), format!("{error} ({made} attempts)")));
                 }
                 result => return result,
             }

@@ -14,10 +14,12 @@ mod select;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
-pub(crate) use client::Client;
 use client::Store;
+pub(crate) use client::{Client, Stat};
+pub(crate) use select::{Selection, unpacked};
 
 use crate::{Cache, DataError};
 
@@ -51,7 +53,7 @@ impl Upstream {
     }
 
     /// Sets an S3 option, such as `endpoint`, `region`, `access_key_id` or `secret_access_key`, in
-    /// place of its `AWS_*` variable. Only with `role` set to `true` is the host asked for a role.
+    /// place of its `AWS_*` variable.
     pub fn option(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.options.insert(name.into(), value.into());
         self
@@ -93,7 +95,7 @@ impl Upstream {
             }
         };
         let cache = cache.or_else(|| (scheme != "file").then(|| Cache::for_user(DEFAULT_CAP)));
-        Ok(Client { store, root, path, cache, attempts })
+        Ok(Client { store, root, path, cache, attempts, index: OnceLock::new() })
     }
 }
 

@@ -11,10 +11,10 @@ use futures_util::TryStreamExt;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::http::HttpBuilder;
 use object_store::path::Path;
-use object_store::{ClientOptions, Error, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ClientOptions, Error, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
 use url::Url;
 
-use super::Store;
+use super::{Stat, Store};
 
 /// A server that ignores ranges sends the whole file for each microshard. This much is bearable.
 const LARGEST_WITHOUT_RANGES: u64 = 64 << 20;
@@ -66,25 +66,25 @@ impl Remote {
 }
 
 impl Store for Remote {
-    fn size(&self, path: &str) -> io::Result<Option<u64>> {
+    fn stat(&self, path: &str) -> io::Result<Option<Stat>> {
         if path.is_empty() || path.ends_with('/') {
             return Ok(None);
         }
         match self.wait(path, |store, path| async move { store.head(&path).await }) {
             // S3 has no folders, only names that start alike.
             Err(error) if self.is_s3 && error.kind() == ErrorKind::NotFound => Ok(None),
-            found => Ok(Some(found?.size)),
+            found => Ok(Some(stat(&found?))),
         }
     }
 
-    fn list(&self, folder: &str) -> io::Result<Vec<(String, u64)>> {
+    fn list(&self, folder: &str) -> io::Result<Vec<(String, Stat)>> {
         if !self.is_s3 {
             let cause = "HTTP cannot list a folder: name one file, or load a saved registration";
             return Err(io::Error::new(ErrorKind::Unsupported, cause));
         }
         let all: Vec<_> = self.wait(folder, |store, path| store.list(Some(&path)).try_collect())?;
         let below = |path: &Path| Some(path.as_ref().strip_prefix(folder)?.to_owned());
-        Ok(all.iter().filter_map(|file| Some((below(&file.location)?, file.size))).collect())
+        Ok(all.iter().filter_map(|file| Some((below(&file.location)?, stat(file)))).collect())
     }
 
     fn read(&self, path: &str, range: Range<u64>) -> io::Result<Vec<u8>> {
@@ -105,29 +105,26 @@ impl Store for Remote {
     }
 }
 
-/// Applies the `AWS_*` variables and then `options`, which between them must name credentials.
+fn stat(file: &ObjectMeta) -> Stat {
+    let tag = file.e_tag.as_deref().unwrap_or_default();
+    Stat { size: file.size, version: format!("{tag} {}", file.last_modified.timestamp()) }
+}
+
+/// Applies the `AWS_*` variables and then `options`.
 fn configure(
     builder: AmazonS3Builder,
     options: &BTreeMap<String, String>,
     variables: impl Iterator<Item = (String, String)>,
 ) -> Result<AmazonS3Builder, String> {
     let mut given = Vec::new();
-    for (name, value) in options.iter().filter(|(name, _)| *name != "role") {
+    for (name, value) in options {
         let key = name.parse::<Key>().map_err(|_| format!("S3 has no option {name:?}"))?;
         given.push((format!("the option {name}"), key, value.clone()));
     }
     // Options that say who is asking stand alone, so that two accounts are never mixed.
     let alone =
         given.iter().any(|(_, key, _)| matches!(key, Key::AccessKeyId | Key::SkipSignature));
-    let builder = s3::configure(builder, s3::inherited(variables.filter(|_| !alone)).chain(given))?;
-    let has_key = builder.get_config_value(&Key::AccessKeyId).is_some();
-    if has_key || options.get("role").is_some_and(|value| s3::is_true(value)) {
-        return Ok(builder);
-    }
-    Err("S3 needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or \
-         AWS_SKIP_SIGNATURE=true for a public bucket, or the option role=true to use this \
-         host's role"
-        .into())
+    s3::configure(builder, s3::inherited(variables.filter(|_| !alone)).chain(given))
 }
 
 /// `error` as a user can act on it, with a kind that says whether it will last.
@@ -161,12 +158,18 @@ mod tests {
     }
 
     #[test]
-    fn credentials_are_asked_for_by_name_and_never_mixed() {
-        let account = [("AWS_ACCESS_KEY_ID", "shell"), ("AWS_SESSION_TOKEN", "+token")];
+    fn two_accounts_are_never_mixed() {
+        let account = [
+            ("AWS_ACCESS_KEY_ID", "shell"),
+            ("AWS_SESSION_TOKEN", "+token"),
+            ("AWS_SECRET_ACCESS_KEY", "x"),
+        ];
         assert_eq!(key_id(&[], &account).unwrap(), "shell+token");
-        assert_eq!(key_id(&[("access_key_id", "given")], &account).unwrap(), "given");
+        assert_eq!(
+            key_id(&[("access_key_id", "given"), ("secret_access_key", "y")], &account).unwrap(),
+            "given"
+        );
         assert_eq!(key_id(&[], &[("AWS_SKIP_SIGNATURE", "true")]).unwrap(), "");
-        assert!(key_id(&[], &[("AWS_REGION", "x")]).unwrap_err().contains("AWS_ACCESS_KEY_ID"));
         assert!(key_id(&[("regoin", "x")], &account).unwrap_err().contains("regoin"));
     }
 

@@ -1,32 +1,45 @@
 //! Which files a location names.
 
-use super::{Client, is_hidden};
-use crate::DataError;
+use std::collections::HashSet;
 
-/// Files with their sizes, and the folder that their names start from.
+use super::{Client, Stat, is_hidden};
+use crate::{DataError, Format};
+
+const COMPRESSED: [&str; 4] = [".gz", ".gzip", ".zst", ".zstd"];
+
+/// Files, and the folder that their names start from.
 pub(crate) struct Selection {
     /// It is empty, or ends in a slash.
     pub(crate) folder: String,
-    pub(crate) files: Vec<(String, u64)>,
+    pub(crate) files: Vec<(String, Stat)>,
 }
 
 impl Client {
-    /// The files to read, in the order of their names. A folder gives those with `extensions`.
-    pub(crate) fn select(&self, extensions: &[&str]) -> Result<Selection, DataError> {
+    /// The files to read, in the order of their names. A folder gives those of `format`.
+    pub(crate) fn select(&self, format: &Format) -> Result<Selection, DataError> {
         let (folder, leaf) = self.split()?;
         if !leaf.is_empty() && !leaf.contains('*') {
-            let size = self.size(&self.path)?.unwrap_or_default();
-            return Ok(Selection { folder, files: vec![(leaf.into(), size)] });
+            let stat = self.stat(&self.path)?.unwrap_or_default();
+            return Ok(Selection { folder, files: vec![(leaf.into(), stat)] });
         }
         let mut all = self.open_step(&folder, || self.store.list(&folder))?;
         all.retain(|(name, _)| {
             !name.split('/').any(is_hidden) && name != crate::Registration::FILE
         });
         all.sort_unstable();
-        let wanted = |(name, _): &(String, u64)| match name.rsplit_once('.') {
-            _ if !leaf.is_empty() => !name.contains('/') && matches(leaf, name),
-            Some((_, ending)) => extensions.iter().any(|known| ending.eq_ignore_ascii_case(known)),
-            None => false,
+        let mut extensions = format.extensions();
+        // Many JSON Lines are saved as `.json`, but so is what describes them.
+        if *format == Format::JsonLines && !all.iter().any(|(name, _)| has_ending(name, extensions))
+        {
+            extensions = &["jsonl", "ndjson", "json"];
+        }
+        let names = HashSet::<String>::from_iter(all.iter().map(|(name, _)| name.clone()));
+        let wanted = |(name, _): &(String, Stat)| match leaf {
+            // A file that was unpacked beside its archive counts once.
+            "" => {
+                has_ending(name, extensions) && !unpacked(name).is_some_and(|it| names.contains(it))
+            }
+            _ => !name.contains('/') && matches(leaf, name),
         };
         let (files, others): (Vec<_>, Vec<_>) = all.into_iter().partition(wanted);
         let (location, endings) = (self.show(&self.path), extensions.join(" or ."));
@@ -38,7 +51,7 @@ impl Client {
             (true, ..) => Err(DataError::setup(format_args!("there is no file at {location}"))),
             (false, true, Some((other, _))) => {
                 let count = others.len();
-                tracing::warn!("{location}: {count} files, such as {other}, are not .{endings}");
+                tracing::warn!("{location}: {count} files, such as {other}, are left out");
                 Ok(Selection { folder, files })
             }
             _ => Ok(Selection { folder, files }),
@@ -55,6 +68,17 @@ impl Client {
             Ok((self.folder(), ""))
         }
     }
+}
+
+/// The name of a compressed file without its last ending.
+pub(crate) fn unpacked(name: &str) -> Option<&str> {
+    let (stem, ending) = name.split_at(name.rfind('.')?);
+    COMPRESSED.iter().any(|known| ending.eq_ignore_ascii_case(known)).then_some(stem)
+}
+
+fn has_ending(name: &str, endings: &[&str]) -> bool {
+    let own = unpacked(name).unwrap_or(name).rsplit_once('.');
+    own.is_some_and(|(_, own)| endings.iter().any(|known| own.eq_ignore_ascii_case(known)))
 }
 
 /// Whether `name` fits `pattern`, in which `*` stands for any text.

@@ -2,6 +2,8 @@
 
 mod cache;
 mod csv;
+mod json;
+mod packed;
 mod pipelines;
 mod registration;
 mod remote;

@@ -32,7 +32,6 @@ fn another_encoding_is_asked_for_and_not_guessed() {
     assert_says(read(latin, Plan::new(Format::Lines).encoding("morse")), &["\"morse\""]);
     assert_says(read(b"u\0n\0m\0a\0r\0k\0e\0d\0", Format::Lines), &["line 1", "UTF-16"]);
     assert_says(read(b"\xff\xfea\0b", Format::Lines), &["not valid UTF-16LE"]);
-    assert_says(read(b"\x1f\x8b\x08\0", Format::JsonLines), &["gzip"]);
     assert_says(read("\n \n", Format::Lines), &["no samples"]);
 }
 

@@ -91,8 +91,9 @@ impl Passes<'_> {
         if tally.micro_batches > 0 {
             let outcome = &mut tally.outcome;
             (outcome.touched, outcome.integer_buffers) = (touched, integer_buffers);
-            (outcome.reproducible, tally.notes) = (reproducible, notes);
+            outcome.reproducible = reproducible;
         }
+        tally.notes = notes;
         tally.culprit = culprit.map(|index| Culprit::new(index, (self.batch)(index).samples));
         Ok(Subtree { node, tally, sum, peak_memory })
     }

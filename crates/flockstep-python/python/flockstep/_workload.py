@@ -31,7 +31,7 @@ class Workload:
     optimizer: Optimizer
     """Any that steps without a closure, or `Optimizers`. Parameters outside it are frozen."""
     train: Any
-    """A map-style dataset, a pipeline from `flockstep.data`, or `flockstep.data.Batches`."""
+    """A dataset, a stream, a `DataLoader`, or anything from `flockstep.data`."""
     loss: LossFunction
     """`(model, batch)` to a mean over the samples, or to a `Loss`. It must keep no state.
 

@@ -5,6 +5,7 @@
 //! - Each of Python's processes and threads has its own connection. All share the pipelines, so a
 //!   worker holds its shards once, however many loaders it has.
 
+mod order;
 mod service;
 
 use std::hash::{BuildHasher, RandomState};
@@ -15,6 +16,7 @@ use std::process::{Command, ExitCode};
 use std::sync::Arc;
 use std::thread;
 
+use flockstep_core::workload::{build_for, building_for};
 use rustix::net::{Shutdown, shutdown, sockopt};
 use service::Service;
 
@@ -35,10 +37,11 @@ impl Server {
         let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
         let (accepting, service) = (listener.try_clone()?, Arc::new(Service::default()));
         let named = || thread::Builder::new().name("flockstep-data".into());
+        let run_dir = building_for();
         named().spawn(move || {
             for stream in accepting.incoming().map_while(Result::ok) {
-                let service = service.clone();
-                _ = named().spawn(move || serve(&stream, &service));
+                let (service, run_dir) = (service.clone(), run_dir.clone());
+                _ = named().spawn(move || build_for(run_dir, || serve(&stream, &service)));
             }
         })?;
         Ok(Self { name, listener })
@@ -76,7 +79,8 @@ fn serve(mut stream: &UnixStream, service: &Service) -> io::Result<()> {
         let mut bytes = Vec::new();
         let mut answer = service.answer(&request?, &mut bytes);
         answer["bytes"] = bytes.len().into();
-        stream.write_all(&[serde_json::to_vec(&answer)?, vec![b'\n'], bytes].concat())?;
+        stream.write_all(format!("{answer}\n").as_bytes())?;
+        stream.write_all(&bytes)?;
     }
     Ok(())
 }

@@ -6,12 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flockstep_core::WorkloadError;
+use flockstep_core::workload::MicroBatch;
 use flockstep_data::{
     Cache, Column, DataError, Format, Pipeline, Plan, Record, Registration, Upstream,
 };
 use parking_lot::RwLock;
 use serde::Deserialize;
 use serde_json::{Value, json};
+
+use super::order::{Order, Wanted};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,9 +24,20 @@ enum Request {
         handle: usize,
         indices: Vec<u64>,
     },
-    Prefetch {
+    Announce {
         handle: usize,
-        indices: Vec<u64>,
+        step: u64,
+        index: u32,
+        samples: Vec<u64>,
+        nearby: Vec<u64>,
+    },
+    /// Answers with the handle of an order, for `Block`.
+    Order(Wanted),
+    Block {
+        handle: usize,
+        epoch: u64,
+        lane: u32,
+        number: u64,
     },
     /// One field of a row, as text or as a number. Python asks when it would have to fail itself.
     Field {
@@ -60,10 +74,11 @@ type Opened = (Pipeline<Record>, Format);
 #[derive(Default)]
 pub(super) struct Service {
     pipelines: RwLock<Vec<Arc<Opened>>>,
+    orders: RwLock<Vec<Order>>,
 }
 
 impl Service {
-    /// The answer to one line. Tokens go to `bytes`, as little-endian `i64`s.
+    /// The answer to one line. Samples go to `bytes`, unless they are text or rows of it.
     pub(super) fn answer(&self, request: &str, bytes: &mut Vec<u8>) -> Value {
         let request = serde_json::from_str(request)
             .map_err(|error| WorkloadError::usage(format_args!("a bad data option: {error}")));
@@ -77,21 +92,31 @@ impl Service {
     }
 
     fn serve(&self, request: Request, bytes: &mut Vec<u8>) -> Result<Value, DataError> {
-        let find = |handle: usize| {
-            let pipelines = self.pipelines.read();
-            let unknown = || WorkloadError::usage("this pipeline was opened by another process");
-            pipelines.get(handle).cloned().ok_or_else(unknown)
-        };
+        let unknown = || WorkloadError::usage("this pipeline was opened by another process");
+        let find = |handle: usize| self.pipelines.read().get(handle).cloned().ok_or_else(unknown);
         let record = |handle, index| Ok::<_, DataError>(find(handle)?.0.get(&[index])?.remove(0));
         match request {
             Request::Open(open) => self.open(*open),
             Request::Get { handle, indices } => {
                 let (pipeline, format) = &*find(handle)?;
-                pipeline.get(&indices)?.iter().map(|r| encode(r, format, bytes)).collect()
+                encode(&pipeline.get(&indices)?, format, bytes)
             }
-            Request::Prefetch { handle, indices } => {
-                find(handle)?.0.prefetch(&indices);
+            Request::Announce { handle, step, index, samples, nearby } => {
+                let mut batch = MicroBatch::default();
+                (batch.step, batch.index, batch.samples, batch.nearby) =
+                    (step, index, samples, nearby);
+                find(handle)?.0.announce(&batch);
                 Ok(Value::Null)
+            }
+            Request::Order(wanted) => {
+                let mut orders = self.orders.write();
+                orders.push(Order::new(wanted));
+                Ok((orders.len() - 1).into())
+            }
+            Request::Block { handle, epoch, lane, number } => {
+                let block =
+                    self.orders.read().get(handle).ok_or_else(unknown)?.block(epoch, lane, number);
+                Ok(json!([block.samples, block.nearby]))
             }
             Request::Field { handle, index, column, number } => {
                 let (record, place) = (record(handle, index)?, column.as_u64());
@@ -144,25 +169,45 @@ impl Service {
             "upstream": descriptor.upstream,
             "identity": descriptor.dataset.identity,
             "shards": descriptor.dataset.shards.as_ref().map(|shards| &shards.sizes[..]),
+            "runs": descriptor.dataset.shards.as_ref().map(|shards| &shards.runs[..]),
         });
         pipelines.push(Arc::new((pipeline, format)));
         Ok(opened)
     }
 }
 
-fn encode(record: &Record, format: &Format, bytes: &mut Vec<u8>) -> Result<Value, DataError> {
-    Ok(match format {
+/// Tokens go as little-endian `i64`s, and JSON and MessagePack each as one array of their own.
+fn encode(records: &[Record], format: &Format, bytes: &mut Vec<u8>) -> Result<Value, DataError> {
+    match format {
+        Format::Lines | Format::Paragraphs => return records.iter().map(Record::text).collect(),
+        Format::Csv(_) => return records.iter().map(row).collect(),
         Format::Tokens(_) => {
-            bytes.extend(record.tokens()?.into_iter().flat_map(|id| i64::from(id).to_le_bytes()));
-            Value::Null
+            for record in records {
+                bytes.extend(
+                    record.tokens()?.into_iter().flat_map(|id| i64::from(id).to_le_bytes()),
+                );
+            }
         }
-        Format::Csv(_) => {
-            let fields: Vec<_> = record.fields()?.collect();
-            let numbers = record.numbers().map(Value::from).unwrap_or_else(|_| {
-                (0..fields.len()).map(|column| record.number(column).ok()).collect()
-            });
-            json!([fields, numbers])
+        Format::JsonLines | Format::JsonArray => {
+            let texts = records.iter().map(Record::text).collect::<Result<Vec<_>, _>>()?;
+            *bytes = format!("[{}]", texts.join(",")).into();
         }
-        _ => record.text()?.into(),
-    })
+        Format::Parquet(_) | Format::Arrow(_) | Format::WebDataset => {
+            bytes.push(0xdd);
+            bytes.extend((records.len() as u32).to_be_bytes());
+            for record in records {
+                bytes.extend(record.message_pack()?);
+            }
+        }
+    }
+    Ok(Value::Null)
+}
+
+fn row(record: &Record) -> Result<Value, DataError> {
+    let fields: Vec<_> = record.fields()?.collect();
+    let numbers = record
+        .numbers()
+        .map(Value::from)
+        .unwrap_or_else(|_| (0..fields.len()).map(|column| record.number(column).ok()).collect());
+    Ok(json!([fields, numbers]))
 }

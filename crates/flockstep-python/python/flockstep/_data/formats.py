@@ -34,6 +34,40 @@ class JsonLines(Format):
     _NAME = "json-lines"
 
 
+@dataclass(frozen=True)
+class JsonArray(Format):
+    """Each item of the one JSON array that is the file."""
+
+    _NAME = "json-array"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Table(Format):
+    columns: Sequence[str] | None = None
+    """Those to read. Parquet fetches no others."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parquet(_Table):
+    """Each row, as a `dict`."""
+
+    _NAME = "parquet"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arrow(_Table):
+    """Each row of an Arrow file or stream, as a `dict`."""
+
+    _NAME = "arrow"
+
+
+@dataclass(frozen=True)
+class WebDataset(Format):
+    """Each run of files in a tar file that share a name, as a `dict` from ending to `bytes`."""
+
+    _NAME = "web-dataset"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Csv(Format):
     """Each row of a table, as a `Row`. What is not given is found, or asked for if unclear."""

@@ -1,19 +1,16 @@
 """The pipelines whose samples come from the user's own code."""
 
 import hashlib
-import random
-import sys
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any
 
 import torch
 
 from flockstep._data.client import DataError
-from flockstep._data.pipeline import Pipeline, whole
+from flockstep._data.pipeline import Pipeline, own_randomness, read, whole
 from flockstep._errors import UsageError
 
 
@@ -30,9 +27,7 @@ class Indexed(Pipeline):
         self._dataset = dataset
 
     def _read(self, indices: list[int]) -> list[Any]:
-        if getattr(self._dataset, "__getitems__", None):
-            return list(self._dataset.__getitems__(indices))
-        return [self._dataset[index] for index in indices]
+        return list(read(self._dataset, indices))
 
 
 class Generated(Pipeline):
@@ -97,7 +92,7 @@ class MicroEpoch(Pipeline):
         if shard not in self._held:
             if len(self._held) >= 2 * self.window:
                 self._held.popitem(last=False)
-            with _own_randomness(_seed(self.identity, shard)):
+            with own_randomness(_seed(self.identity, shard)):
                 payload = self._payload(shard)
             if len(payload) != (planned := self._starts[shard + 1] - self._starts[shard]):
                 raise DataError(
@@ -111,17 +106,3 @@ class MicroEpoch(Pipeline):
 def _seed(identity: str, number: int) -> int:
     digest = hashlib.blake2b(f"{number} {identity}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
-
-
-@contextmanager
-def _own_randomness(seed: int) -> Iterator[None]:
-    """Which batch loads a payload depends on the cluster, so neither may affect the other."""
-    with ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
-        random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if numpy := sys.modules.get("numpy"):
-            restore.callback(numpy.random.set_state, numpy.random.get_state())
-            numpy.random.seed(seed & 0xFFFFFFFF)
-        yield

@@ -1,11 +1,16 @@
 """What the four kinds of pipeline share."""
 
 import operator
+import random
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, ClassVar, Literal
+
+import torch
 
 from flockstep._errors import UsageError
 
@@ -30,6 +35,7 @@ class Pipeline(ABC):
 
     _KIND: ClassVar[Kind]
     upstream: str | None = None
+    _runs: Sequence[int] | None = None
 
     def __init__(
         self,
@@ -85,8 +91,41 @@ class Pipeline(ABC):
     def _read(self, indices: list[int]) -> list[Any]:
         """The samples at `indices`, which exist."""
 
+    def _announce(  # noqa: B027
+        self, step: int, index: int, samples: Sequence[int], nearby: Sequence[int]
+    ) -> None:
+        """A micro-batch that is likely to be read soon."""
+
+
+def read(data: Any, indices: list[int]) -> Any:
+    """The samples of a map-style dataset, as a `DataLoader` reads them."""
+    if getattr(data, "__getitems__", None):
+        return data.__getitems__(indices)
+    return [data[index] for index in indices]
+
+
+def shard_plan(data: Any) -> dict[str, Any] | None:
+    """As `Plan` in `build.rs`."""
+    if not isinstance(getattr(data, "identity", None), str) or not getattr(data, "shards", None):
+        return None
+    return {"sizes": list(data.shards), "window": data.window, "runs": getattr(data, "_runs", None)}
+
 
 def whole(name: str, value: Any, least: int) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise UsageError(f"{name} is {value!r}, but must be a whole number of at least {least}")
     return operator.index(value)
+
+
+@contextmanager
+def own_randomness(seed: int) -> Iterator[None]:
+    """For what is loaded with one batch or another, by the cluster, and must not affect it."""
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            restore.callback(numpy.random.set_state, numpy.random.get_state())
+            numpy.random.seed(seed & 0xFFFFFFFF)
+        yield

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from flockstep import _context
 from flockstep._config import Config, Run
@@ -17,11 +18,12 @@ from flockstep._worker.backend import Backend
 from flockstep._worker.buffers import is_expanded
 from flockstep._worker.channel import Message
 from flockstep._worker.codec import decode_plain
+from flockstep._worker.feed import kinds
+from flockstep._worker.feed.loader import Loader
+from flockstep._worker.feed.source import Collate, Order, Setting, Source, validation_sets
 from flockstep._worker.inventory import Inventory
-from flockstep._worker.loader import Loader
 from flockstep._worker.masters import Masters
 from flockstep._worker.objective import Objective
-from flockstep._worker.source import Order, Source, validation_sets
 from flockstep._worker.state import State
 from flockstep._worker.stepper import Stepper
 from flockstep._worker.target import Target
@@ -54,19 +56,25 @@ class Built:
         if workload.should_stop is not None and not self.is_synchronous:
             raise UsageError("should_stop= needs --mode sync, in which all replicas are equal")
         self.objective = Objective(workload)
-        size = settings["micro_batch_size"]
-        self.train = Source("train=", workload.train, workload.collate, size)
+        self.train = self._source("train=", workload.train, workload.collate, workload.shuffle)
         # A schedule or a loss may ask in the middle of a step, when the runtime cannot answer.
-        steps = self._steps(workload.train)
+        steps = self._steps_of(self.train.length)
         self._may_ask = False
         self.config._built = True
         collate = workload.eval_collate or workload.collate
         self.validation = {
-            str(name): Source(f"validation set {name!r}", data, collate, size)
+            str(name): self._source(
+                f"validation set {name!r}",
+                data,
+                None if isinstance(data, DataLoader) else collate,
+                trains=False,
+            )
             for name, data in validation_sets(workload.validation).items()
         }
         # Forked before any sample is read, as a dataset may open its files at its first read.
-        self.loader = Loader(self.train, settings["loader_workers"])
+        has_own = isinstance(workload.train, DataLoader) and not settings["debug"]
+        self._loaders = settings["loader_workers"] or (workload.train.num_workers if has_own else 0)
+        self.loader = Loader(self.train, self._loaders)
         self._identity = self.train.identity(edition)
         modes.wake(
             workload.model, (p for g in workload.optimizer.param_groups for p in g["params"])
@@ -79,7 +87,9 @@ class Built:
         self.stepper = Stepper(workload, inventory, self.masters, self.config._value_read("lr"))
         if edition > 1:
             self.stepper.schedule.check(steps)
-        self.state = State(workload, inventory, self.stepper, self.masters, self.attributes)
+        self.state = State(
+            workload, inventory, self.stepper, self.masters, self.attributes, self.train
+        )
         # State that cannot be stored is refused now, and not at the first checkpoint.
         self.state.snapshot()
 
@@ -113,6 +123,7 @@ class Built:
             "takes_rate": self.stepper.base_rate is not None,
             "coupled": self.objective.is_coupled and not self.is_whole,
             "reads": ([] if metric is None else [metric]) if decides else None,
+            "loader_workers": self._loaders,
             "observes": workload.on_event is not None,
         }
 
@@ -125,7 +136,7 @@ class Built:
         order = Order(1, 0, 0, tuple(range(min(size, self.train.length or size))))
         # If it fails, so will the first step, which says why.
         with suppress(Exception), _context.at(1, 0):
-            self.workload.loss(model, self.train.load(order))
+            self.workload.loss(model, self.train.load(self.train.placed(order)).batch)
         with torch.no_grad():
             for name, buffer in model.named_buffers():
                 if (
@@ -135,9 +146,25 @@ class Built:
                 ):
                     buffer.copy_(before[name])
 
+    def _source(
+        self,
+        name: str,
+        data: Any,
+        collate: Collate | None,
+        shuffle: bool = False,
+        *,
+        trains: bool = True,
+    ) -> Source:
+        size, seed = self._settings["micro_batch_size"], self._settings["seed"]
+        setting = Setting(
+            trains, size, self.micro_batches, seed, bool(shuffle), self.is_synchronous
+        )
+        return kinds.source(name, data, collate, setting)
+
     def _steps(self, train: Any) -> int:
-        size = self._settings["micro_batch_size"]
-        length = Source("the argument of total_steps", train, None, size).length
+        return self._steps_of(self._source("the argument of total_steps", train, None).length)
+
+    def _steps_of(self, length: int | None) -> int:
         if length not in self._told:
             if not self._may_ask:
                 raise UsageError(

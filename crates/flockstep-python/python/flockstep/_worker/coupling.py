@@ -18,8 +18,8 @@ from torch import Tensor
 from flockstep._errors import UsageError
 from flockstep._loss import Contrastive, Loss, LossFunction
 from flockstep._worker import nested
+from flockstep._worker.feed.source import Order
 from flockstep._worker.measure import scalar
-from flockstep._worker.source import Order
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,17 @@ known only from a few samples.
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
+from flockstep import _context
+from flockstep._data.pipeline import own_randomness
 from flockstep._worker import codec, nested
 
 VARIES = (
@@ -22,7 +25,44 @@ VARIES = (
 )
 # Every worker reads this much of a dataset's files before it joins. Of the rest it takes the sizes.
 _FILE_BYTES = 4 << 30
+_FINGERPRINTED = 8
 _LONGEST_PATH, _MOST_SETTINGS = 1024, 32
+
+
+def of_dataset(
+    data: Any, length: int, edition: int, sample: Callable[[int], Any] | None = None
+) -> str | None:
+    """What it calls itself, or else a hash of it. `None` if a `sample` varies."""
+    if isinstance(declared := getattr(data, "identity", None), str):
+        return declared
+    if type(data) is TensorDataset:
+        hasher = hashlib.sha256()
+        for tensor in data.tensors:
+            hasher.update(codec.raw(tensor))
+        return hasher.hexdigest()[:16]
+
+    def seeded(index: int) -> Any:
+        with own_randomness(index), _context.at(1, 0):
+            return data[index]
+
+    # First, as reading a sample may fill a cache.
+    contents = Contents()
+    contents.add(data if edition > 1 else ())
+    spread = {(length - 1) * part // (_FINGERPRINTED - 1) for part in range(_FINGERPRINTED)}
+    samples, again = (
+        list(map(sample or seeded, sorted(spread) if length else ())) for _ in range(2)
+    )
+    if exact(samples) != exact(again):
+        return None
+    hasher = contents.hasher if edition > 1 else hashlib.sha256()
+    for leaf in nested.leaves(samples):
+        hasher.update(essence(leaf, ordered=edition > 1))
+    return hasher.hexdigest()[:16]
+
+
+def of_samples(samples: list[Any]) -> str:
+    parts = (essence(leaf, ordered=True) for leaf in nested.leaves(samples))
+    return hashlib.sha256(b",".join(parts)).hexdigest()[:16]
 
 
 class Contents:

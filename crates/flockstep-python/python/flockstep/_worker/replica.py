@@ -20,7 +20,8 @@ from flockstep._errors import UsageError
 from flockstep._worker import copies, device, means, modes, notes, predictions, rules
 from flockstep._worker.build import Built
 from flockstep._worker.channel import Message, as_text
-from flockstep._worker.feeder import Fed
+from flockstep._worker.feed.feeder import Fed
+from flockstep._worker.feed.source import Order
 from flockstep._worker.groups.sums import Sums
 from flockstep._worker.hooks import StepHooks
 from flockstep._worker.memory import Buffer
@@ -28,7 +29,6 @@ from flockstep._worker.outbox import Outbox
 from flockstep._worker.packing import Packing
 from flockstep._worker.readings import Readings
 from flockstep._worker.slots import Place
-from flockstep._worker.source import Order
 from flockstep._worker.state import Snapshot
 from flockstep._worker.subtree import Subtree
 from flockstep._worker.trial import Trial
@@ -62,10 +62,12 @@ class Replica:
                 copy.copy_(original)
         subtree, train = self.subtree, self._built.train
         compiler = subtree.compiler
+        # A stream may end within these, and then a later step has the samples.
+        orders = [o for o in map(train.placed, orders) if not o.reads or train.load(o).samples]
         self._built.objective.compile(
-            lambda loss: compiler.wrap(loss, lambda: list(map(train.load, orders)))
+            lambda loss: compiler.wrap(loss, lambda: [train.load(order).batch for order in orders])
         )
-        for own in self._by_turn(orders):
+        for own in self._by_turn(orders) if orders else ():
             trial = Trial(self._built, subtree, own)
             with compiler.compiling(announce):
                 try:
@@ -99,7 +101,7 @@ class Replica:
         if self._first_seconds > _QUICK_SECONDS and not warms_up:
             return self._first_seconds
         with suppress(Exception):
-            return self._time(order)
+            return self._time(self._built.train.placed(order))
         return None
 
     def outbox(self, buffer: Buffer, announce: Callable[[int], None]) -> Outbox:
@@ -134,7 +136,8 @@ class Replica:
                 held = set(self._built.stepper.held())
                 gradients = {p: gradient for p, gradient in gradients.items() if p in held}
             if (norm := self._divide(gradients, list(buffers.values()), divisors)) is not None:
-                on_buffers, own = notes.read(update["notes"])
+                on_buffers, own, on_source = notes.read(update["notes"])
+                self._built.train.commit(update["step"], on_source)
                 self._buffers.assign(buffers, on_buffers, divisors["micro_batches"])
                 self._derive()
                 self._update(gradients, update, norm, own)
@@ -224,7 +227,7 @@ class Replica:
         order = Order(state.step, state.epoch, seed, tuple(samples))
         model = workload.model if workload.eval_model is None else workload.eval_model
         with self._inspecting(model), self.subtree.compiler.running(trains=False):
-            fed = Fed.of(source, order, source.load(order), self.device)
+            fed = Fed.of(source.load(order), self.device)
             loss = workload.eval_loss or workload.loss
             measure = self.subtree.measure(model, loss, order, fed, Readings())
             if workload.metrics is None:

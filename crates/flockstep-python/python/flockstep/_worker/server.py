@@ -15,12 +15,12 @@ from flockstep._worker import backend, codec, failure, memory, observer, process
 from flockstep._worker.build import Built
 from flockstep._worker.channel import Channel, Message
 from flockstep._worker.copier import Copier
+from flockstep._worker.feed.source import Order
 from flockstep._worker.groups import libraries
 from flockstep._worker.memory import Buffer, Buffers
 from flockstep._worker.outbox import Destination
 from flockstep._worker.replica import Replica
 from flockstep._worker.slots import Place
-from flockstep._worker.source import Order
 from flockstep._worker.state import Snapshot
 
 # Evaluation is among them because some modules merge weights in `eval()`.
@@ -105,13 +105,16 @@ class Server:
         **place: Any,
     ) -> Message | str:
         self._replica.sums.forget(forget)
-        orders = Order.of(batch), list(map(Order.of, ahead))
+        train = self._built.train
+        order = train.placed(Order.of(batch), is_due=True)
+        guesses, all_ = ([train.placed(Order.of(one)) for one in own] for own in (ahead, whole))
         if whole:
-            self._replica.subtree.coupling.couple(list(map(Order.of, whole)))
+            all_ = [one for one in all_ if not one.reads or train.load(one).samples]
+            self._replica.subtree.coupling.couple(all_)
         try:
             self._replica.retry()
             outbox = self._destination(target, buffer)
-            return self._replica.subtree.compute(*orders, Place(**place), outbox)
+            return self._replica.subtree.compute(order, guesses, Place(**place), outbox)
         except BaseException as error:
             # What is left of the device's memory may have to do for a checkpoint.
             self._replica.subtree.clear()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from flockstep._errors import UsageError
 from flockstep._worker.attributes import Attributes
 from flockstep._worker.codec import Decoder, Encoder
+from flockstep._worker.feed.source import Source
 from flockstep._worker.inventory import Inventory, place, saved_tensors
 from flockstep._worker.masters import Masters
 from flockstep._worker.stepper import Stepper
@@ -27,7 +28,7 @@ class Snapshot:
 
 
 # These parts are left out while they are empty.
-_OPTIONAL = {"altered", "hidden", "groups"}
+_OPTIONAL = {"altered", "hidden", "groups", "stream"}
 
 
 class State:
@@ -38,9 +39,10 @@ class State:
         stepper: Stepper,
         masters: Masters,
         attributes: Attributes,
+        train: Source,
     ) -> None:
         self._workload, self._inventory, self._stepper = workload, inventory, stepper
-        self._masters, self._attributes = masters, attributes
+        self._masters, self._attributes, self._train = masters, attributes, train
         self.step = self.epoch = 0
         """Those of the latest update."""
         saved, held = inventory.saved(), self.held_storages()
@@ -65,6 +67,7 @@ class State:
             **{f"state.{name}": held.state_dict() for name, held in self._workload.state.items()},
         }
         optional = {"altered": self._attributes.state_dict(), **self._stepper.extras()}
+        optional["stream"] = self._train.state_dict()
         parts |= {name: part for name, part in optional.items() if part}
         values = {
             name: json.dumps(encoder.encode(part, name), separators=(",", ":"))
@@ -105,6 +108,7 @@ class State:
         device = next(iter(self._inventory.parameters.values())).device
         self._attributes.load_state_dict(parts.get("altered", {}), device)
         self.step, self.epoch = parts["progress"]
+        self._train.load_state_dict(parts.get("stream"), self.step)
 
     def weights(self) -> Snapshot:
         """With a tied tensor under its first name only, as safetensors has it."""

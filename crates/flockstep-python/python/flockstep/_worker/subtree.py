@@ -19,13 +19,13 @@ from flockstep._worker.channel import Message
 from flockstep._worker.compiler import Compiler
 from flockstep._worker.coupling import Coupling
 from flockstep._worker.device import Device
-from flockstep._worker.feeder import Fed, Feeder
+from flockstep._worker.feed.feeder import Fed, Feeder
+from flockstep._worker.feed.source import Loaded, Order
 from flockstep._worker.measure import Measure, scalar
 from flockstep._worker.outbox import Destination
 from flockstep._worker.packing import Packing
 from flockstep._worker.readings import Readings
 from flockstep._worker.slots import Place, Slots
-from flockstep._worker.source import Order
 from flockstep._worker.stopwatch import Stopwatch
 
 # Keeps the model's random numbers, such as dropout's, apart from those that made its batch.
@@ -43,7 +43,7 @@ class Subtree:
         self._objective, self.coupling = built.objective, Coupling(self._running)
         self.compiler = Compiler(built.backend, wanted=built.compiles)
         self.buffers = ModelBuffers(built.inventory)
-        self.feeder = Feeder(built.loader, built.train, device)
+        self.feeder = Feeder(built.loader, device)
         self.slots = Slots(built.inventory, packing, device)
         self.stopwatch = Stopwatch(device)
         self.from_mean = False
@@ -70,6 +70,7 @@ class Subtree:
         self._readings, self._changes = Readings(), Changes()
         self._measures: list[tuple[Measure, bool]] = []
         """Each with whether its gradient was added."""
+        self._source_notes: list[Any] = []
         self._repeats: list[tuple[Measure, Measure]] = []
         self._checks: list[Callable[[], None]] = []
 
@@ -81,10 +82,11 @@ class Subtree:
             self.clear()
         with nullcontext() if self.feeder.has(order) else self.stopwatch.loading():
             fed = self.feeder.get(order, ahead)
-        self.compiler.fed(fed.batch)
+        if fed.samples:
+            self.compiler.fed(fed.batch)
         self.slots.start(place, outbox)
         try:
-            measure, counts = self._pass(order, fed)
+            measure, counts = self._pass(order, fed) if fed.samples else (_nothing(), False)
             self.slots.finish(self.buffers.note(self._changes, fed.samples) if counts else [])
         except (RuntimeError, process.Interrupted) as error:
             if isinstance(error, RuntimeError) and not self._backend.gives_way_to(error):
@@ -94,11 +96,12 @@ class Subtree:
         finally:
             self.rewind()
         self._measures.append((measure.without_graph(), counts))
+        self._source_notes.append(fed.note)
         return self._conclude(outbox) if place.last else "partway"
 
-    def forward(self, order: Order, batch: Any) -> Measure:
+    def forward(self, order: Order, loaded: Loaded) -> Measure:
         """A forward pass that is part of no subtree. The caller rewinds."""
-        fed = Fed.of(self._built.train, order, batch, self._device)
+        fed = Fed.of(loaded, self._device)
         turn = self._objective.of(order.step)
         with order.context(), turn.taken(), self.compiler.running():
             return self.measure(self._model, turn.loss, order, fed, Readings()).without_graph()
@@ -144,8 +147,7 @@ class Subtree:
             return given
 
         def embed(other: Order) -> Any:
-            train = self._built.train
-            fed = Fed.of(train, other, train.load(other), self._device)
+            fed = Fed.of(self._built.train.load(other), self._device)
             self._device.await_uploads()
             # With a graph, as in the second pass. Other kernels might draw other random numbers.
             try:
@@ -184,7 +186,7 @@ class Subtree:
     def _audit(self, loss: LossFunction, order: Order) -> Measure:
         """Loads and runs a micro-batch once more, as some code changes its ways late in a run."""
         train, sample = self._built.train, self._built.inventory.sample()
-        fed = Fed.of(train, order, train.load(order), self._device)
+        fed = Fed.of(train.load(order), self._device)
         measure = self.measure(self._model, loss, order, fed, self._readings).without_graph()
         self._checks.append(self._built.inventory.compare(sample, self._readings))
         self.rewind()
@@ -226,10 +228,14 @@ class Subtree:
         summed = {
             "measures": measures,
             "touched": sorted(self.slots.touched) + [self._parameters + i for i in averaged],
-            "notes": on_buffers + notes.write(own, self._built.micro_batches),
+            "notes": on_buffers + notes.write(own, self._source_notes, self._built.micro_batches),
             "reproducible": self._backend.reproducible,
             "finite": finite,
             "peak_memory": self._device.peak_memory(),
         }
         self._changes = Changes()
         return {"summed": summed | self.stopwatch.take()}
+
+
+def _nothing() -> Measure:
+    return Measure.of(Loss(sum=torch.zeros(()), count=0), Readings())

@@ -18,10 +18,10 @@ from flockstep._worker import identity, modes, rules, sources
 from flockstep._worker.attributes import Key, equal
 from flockstep._worker.buffers import Rule, bits, is_expanded
 from flockstep._worker.build import Built
+from flockstep._worker.feed.source import Order
 from flockstep._worker.measure import SAY_THE_COUNT
 from flockstep._worker.readings import Readings
 from flockstep._worker.slots import Place
-from flockstep._worker.source import Order
 from flockstep._worker.subtree import Subtree
 
 # A backward pass from so many times the loss sets off whatever clamps or normalises gradients.
@@ -69,7 +69,7 @@ class Trial:
         if self._subtree.compiler.in_use and not self._built.is_whole:
             self._look_for_hidden_divisors()
         train, order = self._built.train, self._order
-        if identity.exact(train.load(order)) != identity.exact(train.load(order)):
+        if identity.exact(train.load(order).batch) != identity.exact(train.load(order).batch):
             self._built.backend.not_reproducible(identity.VARIES)
 
     def _repeat(self) -> None:
@@ -172,7 +172,7 @@ class Trial:
         """In the order of the fields of `rules.Values`."""
         if len(order.samples) < 2:
             order = replace(order, samples=order.samples + other.samples[:1])
-        half = self._built.train.count(order, self._built.train.load(order)) // 2
+        half = self._built.train.load(order).samples // 2
         left, right = list(range(half)), list(range(half, 2 * half))
         plan = [(order, left + right), (replace(order, seed=order.seed ^ 1), left + right)]
         plan += [(order, rows) for rows in (left, right, left + left, right + right)]
@@ -220,12 +220,12 @@ class Trial:
         for order in self._orders:
             with subtree.compiler.suspended():
                 try:
-                    measure = subtree.forward(order, batch := train.load(order))
+                    measure = subtree.forward(order, loaded := train.load(order))
                 finally:
                     subtree.rewind()
             if not (terms := [term for term in measure.terms if term.is_loss]):
                 return
-            units.add(tuple(float(term.divisor) / train.count(order, batch) for term in terms))
+            units.add(tuple(float(term.divisor) / loaded.samples for term in terms))
             if len(units) > 1 or any(term.has_class_weights for term in terms):
                 raise UsageError(
                     "the loss is a bare mean whose divisor differs between micro-batches, and "

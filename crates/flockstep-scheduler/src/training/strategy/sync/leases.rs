@@ -7,6 +7,7 @@ use std::time::Duration;
 use flockstep_core::tree::{Leaves, Node};
 use flockstep_core::{Tally, WorkerId};
 
+use super::habit::Habit;
 use super::plan::{self, Candidate, Work};
 use crate::training::replica::{Cluster, Member};
 
@@ -22,6 +23,8 @@ pub(super) struct Leases {
     by_worker: BTreeMap<WorkerId, Lease>,
     /// What the exchange of one subtree has cost in the latest steps.
     subtree_costs: VecDeque<Duration>,
+    /// Only for data that has lanes.
+    habit: Option<Habit>,
 }
 
 #[derive(Debug, Default)]
@@ -44,8 +47,9 @@ impl Lease {
 }
 
 impl Leases {
-    pub(super) fn start_step(&mut self, leaves: Leaves) {
+    pub(super) fn start_step(&mut self, leaves: Leaves, has_lanes: bool) {
         self.leaves = leaves;
+        self.habit = has_lanes.then(|| self.habit.take().unwrap_or_default());
         self.by_worker.clear();
     }
 
@@ -109,7 +113,13 @@ impl Leases {
         let candidates = Vec::from_iter(able.iter().map(candidate));
         let subtree_cost = plan::median(self.subtree_costs.iter().copied().map(Some));
         let (leaves, subtree_cost) = (self.leaves.count(), subtree_cost.unwrap_or_default());
-        let shares = plan::share(&Work { gaps: &self.gaps(), leaves, subtree_cost }, &candidates);
+        let work = Work { gaps: &self.gaps(), leaves, subtree_cost };
+        let is_member = |worker| members.get(worker).is_some_and(Member::is_current);
+        let habit = self.habit.as_mut().filter(|_| self.by_worker.is_empty() && !able.is_empty());
+        let kept = habit.map(|habit| habit.share(&work, able, &candidates, is_member));
+        let may_leave_gaps = kept.as_ref().is_some_and(|kept| kept.iter().any(|it| !it.is_empty()));
+        let shares =
+            kept.filter(|_| may_leave_gaps).unwrap_or_else(|| plan::share(&work, &candidates));
 
         for (&worker, nodes) in able.iter().zip(shares).filter(|(_, nodes)| !nodes.is_empty()) {
             let lease = self.by_worker.entry(worker).or_default();
@@ -117,6 +127,9 @@ impl Leases {
                 lease.since = cluster.now();
             }
             lease.nodes.extend(nodes.into_iter().map(|node| (node, None)));
+        }
+        if may_leave_gaps && !self.gaps().is_empty() {
+            self.fill_gaps(cluster, able);
         }
     }
 

@@ -11,6 +11,7 @@
 mod exchange;
 mod form;
 mod group;
+mod habit;
 mod leases;
 mod orders;
 mod plan;
@@ -51,7 +52,9 @@ impl Strategy for Synchronous {
             return Some(Phase::Boundary);
         }
         run.waiting_for = None;
-        self.leases.start_step(run.history.model().batching.leaves(run.history.position()));
+        let model = run.history.model();
+        let leaves = model.batching.leaves(run.history.position());
+        self.leases.start_step(leaves, model.outline.train.has_lanes);
         self.stragglers.start_step();
         self.exchange.start_step(run);
         Some(Phase::Training(self.attempt(run, None)))

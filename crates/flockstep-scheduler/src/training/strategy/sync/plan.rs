@@ -12,7 +12,7 @@ use std::time::Duration;
 use flockstep_core::tree::{Node, cover};
 
 /// So much of a pace's distance from the median is taken for noise, which should not move leases.
-const NOISE: f64 = 1.15;
+pub(super) const NOISE: f64 = 1.15;
 /// How much longer than fair shares a step may compute, in the costs of a subtree, to save some.
 const SLACKS: [u32; 4] = [0, 1, 2, 4];
 
@@ -67,16 +67,28 @@ pub(super) fn share(work: &Work<'_>, candidates: &[Candidate]) -> Vec<Vec<Node>>
     });
     let mut rooms = Vec::from(rooms);
     rooms.dedup();
-    let time = |leases: &Vec<Vec<Node>>| {
-        let leased = leases.iter().enumerate().filter(|(_, nodes)| !nodes.is_empty());
-        let times = leased.map(|(worker, nodes)| {
-            let leaves = nodes.iter().map(|node| node.size()).sum();
-            busy(worker, leaves) + work.subtree_cost * nodes.len() as u32
-        });
-        times.max()
-    };
     let plans = rooms.iter().map(|rooms| deal_by_host(work, candidates, rooms));
-    plans.min_by_key(time).unwrap_or_default()
+    plans.min_by_key(|leases| time_at(&paces, work, candidates, leases)).unwrap_or_default()
+}
+
+/// How long these `leases` would take.
+pub(super) fn time(work: &Work<'_>, candidates: &[Candidate], leases: &[Vec<Node>]) -> Duration {
+    time_at(&steady_paces(candidates), work, candidates, leases)
+}
+
+fn time_at(
+    paces: &[Duration],
+    work: &Work<'_>,
+    candidates: &[Candidate],
+    leases: &[Vec<Node>],
+) -> Duration {
+    let leased = leases.iter().enumerate().filter(|(_, nodes)| !nodes.is_empty());
+    let times = leased.map(|(worker, nodes)| {
+        let leaves: u32 = nodes.iter().map(|node| node.size()).sum();
+        paces[worker] * (candidates[worker].backlog + leaves)
+            + work.subtree_cost * nodes.len() as u32
+    });
+    times.max().unwrap_or_default()
 }
 
 /// Deals the work to hosts, and each host's to its candidates, which have these `rooms`.

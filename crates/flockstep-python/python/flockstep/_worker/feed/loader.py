@@ -19,9 +19,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from flockstep._worker import failure, parcel, process
+from flockstep._worker import failure, process
 from flockstep._worker.channel import Channel
-from flockstep._worker.source import Order, Source
+from flockstep._worker.feed import parcel
+from flockstep._worker.feed.source import Loaded, Order, Source
 
 _DEPTH = 2
 
@@ -36,17 +37,17 @@ class Loader:
         self._loaded: dict[Order, Any] = {}
         self._idle_failure: Exception | None = None
 
-    def get(self, order: Order, guesses: list[Order]) -> Any:
+    def get(self, order: Order, guesses: list[Order]) -> Loaded:
         """The batch of `order`. The `guesses` replace the earlier ones."""
         if self._idle_failure is not None:
             raise self._idle_failure
-        for guess in guesses:
+        for guess in (order, *guesses):
             if guess not in self._guesses:
                 self._source.announce(guess)
         self._guesses, wanted = guesses, {order, *guesses}
         self._loaded = {key: batch for key, batch in self._loaded.items() if key in wanted}
         if not self._processes:
-            return self._loaded.pop(order) if order in self._loaded else self._source.load(order)
+            return self._loaded.pop(order, None) or self._source.load(order)
 
         self._collect(wanted)
         if order not in self._loaded:
@@ -55,12 +56,12 @@ class Loader:
             while order not in self._loaded:
                 self._receive(holder, wanted)
         self._assign_guesses()
-        batch = self._loaded.pop(order)
-        if isinstance(batch, failure.RemoteError):
-            raise batch
-        return batch
+        loaded: Loaded | failure.RemoteError = self._loaded.pop(order)
+        if isinstance(loaded, failure.RemoteError):
+            raise loaded
+        return loaded
 
-    def load_ahead(self) -> tuple[Order, Any] | None:
+    def load_ahead(self) -> tuple[Order, Loaded] | None:
         """The first guess and its batch, if that is to be had without waiting for a loader.
 
         No request is open that could fail, so the next `get` reports a loader's death.
@@ -88,8 +89,15 @@ class Loader:
     def _holder(self, order: Order) -> "_Process | None":
         return next((loader for loader in self._processes if order in loader.pending), None)
 
+    def _best_for(self, order: Order) -> "_Process":
+        if order.reads:
+            # Another would have to seek the lane, and read what this one has read.
+            lane: int = max(read.lane for read in order.reads)
+            return self._processes[lane % len(self._processes)]
+        return min(self._processes, key=lambda loader: len(loader.pending))
+
     def _assign(self, order: Order) -> "_Process":
-        loader = min(self._processes, key=lambda loader: len(loader.pending))
+        loader = self._best_for(order)
         loader.pending.append(order)
         # If the loader has died, reading its answer says how.
         with suppress(OSError):
@@ -98,7 +106,7 @@ class Loader:
 
     def _assign_guesses(self) -> None:
         for guess in self._guesses:
-            room = any(len(loader.pending) < _DEPTH for loader in self._processes)
+            room = len(self._best_for(guess).pending) < _DEPTH
             if room and guess not in self._loaded and not self._holder(guess):
                 self._assign(guess)
 
@@ -116,7 +124,7 @@ class Loader:
         order = loader.pending.popleft()
         if order in wanted:
             self._loaded[order] = (
-                failure.RemoteError(answer) if file is None else parcel.unpack(file)
+                failure.RemoteError(answer) if file is None else Loaded(*parcel.unpack(file))
             )
         elif file is not None:
             os.close(file)
@@ -149,7 +157,7 @@ def _serve(channel: Channel, source: Source) -> NoReturn:
         while True:
             order = Order.of(channel.receive()[0])
             try:
-                file = parcel.pack(source.load(order))
+                file = parcel.pack(tuple(source.load(order)))
             except BaseException as error:
                 channel.send(failure.describe(error))
             else:

@@ -1,0 +1,1 @@
+"""From the runtime's orders to batches on the device."""
