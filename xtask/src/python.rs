@@ -74,9 +74,18 @@ pub(crate) fn test_the_rest() -> Result<()> {
 }
 
 /// The environments of the libraries that users train with.
-pub(crate) fn libraries() -> Result<[PathBuf; 2]> {
+fn libraries() -> Result<[PathBuf; 2]> {
     let on_torch = [&["--no-deps"], &MODELS_ON_TORCH[..]].concat();
     Ok([peers::environment("models", &MODELS)?, peers::environment("torch-models", &on_torch)?])
+}
+
+/// The folders from which a user's script imports: Flockstep, then torch, then the libraries.
+pub(crate) fn user_path() -> Result<Vec<PathBuf>> {
+    let mut folders = vec![shell::root().join("crates/flockstep-python/python")];
+    for bin in [peers::bin()?].into_iter().chain(libraries()?) {
+        folders.push(packages(&bin)?.into());
+    }
+    Ok(folders)
 }
 
 /// pytest on the built `flockstep` binary, with the packages of these further `environments`.

@@ -30,7 +30,7 @@ impl Index {
     pub(crate) fn new(key: Digest, cache: &Path) -> Self {
         let run_dir = flockstep_core::workload::building_for().filter(|folder| folder.is_dir());
         let folders = run_dir.into_iter().chain([cache.into()]);
-        Self(folders.map(|folder| folder.join(format!("indexes/{key:.32}.index"))).collect())
+        Self(folders.map(|folder| folder.join(format!(".indexes/{key:.32}.index"))).collect())
     }
 
     /// The stored index, or else that of `scan`, which calls its argument as it goes.

@@ -12,7 +12,7 @@ from flockstep import data
 
 SAMPLES = 1500
 # Of unlike sizes, so that lanes end at different steps.
-SHARDS = [range(0, 700), range(700, 700), range(700, 705), range(705, 1200), range(1200, SAMPLES)]
+SHARDS = [range(700), range(700, 700), range(700, 705), range(705, 1200), range(1200, SAMPLES)]
 read = []
 
 

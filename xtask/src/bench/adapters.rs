@@ -29,11 +29,7 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for example in EXAMPLES.into_iter().filter(|example| options.wants(example)) {
         let flockstep = shell::build_release(&["flockstep"])?.join("flockstep");
-        // Torch's own packages come first.
-        let mut folders = vec![shell::root().join("crates/flockstep-python/python")];
-        for bin in [peers::bin()?].into_iter().chain(python::libraries()?) {
-            folders.push(python::packages(&bin)?.into());
-        }
+        let folders = python::user_path()?;
         let round = |_| {
             let mut script = Command::new(peers::bin()?.join("python"));
             script.arg(peers::script("adapters.py")).arg(&flockstep).arg(example);

@@ -5,6 +5,7 @@ mod alone;
 mod burn;
 mod checkpoint;
 mod comm;
+mod data;
 mod exchange;
 mod gpu;
 mod jobs;
@@ -48,6 +49,8 @@ enum Case {
     Train,
     /// Scripts for the trainers of Hugging Face and Lightning, beside those under torchrun
     Adapters,
+    /// A host's share of the data, the cost of size, and speed beside datasets and Streaming
+    Data,
     /// The gradient bytes that a lone worker exports, and its waits for the device
     Alone,
     /// The share of a transfer that the backward pass hides, and the bytes sent, beside a ring
@@ -86,6 +89,7 @@ impl Case {
         Ok(match self {
             Self::Train => (train::run(options)?, train::METHOD),
             Self::Adapters => (adapters::run(options)?, adapters::METHOD),
+            Self::Data => (data::run(options)?, data::METHOD),
             Self::Alone => (alone::run()?, alone::METHOD),
             Self::Overlap => (overlap::run(options)?, overlap::METHOD),
             Self::Exchange => (exchange::run(options)?, exchange::METHOD),
