@@ -49,8 +49,8 @@ def finish(process: "subprocess.Popen[bytes]", folder: Path) -> None:
 
 
 def registered(folder: Path, files: int) -> int:
-    """Writes files that are one microshard each, and gives their bytes."""
-    data_files.write(folder, "jsonl", files, 500, 4000)
+    """Writes files of 8 MB, and gives their bytes."""
+    data_files.write(folder, "jsonl", files, 2000, 4000)
     data.Sharded(folder, data.JsonLines(), save=folder / "flockstep.json")
     return sum(file.stat().st_size for file in folder.glob("*.jsonl"))
 
@@ -67,7 +67,9 @@ def locality(binary: str, root: Path) -> Figures:
             for rank in range(HOSTS):
                 own = f"{flags} --advertise 127.0.0.{rank + 1}"
                 line, home = command(binary, "registered", own, "launch"), root / f"{number}-{rank}"
-                hosts[home] = start(line, home, DATA=f"{url}/{rank}", CAP=1 << 30, RANK=rank, **job)
+                hosts[home] = start(
+                    line, home, DATA=f"{url}/{rank}", RANK=rank, XDG_CACHE_HOME=home, **job
+                )
             for home, host in hosts.items():
                 finish(host, home)
         rounds.append((max(sent.values()) / 2**20, share))
@@ -78,7 +80,7 @@ def memory(binary: str, root: Path) -> Figures:
     def peak(folder: Path, size: int) -> float:
         line, most = command(binary, "registered", "--epochs 1 --workers 1 --run-dir run"), 0
         with data_files.serve(folder) as (url, _), tempfile.TemporaryDirectory() as home:
-            run = start(line, Path(home), DATA=f"{url}/0", CAP=size // 10)
+            run = start(line, Path(home), DATA=f"{url}/0", CAP=size // 10, XDG_CACHE_HOME=home)
             while run.poll() is None:
                 with contextlib.suppress(OSError, StopIteration):
                     most = max(most, sum(map(train.pss, train.descendants(run.pid))))
@@ -86,7 +88,7 @@ def memory(binary: str, root: Path) -> Figures:
             finish(run, Path(home))
         return most / 2**20
 
-    large, small = ((root / str(n), registered(root / str(n), n)) for n in (1280, 128))
+    large, small = ((root / str(n), registered(root / str(n), n)) for n in (320, 32))
     return {"": [(peak(*large), peak(*small)) for _ in range(ROUNDS)]}
 
 
@@ -150,6 +152,7 @@ class Numbers(data.Pipeline):
 
     def __init__(self, length: int) -> None:
         super().__init__("numbers", length, shuffle=True, shards=[512] * (length >> 9), window=16)
+        self._runs = [1] * (length >> 9)
 
     def _read(self, indices: list[int]) -> list[int]:
         return indices

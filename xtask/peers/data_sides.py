@@ -46,7 +46,7 @@ def stream(folder: Path) -> Any:
 def workload(config: flockstep.Config) -> flockstep.Workload:
     kind, location = config.get("kind", "jsonl"), os.environ["DATA"]
     formats = {"jsonl": data.JsonLines(), "parquet": data.Parquet(), "registered": None}
-    cache = data.Cache("cache", int(cap)) if (cap := os.environ.get("CAP")) else None
+    cache = data.Cache(cap=int(cap)) if (cap := os.environ.get("CAP")) else None
     if kind == "stream":
         train = stream(Path(location))
     else:
@@ -63,7 +63,9 @@ def main(peer: str, folder: str) -> None:
     else:
         import streaming
 
-        rows = streaming.StreamingDataset(local=folder, shuffle=True, batch_size=STEP)
+        # With less, its threads look ahead all the time, and take most of the interpreter's.
+        ahead = {"predownload": 10**9}
+        rows = streaming.StreamingDataset(local=folder, shuffle=True, batch_size=STEP, **ahead)
     loader = torch.utils.data.DataLoader(rows, STEP, collate_fn=collate)
     model, optimizer = parts()
     with open("events.jsonl", "w", buffering=1) as journal:

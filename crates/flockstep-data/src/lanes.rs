@@ -6,7 +6,8 @@
 //! A lane lines its shards up as they are stored, and cuts that line into as many *strands* as a
 //! window has shards. Each strand visits its shards in a new order, but those of a run in theirs. A
 //! *window* has the next shard of every strand, and its samples are permuted. So it draws on all
-//! parts of the data, however that is sorted.
+//! parts of the data, however that is sorted. The lanes take turns at the stretches of a strand, so
+//! that a step draws on as many parts as all of their windows have shards.
 //!
 //! # Invariants
 //!
@@ -129,20 +130,28 @@ impl Lanes {
                 (lacking, next.samples.start) = (lacking - (end - next.samples.start), end);
                 dealt.next_if(|next| next.samples.is_empty());
             }
-            Lane::new(own, self.window, derive_seed(key, "lane", &[number as u64]))
+            Lane::new(own, self.window, key, (number as u64, count))
         };
         (0..self.widths.runs()).map(lane).collect()
     }
 }
 
 impl Lane {
-    fn new(mut parts: Vec<Part>, window: usize, key: u64) -> Self {
+    fn new(mut parts: Vec<Part>, window: usize, epoch: u64, (lane, lanes): (u64, u64)) -> Self {
         parts.sort_unstable_by_key(|part| part.samples.start);
-        let length = parts.len().div_ceil(window).max(1);
+        let (key, length) =
+            (derive_seed(epoch, "lane", &[lane]), parts.len().div_ceil(window).max(1));
         let strands = Vec::from_iter(parts.chunks(length).zip(0..).map(|(strand, number)| {
             let runs = Vec::from_iter(strand.chunk_by(|a, b| a.run == b.run));
-            let order = Permutation::new(runs.len() as u64, derive_seed(key, "strand", &[number]));
-            Vec::from_iter((0..runs.len() as u64).flat_map(|at| runs[order.get(at) as usize]))
+            let stretches = Permutation::new(lanes, derive_seed(epoch, "stretches", &[number]));
+            let run = |turn: u64| {
+                let stretch = stretches.get((turn + lane) % lanes);
+                let [start, end] = [stretch, stretch + 1].map(|at| at * runs.len() as u64 / lanes);
+                let key = derive_seed(key, "stretch", &[number, stretch]);
+                let round = Some(turn / lanes).filter(|round| start + round < end)?;
+                Some(runs[(start + Permutation::new(end - start, key).get(round)) as usize])
+            };
+            Vec::from_iter((0..runs.len() as u64 + lanes).filter_map(run).flatten())
         }));
         let window =
             |number| strands.iter().filter_map(move |strand: &Vec<&Part>| strand.get(number));
@@ -238,6 +247,6 @@ mod tests {
     #[test]
     fn the_order_never_changes() {
         let (samples, _) = lanes(&[3, 1, 2, 4, 2, 2], 2, 1, (2, 2)).samples(7, 0..14);
-        assert_eq!(samples, [3, 4, 10, 6, 5, 1, 11, 7, 0, 2, 8, 9, 12, 13]);
+        assert_eq!(samples, [3, 12, 10, 6, 13, 1, 11, 7, 0, 2, 8, 9, 4, 5]);
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use flockstep_core::Digest;
+use memmap2::MmapMut;
 use parking_lot::Mutex;
 
 use crate::error::Flaw;
@@ -74,8 +75,14 @@ impl Microshards {
             ends.push((contents.len(), sample.line));
         });
         read.map_err(|flaw| flaw.of(&origin.location))?;
-        let (contents, ends) = (contents.into(), ends.into());
-        Ok(Samples { contents, ends, origin: Arc::new(origin), _cursor: cursor })
+        let mut pages = MmapMut::map_anon(contents.len()).map_err(DataError::setup)?;
+        pages.copy_from_slice(&contents);
+        Ok(Samples {
+            contents: pages,
+            ends: ends.into(),
+            origin: Arc::new(origin),
+            _cursor: cursor,
+        })
     }
 
     fn unpack(
@@ -114,7 +121,8 @@ impl Microshards {
 
 /// The samples of one microshard, end to end.
 pub(crate) struct Samples {
-    contents: Box<[u8]>,
+    /// In pages of their own: on the heap, those that have gone would leave holes that add up.
+    contents: MmapMut,
     /// Where each sample ends, and the line that it starts on.
     ends: Box<[(usize, u64)]>,
     origin: Arc<Origin>,

@@ -56,6 +56,7 @@ pub(crate) struct Model {
     pub(crate) slots: [Values; 16],
     /// Whether it has [`Gradients`], the measures of their subtree, and whether its sum is in slot 0.
     resident: bool,
+    has_lanes: bool,
     pub(crate) measures: Vec<Measure>,
     pub(crate) is_kept: bool,
     pub(crate) memory: Memory,
@@ -75,7 +76,7 @@ pub(crate) fn factory(
     accelerated: bool,
 ) -> Factory {
     let (samples, mode, curse) = (scenario.samples, scenario.config.mode, scenario.curse);
-    let resident = scenario.resident;
+    let (resident, has_lanes) = (scenario.resident, scenario.seed.is_multiple_of(3));
     let named = |name, samples, sabotage: Arc<Sabotage>| {
         let memory = memory.clone();
         Factory::new(name, move |context: &Context| {
@@ -92,6 +93,7 @@ pub(crate) fn factory(
                 state,
                 slots: [[0.0; _]; _],
                 resident,
+                has_lanes,
                 measures: Vec::new(),
                 is_kept: false,
                 memory: memory.clone(),
@@ -144,6 +146,7 @@ impl Workload for Model {
         let layout =
             Layout::new([("parameters".into(), vec![BUFFER])], [("buffer".into(), vec![1])]);
         let mut spec = Spec::new(layout, Dataset::new(self.samples, "sim"));
+        spec.train.has_lanes = self.has_lanes;
         spec.validation = vec![Split::new("validation", VALIDATION_SAMPLES), Split::new("test", 2)];
         (spec.takes_rate, spec.on_device) = (true, self.accelerated);
         spec

@@ -10,13 +10,13 @@ use super::{Bar, Better, Options, Row};
 use crate::{peers, python, shell};
 
 pub(super) const METHOD: &str = "A step has 4 micro-batches of 256 texts, and a model of two \
-    parameters. **Fetched:** 4 ranks, each with its own cache, read 256 JSONL files of 2 MB over \
+    parameters. **Fetched:** 4 ranks, each with its own cache, read 256 JSONL files of 8 MB over \
     HTTP by a saved registration; the figure is the largest host's. **First step:** from the \
     command's start, imports included, on 80 and on 8 Parquet files of 16 MB of text. **Memory:** \
     the peak PSS of one worker's run through an epoch of 2.6 GB and of 0.26 GB over HTTP. \
     **Speed:** 400,000 texts of 1 kB on the local disk, shuffled, with no loader processes, in turns \
     as in `train`. The peers run a plain loop with their default shuffles, and Streaming reads its \
-    own uncompressed format. **Mixing:** the entropy of the sources in a step of 4 hosts, from each \
+    own uncompressed format, with no limit to `predownload`, which makes it faster. **Mixing:** the entropy of the sources in a step of 4 hosts, from each \
     library's order for 64 GiB of 4 KiB samples, sorted into 16 sources whose sizes fall as 1/n.";
 
 /// Its own list has the clients of five clouds, and versions of numpy that torch has left behind.

@@ -20,6 +20,8 @@ use super::{Computed, LeasedMicroBatch, Subtree, lookahead, soundness};
 
 /// The micro-batches that a workload may prepare for: so many of each of so many first steps.
 const PREPARED: (u32, usize) = (4, 2);
+/// Each lane would cost every host the fetching of a window.
+const PREPARED_IN_LANES: (u32, usize) = (1, 8);
 
 pub(crate) struct Replica {
     pub(crate) built: Built,
@@ -46,10 +48,11 @@ impl Replica {
     ) -> Result<Self, WorkloadError> {
         let (train, clip_norm) = (&built.spec.train, built.spec.clip_norm);
         let (order, batching) = (SampleOrder::new(config, train), Batching::new(config, train));
+        let (each, steps) = if train.has_lanes { PREPARED_IN_LANES } else { PREPARED };
         if let Some(gradients) = built.workload.gradients() {
-            let first = lookahead::steps(batching, Head::START).take(PREPARED.1);
+            let first = lookahead::steps(batching, Head::START).take(steps);
             let batches = first.flat_map(|(head, leaves)| {
-                (0..leaves.micro_batches.min(PREPARED.0)).map(move |index| (head, index))
+                (0..leaves.micro_batches.min(each)).map(move |index| (head, index))
             });
             let batches = batches.map(|(head, index)| order.micro_batch(&head, index));
             gradients.prepare(&Vec::from_iter(batches))?;

@@ -13,8 +13,8 @@ use super::plan::{self, Candidate, Work};
 
 /// The time that the kept leases may lose.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// The first paces are measured with cold caches. Those within this factor count as equal.
-const FIRST_NOISE: u32 = 3;
+/// The first paces are measured with cold caches. Those that are this near count as equal.
+const FIRST_NOISE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub(super) struct Habit {
@@ -37,8 +37,7 @@ impl Habit {
             || self.leases.keys().any(|&worker| !is_member(worker));
         if has_changed {
             let usual = plan::median(candidates.iter().map(|it| it.pace)).unwrap_or_default();
-            let is_far =
-                |pace: &Duration| !(usual / FIRST_NOISE..=usual * FIRST_NOISE).contains(pace);
+            let is_far = |pace: &Duration| pace.abs_diff(usual) > FIRST_NOISE;
             let even =
                 |it: &Candidate| Candidate { pace: it.pace.filter(is_far).or(Some(usual)), ..*it };
             self.adopt(work, able, plan::share(work, &Vec::from_iter(candidates.iter().map(even))));
