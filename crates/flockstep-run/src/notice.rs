@@ -9,6 +9,7 @@ use crate::{Cause, Error};
 
 /// One message from a scheduler to its launcher or its user.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "nearly all are events")]
 pub enum Notice {
     Event(Event),
     /// Something for the user that is no event, such as a journal that cannot be written.

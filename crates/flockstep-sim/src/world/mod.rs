@@ -65,6 +65,7 @@ enum ToWorker {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly all are inputs")]
 enum ToScheduler {
     Input(Input),
     Tick,
