@@ -7,10 +7,12 @@
 //! 2. A scan holds about one microshard in memory.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use flockstep_core::Digest;
+use serde::de::IgnoredAny;
 
 use crate::error::Flaw;
 use crate::format::{Dialect, Input, LARGEST_SAMPLE, Sample};
@@ -35,21 +37,36 @@ pub(crate) fn all(
     progress: &dyn Fn(),
 ) -> Result<Manifest, DataError> {
     let (mut content, mut files) = (blake3::Hasher::new(), Vec::<File>::new());
-    let is_text =
-        !matches!(plan.format, Format::Parquet(_) | Format::Arrow(_) | Format::WebDataset);
+    let is_table = matches!(plan.format, Format::Parquet(_) | Format::Arrow(_));
+    let (is_text, mut columns) = (!is_table && plan.format != Format::WebDataset, None);
     for (name, stat) in &found.files {
         let (path, size) = (format!("{}{name}", found.folder), stat.size);
         let blame = |flaw: Flaw| flaw.of(&link.show(&path));
         if size == 0 && is_text && upstream::unpacked(name).is_none() {
+            tracing::warn!("{} is empty", link.show(&path));
             continue;
         }
         let mut stream = Stream::open(link, &path, size, &plan.format).map_err(blame)?;
         let more = &mut || stream.next().inspect(|_| progress());
+        let mut own = None;
+        let see = &mut |sample: &[u8]| {
+            content.update(&(sample.len() as u64).to_le_bytes()).update(sample);
+            if is_table && own.is_none() {
+                own = rmp_serde::from_slice::<BTreeMap<String, IgnoredAny>>(sample).ok();
+            }
+        };
         let Some((dialect, shards)) =
-            cut(more, size, plan, &mut content, &link.show(&path)).map_err(blame)?
+            cut(more, size, plan, see, &link.show(&path)).map_err(blame)?
         else {
             continue;
         };
+        if let Some(own) = own.map(|row| Vec::from_iter(row.into_keys())) {
+            let (first, theirs) = columns.get_or_insert_with(|| (name, own.clone()));
+            if own != *theirs {
+                let cause = format!("it has the columns {own:?}, but {first} has {theirs:?}");
+                return Err(blame(Flaw::whole(cause)));
+            }
+        }
         let packed = stream.survey.map(Survey::finish);
         let file = File { name: name.clone(), size, dialect, shards, packed };
         files.first().map_or(Ok(()), |first| same_columns(first, &file)).map_err(blame)?;
@@ -121,7 +138,7 @@ fn cut(
     more: &mut dyn FnMut() -> Result<Vec<u8>, Flaw>,
     size: u64,
     plan: &Plan,
-    content: &mut blake3::Hasher,
+    see: &mut dyn FnMut(&[u8]),
     file: &str,
 ) -> Result<Option<(Dialect, Vec<Microshard>)>, Flaw> {
     let head = more()?;
@@ -158,7 +175,7 @@ fn cut(
     let mut totals = None;
     let close = |shard: Microshard| Microshard { hash: raw.borrow().hash(&shard.bytes), ..shard };
     plan.format.read(&dialect, input, line, &mut |Sample { content: sample, line, bytes }| {
-        content.update(&(sample.len() as u64).to_le_bytes()).update(sample);
+        see(sample);
         latest.set((line, bytes.end));
         totals = is_totals(sample).then_some(line);
         let shard = open.get_or_insert_with(|| {

@@ -74,7 +74,12 @@ def test_what_datasets_and_pandas_save_is_read():
     import datasets
 
     datasets.Dataset.from_list(ROWS).save_to_disk("saved", num_shards=2)
+    saved = datasets.load_from_disk("saved")
+    saved.map(lambda _: {"more": 1}).shuffle(seed=0)
     assert list(data.Sharded("saved", data.Arrow())) == ROWS
+    datasets.DatasetDict(train=saved, test=saved).save_to_disk("splits")
+    with pytest.raises(data.DataError, match="a folder for each split"):
+        data.Sharded("splits", data.Arrow())
 
     columns = {
         "kind": pyarrow.array(["a"]).dictionary_encode(),
@@ -128,6 +133,9 @@ def test_a_damaged_table_is_named(tmp_path):
     parquet.write_table(TABLE, "a.parquet")
     with pytest.raises(data.DataError, match=r"label.*id.*text"):
         data.Sharded("a.parquet", data.Parquet(columns=["label"]))
+    parquet.write_table(TABLE.select(["id"]), "b.parquet")
+    with pytest.raises(data.DataError, match=r"b\.parquet: it has the columns"):
+        data.Sharded(tmp_path, data.Parquet())
     with pytest.raises(data.DataError, match="Parquet"):
         data.Sharded("a.parquet", data.JsonLines())
 

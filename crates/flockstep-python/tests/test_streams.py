@@ -79,6 +79,38 @@ def test_a_pass_has_each_sample_once_on_any_replicas(kind):
     assert drive(KINDS[kind], 50, replicas=3, skipped=(7, 8, 21))[0] == alone
 
 
+def interleaved():
+    import datasets
+
+    rows = streams.hugging_face("*.jsonl.gz")
+    return datasets.interleave_datasets([rows, rows.filter(lambda row: row["x"] > 600)])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [interleaved, lambda: streams.hugging_face().filter(lambda _, n: n > 99, with_indices=True)],
+)
+def test_a_stage_that_needs_the_whole_stream_gets_it(make):
+    expected = sorted(numbers([make()]))
+    assert sorted(numbers(drive(make, 30, replicas=2)[0])[: len(expected)]) == expected
+
+
+def test_what_a_batched_map_draws_is_the_same_after_a_resume():
+    def make():
+        def rarely(batch):
+            return {"y": [random.random() < 0.02 for _ in batch["x"]]}
+
+        return streams.hugging_face().map(rarely, batched=True)
+
+    assert drive(make, 25, replicas=3)[0] == drive(make, 25)[0]
+
+
+def test_a_stream_s_identity_has_the_sizes_of_its_files(tmp_path):
+    before = replica(KINDS["hugging face"]).identity(2)
+    (tmp_path / "1.parquet").write_bytes((tmp_path / "2.parquet").read_bytes())
+    assert replica(KINDS["hugging face"]).identity(2) != before
+
+
 @pytest.mark.parametrize("kind", ["hugging face", "stateful"])
 def test_a_resume_does_not_read_what_came_before(kind):
     samples, _ = drive(KINDS[kind], 19)
@@ -106,6 +138,8 @@ def test_each_batch_of_a_mix_has_its_sources_by_their_weights():
     samples, _ = drive(make, 40)
     assert {sum(x < 0 for x in step) for step in samples} == {15}
     assert Counter(x for x in chain(*samples) if x < 0) == dict.fromkeys(range(-300, 0), 2)
+    with pytest.raises(UsageError, match="source 1 of Mixed has no more samples"):
+        drive(partial(data.Mixed, [range(SAMPLES), range(10)], [1, 1]), 1)
 
 
 def test_a_sampler_s_batches_are_all_taken_in_its_order():
@@ -136,7 +170,7 @@ class Forgetful(streams.Counting):
     [
         (Endless, "Give it state_dict and load_state_dict"),
         (Forgetful, "Make its state_dict plain values"),
-        (lambda: streams.hugging_face("0.jsonl.gz").shuffle(0), r"Leave out \.shuffle\(\)"),
+        (lambda: streams.hugging_face().shuffle(0), r"Leave out \.shuffle\(\)"),
         (lambda: data.Stream(lambda _: iter(partial(os.urandom, 4), 0), shards=2), "global gen"),
         (lambda: (n for n in range(9)), "opens its files in __iter__"),
         (lambda: data.Packed(["text"], 4), "give tokenize="),

@@ -17,7 +17,8 @@ pub(super) const METHOD: &str = "A step has 4 micro-batches of 256 texts, and a 
     **Speed:** 400,000 texts of 1 kB on the local disk, shuffled, with no loader processes, in turns \
     as in `train`. The peers run a plain loop with their default shuffles, and Streaming reads its \
     own uncompressed format, with no limit to `predownload`, which makes it faster. **Mixing:** the entropy of the sources in a step of 4 hosts, from each \
-    library's order for 64 GiB of 4 KiB samples, sorted into 16 sources whose sizes fall as 1/n.";
+    library's order for 64 GiB of 4 KiB samples, sorted into 16 sources whose sizes fall as 1/n. \
+    Ours is that of uncompressed files.";
 
 /// Its own list has the clients of five clouds, and versions of numpy that torch has left behind.
 const STREAMING: [&str; 7] = [

@@ -10,6 +10,9 @@ use super::{Each, Input, LARGEST_SAMPLE, Sample};
 use crate::error::Flaw;
 
 const BLOCK: u64 = 512;
+/// More zeros than this are no padding, but what an unfinished download has left.
+const MOST_PADDING: u64 = 66 << 10;
+const UNFILLED: &str = "it has a long run of zeros, so it was cut short";
 
 struct Group {
     key: String,
@@ -28,6 +31,7 @@ pub(super) fn read(mut input: Input, first: u64, each: Each) -> Result<(), Flaw>
     });
     let cause = match read {
         Ok(end) if input.is_whole() && input.offset() < end + BLOCK => "it was cut short".into(),
+        Ok(end) if input.offset() > end + MOST_PADDING => UNFILLED.into(),
         Ok(_) => return Ok(()),
         Err(error) => match error.downcast::<Flaw>() {
             Ok(flaw) => return Err(flaw),
@@ -47,6 +51,9 @@ fn groups(input: &mut Input, each: &mut dyn FnMut(Group) -> io::Result<()>) -> i
     let (mut open, mut end) = (None::<Group>, base);
     for entry in archive.entries()? {
         let (mut entry, start) = (entry?, end);
+        if base + entry.raw_header_position() > start + MOST_PADDING {
+            return Err(io::Error::other(UNFILLED));
+        }
         end = (base + entry.raw_file_position())
             .saturating_add(entry.size().div_ceil(BLOCK).saturating_mul(BLOCK));
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
@@ -55,7 +62,8 @@ fn groups(input: &mut Input, each: &mut dyn FnMut(Group) -> io::Result<()>) -> i
         if kind.is_dir()
             || kind.is_pax_global_extensions()
             || name.starts_with('.')
-            || path.starts_with("__")
+            || path.starts_with("__MACOSX/")
+            || path.split('/').next().is_some_and(|it| it.starts_with("__") && it.ends_with("__"))
         {
             continue;
         }

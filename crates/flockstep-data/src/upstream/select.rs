@@ -34,10 +34,19 @@ impl Client {
             extensions = &["jsonl", "ndjson", "json"];
         }
         let names = HashSet::<String>::from_iter(all.iter().map(|(name, _)| name.clone()));
+        if leaf.is_empty() && names.contains("dataset_dict.json") {
+            let location = self.show(&self.path);
+            return Err(DataError::setup(format_args!(
+                "{location} has a folder for each split: name one, such as train"
+            )));
+        }
+        // A file that is there in several packings counts once. The plain one comes first.
+        let mut seen = HashSet::new();
         let wanted = |(name, _): &(String, Stat)| match leaf {
-            // A file that was unpacked beside its archive counts once.
             "" => {
-                has_ending(name, extensions) && !unpacked(name).is_some_and(|it| names.contains(it))
+                has_ending(name, extensions)
+                    && !is_scratch(name, &names)
+                    && seen.insert(unpacked(name).unwrap_or(name).to_owned())
             }
             _ => !name.contains('/') && matches(leaf, name),
         };
@@ -74,6 +83,12 @@ impl Client {
 pub(crate) fn unpacked(name: &str) -> Option<&str> {
     let (stem, ending) = name.split_at(name.rfind('.')?);
     COMPRESSED.iter().any(|known| ending.eq_ignore_ascii_case(known)).then_some(stem)
+}
+
+/// Whether it is what Hugging Face's `map` or `shuffle` has left beside a saved dataset.
+fn is_scratch(name: &str, all: &HashSet<String>) -> bool {
+    let (folder, leaf) = name.split_at(name.rfind('/').map_or(0, |slash| slash + 1));
+    leaf.starts_with("cache-") && all.contains(&format!("{folder}dataset_info.json"))
 }
 
 fn has_ending(name: &str, endings: &[&str]) -> bool {

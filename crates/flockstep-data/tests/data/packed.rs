@@ -44,7 +44,12 @@ fn a_compressed_file_reads_as_the_plain_one_in_every_spelling() {
 #[test]
 fn a_folder_has_its_compressed_files_and_none_twice() {
     let (one, two) = (gzip(b"1\n"), gzip(b"2\n"));
-    let files = folder(&[("a.jsonl", b"1\n"), ("a.jsonl.gz", &one), ("b.jsonl.gz", &two)]);
+    let files = folder(&[
+        ("a.jsonl", b"1\n"),
+        ("a.jsonl.gz", &one),
+        ("b.jsonl.gz", &two),
+        ("b.jsonl.zst", b""),
+    ]);
     let pipeline = Pipeline::scan(files.path(), Format::JsonLines).unwrap();
     assert_eq!(texts(&pipeline).unwrap(), ["1", "2"]);
 }
@@ -57,6 +62,7 @@ fn a_file_that_is_cut_or_damaged_is_never_read_as_a_shorter_one() {
     for end in (256..=4096).step_by(256) {
         assert_says(read(&whole[..end], Format::WebDataset), &["file"]);
     }
+    assert_says(read([&whole[..2048], &[0; 100_000]].concat(), Format::WebDataset), &["zeros"]);
     let mut whole = gzip(&numbered_file());
     for end in (4..whole.len()).step_by(97) {
         assert_says(read(&whole[..end], Format::Lines), &["file", "cut short"]);

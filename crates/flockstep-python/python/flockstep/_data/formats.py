@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any, ClassVar, Literal
 
+from flockstep._errors import UsageError
+
 
 @dataclass(frozen=True)
 class Format:
@@ -45,6 +47,10 @@ class JsonArray(Format):
 class _Table(Format):
     columns: Sequence[str] | None = None
     """Those to read. Parquet fetches no others."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.columns, str):
+            raise UsageError(f"columns is a list of names, such as [{self.columns!r}]")
 
 
 @dataclass(frozen=True, kw_only=True)

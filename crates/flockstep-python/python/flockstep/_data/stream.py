@@ -1,11 +1,16 @@
 """A user's stream, as a flow. A mark is a shard's place in its lane, a block, and a state."""
 
 import copy
+import random
+import sys
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
+import torch
+
+from flockstep._data import hugging_face
 from flockstep._data.client import DataError
 from flockstep._data.flows import BLOCK, Blocks, Flow, Lane
 from flockstep._data.pipeline import own_randomness, whole
@@ -13,10 +18,8 @@ from flockstep._errors import UsageError
 from flockstep._worker import codec, identity
 from flockstep._worker.backend import seed_host
 
-# The samples that are read to try a stream.
-_TRIED = 8
-# Hugging Face applies these to each shard, so that the shards do not add up to the whole.
-_OF_THE_WHOLE = ("SkipExamples", "TakeExamples", "RepeatExamples")
+# The samples that are read to try a stream. They end within any batch that it may read at once.
+_TRIED = 7
 _SPLIT_IT = "or give flockstep.data.Stream(read, shards=N) a function that reads shard n of N"
 
 
@@ -40,7 +43,12 @@ class Stream(Flow):
         self._is_function = shards is not None
         if not (callable(source) if self._is_function else isinstance(source, Iterable)):
             raise UsageError(f"a {type(source).__name__} is not data: give a dataset, {_SPLIT_IT}")
-        can_split = hasattr(source, "shard") and not _needs_the_whole(source)
+        if hugging_face.is_shuffled(source):
+            raise UsageError(
+                "the buffer of a stream's .shuffle() is in no state, so a kill would lose it. "
+                "Leave out .shuffle(): data.Stream(dataset, block=N) shuffles N samples at a time"
+            )
+        can_split = hasattr(source, "shard") and hugging_face.can_split(source)
         own = getattr(source, "num_shards", 1) if can_split else 1
         self._shards = whole("shards", own if shards is None else shards, least=1)
 
@@ -53,7 +61,8 @@ class Stream(Flow):
             )
         if not self._keeps_state and self._shards == 1:
             raise UsageError(self._why_refused())
-        content = self._named or identity.of_samples([*first, *self._some(self._shards - 1)])
+        seen = [*first, *self._some(self._shards - 1), *hugging_face.file_sizes(self._source)]
+        content = self._named or identity.of_samples(seen)
         return f"{self._shards} shards of {content} by {self._block}"
 
     def _lanes(self, most: int) -> int:
@@ -119,9 +128,10 @@ class Stream(Flow):
             _next(samples)
             if not codec.can_store(own.state_dict()):
                 return False
-            state, expected = _state(own), _next(samples)
-            found = _next(iter(other := self._open(0, state=state)))
-        is_whole = len(expected) == _TRIED
+            # What it has drawn for the samples before, it must not draw again from other seeds.
+            state, expected = _state(own), (_next(samples, 1), _draws())
+            found = _next(iter(other := self._open(0, state=state)), 1), _draws()
+        is_whole = len(expected[0]) == _TRIED
         if identity.exact(found) != identity.exact(expected):
             return False
         return _state(other) == _state(own) if is_whole else self._shards == 1
@@ -132,7 +142,7 @@ class Stream(Flow):
 
     def _why_refused(self) -> str:
         if hasattr(self._source, "_ex_iterable"):
-            fix = "Leave out .shuffle(), whose buffer is in no state_dict, as Flockstep shuffles it"
+            fix = "Draw random numbers in a map that is not batched, and mix sources with Mixed"
         elif hasattr(self._source, "state_dict"):
             fix = "Make its state_dict plain values that lead to the next sample, with any buffer"
         else:
@@ -145,17 +155,20 @@ class Stream(Flow):
         return f"the stream {getattr(self._source, '__name__', type(self._source).__name__)}"
 
 
-def _next(samples: Iterator[Any]) -> list[Any]:
-    seed_host(0)
+def _next(samples: Iterator[Any], seed: int = 0) -> list[Any]:
+    seed_host(seed)
     return list(islice(samples, _TRIED))
+
+
+def _draws() -> list[float]:
+    """Shows how far each global generator has been used."""
+    numpy = sys.modules.get("numpy")
+    return [
+        random.random(),
+        torch.rand(1, device="cpu").item(),
+        numpy.random.rand() if numpy else 0,
+    ]
 
 
 def _state(own: Any) -> str:
     return codec.dumps(own.state_dict(), "the stream's state_dict")
-
-
-def _needs_the_whole(part: Any) -> bool:
-    inner = [getattr(part, name, None) for name in ("_ex_iterable", "ex_iterable")]
-    inner += getattr(part, "ex_iterables", [])
-    is_one = type(part).__name__.startswith(_OF_THE_WHOLE)
-    return is_one or any(_needs_the_whole(one) for one in inner if one is not None)

@@ -111,6 +111,11 @@ class Positions:
             if not own.live:
                 if not own.has_samples:
                     raise UsageError(f"source {source} of the training data has no samples")
+                if len(passes) > 1 and not self.passes[source].has_samples:
+                    raise UsageError(
+                        f"source {source} of Mixed has no more samples than its weight asks of one "
+                        "step: lower its weight, or repeat its samples"
+                    )
                 passes[source] = _Pass.new(own.turn + 1, self.shape.lanes[source])
         return Positions(self.shape, self.step + 1, tuple(passes))
 

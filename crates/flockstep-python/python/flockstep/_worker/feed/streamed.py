@@ -54,7 +54,7 @@ class _Reader:
 
     def _more(self) -> bool:
         samples, mark = next((block for block in self._blocks if block[0]), ([], None))
-        check = f"{len(samples)} {identity.of_samples(samples[:1] + samples[-1:])}"
+        check = identity.of_samples(samples)
         expected, self._expected = self._expected, None
         if expected not in (None, check):
             raise DataError(
