@@ -9,7 +9,8 @@ from torch import nn
 
 import flockstep
 from flockstep._worker.build import Built
-from flockstep._worker.feed.source import Order
+from flockstep._worker.feed.kinds import source
+from flockstep._worker.feed.source import Order, Setting
 from flockstep._worker.memory import Buffer
 from flockstep._worker.replica import Replica
 from flockstep._worker.slots import Place
@@ -29,6 +30,10 @@ def regression(**changes):
         "lr_scheduler": changes.pop("lr_scheduler", lambda _: None)(optimizer),
     }
     return flockstep.Workload(model=model, optimizer=optimizer, **usual | changes)
+
+
+def source_of(data):
+    return source("train=", data, None, Setting(True, SIZE, 2, 0, True, True))
 
 
 def build(function, **settings):

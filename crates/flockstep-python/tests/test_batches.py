@@ -13,9 +13,9 @@ import flockstep
 from flockstep._worker import failure, nested
 from flockstep._worker.feed.feeder import Fed
 from flockstep._worker.feed.loader import Loader
-from flockstep._worker.feed.source import Order, Source
+from flockstep._worker.feed.source import Order
 from lagging import Lagging
-from local import SIZE, Local, build, regression
+from local import SIZE, Local, build, regression, source_of
 
 Pair = namedtuple("Pair", "left right")
 
@@ -42,7 +42,7 @@ def order(index):
 
 @pytest.fixture
 def source():
-    return Source("train=", flockstep.data.Batches(awkward, identity="awkward"), None, SIZE)
+    return source_of(flockstep.data.Batches(awkward, identity="awkward"))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -51,7 +51,7 @@ def test_a_batch_is_the_same_whoever_loads_it_and_whatever_was_guessed(source, w
     try:
         for index in [0, 1, 2, 2, 7, 3, 0]:
             guesses = [order(guess) for guess in choices.sample(range(10), 4)]
-            found, expected = loader.get(order(index), guesses), source.load(order(index))
+            found, expected = loader.get(order(index), guesses)[0], source.load(order(index))[0]
             loader.load_ahead()
             assert repr(found) == repr(expected)
             assert found["plain"][:2] == (index, index)
@@ -68,7 +68,7 @@ def test_a_batch_is_the_same_whoever_loads_it_and_whatever_was_guessed(source, w
 def test_a_guess_is_loaded_before_it_is_asked_for():
     loaded = []
     batches = flockstep.data.Batches(lambda index, _: loaded.append(index), identity="none")
-    loader = Loader(Source("train=", batches, None, SIZE), 0)
+    loader = Loader(source_of(batches), 0)
     loader.get(order(0), [order(1)])
     loader.load_ahead()
     assert loaded == [0, 1]
@@ -78,7 +78,7 @@ def test_a_guess_is_loaded_before_it_is_asked_for():
 
 def test_a_loader_that_dies_between_requests_is_named_by_the_next():
     batches = flockstep.data.Batches(lambda index, _: index and os._exit(3), identity="none")
-    loader = Loader(Source("train=", batches, None, SIZE), 1)
+    loader = Loader(source_of(batches), 1)
     loader.get(order(0), [order(1)])
     assert loader._processes[0].channel.ready(60)
     loader.load_ahead()
@@ -87,7 +87,7 @@ def test_a_loader_that_dies_between_requests_is_named_by_the_next():
 
 
 def test_every_tensor_of_a_nested_batch_moves_to_the_device(source):
-    batch = source.load(order(0))
+    batch = source.load(order(0)).batch
     device = Lagging(torch.device("meta"))
     moved = Fed.of(source, order(0), batch, device).batch
     tensors = [leaf for leaf in nested.leaves(moved) if isinstance(leaf, torch.Tensor)]

@@ -135,7 +135,7 @@ def test_both_passes_of_a_contrastive_loss_draw_the_same_dropout():
     ]
     plain, parts = copy.deepcopy(model), []
     for order in orders:
-        batch = local.built.train.load(order)
+        batch = local.built.train.load(order).batch
         with subtree._running(order.seed):
             parts.append(given.embed(plain, batch))
     embeddings = [torch.cat(views) for views in zip(*parts, strict=True)]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn, optim
-from torch.utils.data import ChainDataset, DataLoader
+from torch.utils.data import DataLoader
 
 import flockstep
 from local import Local, regression
@@ -59,8 +59,8 @@ REFUSALS = {
     "none of the model's parameters": lambda: regression(
         optimizer=lambda _: regression().optimizer
     ),
-    "is a ChainDataset.*flockstep.data.Batches": lambda: regression(train=ChainDataset([])),
-    "is a DataLoader: pass its dataset": lambda: regression(train=DataLoader([1])),
+    "is a int, and not a dataset": lambda: regression(train=1),
+    "with a worker_init_fn": lambda: regression(train=DataLoader([1], worker_init_fn=print)),
     "'validation' has no end": lambda: regression(validation=ENDLESS),
     "labels of -100": lambda: regression(train=PADDED, loss=lambda m, b: m(b["x"]).mean()),
     r"one number, but has the shape \(4, 3\)": lambda: regression(loss=lambda m, b: m(b[0])),

@@ -11,8 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import Subset
 
 import flockstep
-from flockstep._worker.feed.source import Source
-from local import assert_same
+from local import assert_same, source_of
 from plain import CUT, net, parts, replica, trained
 
 
@@ -162,7 +161,7 @@ class Held:
 
 
 def identity(data):
-    return Source("", data, None, 1).identity(2)
+    return source_of(data).identity(2)
 
 
 @pytest.mark.parametrize(
