@@ -87,12 +87,13 @@ def test_a_loader_that_dies_between_requests_is_named_by_the_next():
 
 
 def test_every_tensor_of_a_nested_batch_moves_to_the_device(source):
-    batch = source.load(order(0)).batch
+    loaded = source.load(order(0))
     device = Lagging(torch.device("meta"))
-    moved = Fed.of(source, order(0), batch, device).batch
+    moved = Fed.of(loaded, device).batch
     tensors = [leaf for leaf in nested.leaves(moved) if isinstance(leaf, torch.Tensor)]
     assert [tensor.device.type for tensor in tensors] == ["meta"] * 5
-    assert (type(moved), type(moved["pair"]), batch["pair"].left.is_cpu) == (UserDict, Pair, True)
+    assert (type(moved), type(moved["pair"])) == (UserDict, Pair)
+    assert loaded.batch["pair"].left.is_cpu
 
 
 def identity(data):

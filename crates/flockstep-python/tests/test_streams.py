@@ -82,15 +82,13 @@ def test_a_pass_has_each_sample_once_on_any_replicas(kind):
 def interleaved():
     import datasets
 
-    rows = streams.hugging_face("*.jsonl.gz")
-    return datasets.interleave_datasets([rows, rows.filter(lambda row: row["x"] > 600)])
+    return datasets.interleave_datasets([streams.hugging_face("*.jsonl.gz")] * 2)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [interleaved, lambda: streams.hugging_face().filter(lambda _, n: n > 99, with_indices=True)],
-)
-def test_a_stage_that_needs_the_whole_stream_gets_it(make):
+def test_a_stage_that_needs_the_whole_stream_gets_it():
+    def make():
+        return streams.hugging_face().filter(lambda _, n: n > 99, with_indices=True)
+
     expected = sorted(numbers([make()]))
     assert sorted(numbers(drive(make, 30, replicas=2)[0])[: len(expected)]) == expected
 
@@ -169,6 +167,7 @@ class Forgetful(streams.Counting):
     ("make", "fix"),
     [
         (Endless, "Give it state_dict and load_state_dict"),
+        (interleaved, "give flockstep.data.Mixed its sources"),
         (Forgetful, "Make its state_dict plain values"),
         (lambda: streams.hugging_face().shuffle(0), r"Leave out \.shuffle\(\)"),
         (lambda: data.Stream(lambda _: iter(partial(os.urandom, 4), 0), shards=2), "global gen"),

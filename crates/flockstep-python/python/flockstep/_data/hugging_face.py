@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from flockstep._errors import UsageError
 from flockstep._worker import nested
 
-# On each shard, these do what they would do to its rows in the whole. Others, such as `take` or
-# `interleave_datasets`, would stop or start again in every shard.
+# On each shard, these do what they would do to its rows in the whole. Others, such as `take`,
+# would stop or start again in every shard.
 _BY_ROW = ("Examples", "Arrow", "Rebatched", "Select", "Vertically", "Mapped", "Filtered", "Format")
 
 
@@ -18,8 +19,18 @@ def can_split(dataset: Any) -> bool:
     )
 
 
-def is_shuffled(dataset: Any) -> bool:
-    return any(type(stage).__name__.startswith("BufferShuffled") for stage in _stages(dataset))
+def check(dataset: Any) -> None:
+    names = " ".join(type(stage).__name__ for stage in _stages(dataset))
+    if "BufferShuffled" in names:
+        raise UsageError(
+            "the buffer of a stream's .shuffle() is in no state, so a kill would lose it. Leave "
+            "out .shuffle(): flockstep.data.Stream(dataset, block=N) shuffles N samples at a time"
+        )
+    if "Cycling" in names:
+        raise UsageError(
+            "interleave_datasets reads ahead on threads, whose random numbers a kill would change: "
+            "give flockstep.data.Mixed its sources"
+        )
 
 
 def file_sizes(dataset: Any) -> list[int]:

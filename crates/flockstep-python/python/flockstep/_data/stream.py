@@ -43,11 +43,7 @@ class Stream(Flow):
         self._is_function = shards is not None
         if not (callable(source) if self._is_function else isinstance(source, Iterable)):
             raise UsageError(f"a {type(source).__name__} is not data: give a dataset, {_SPLIT_IT}")
-        if hugging_face.is_shuffled(source):
-            raise UsageError(
-                "the buffer of a stream's .shuffle() is in no state, so a kill would lose it. "
-                "Leave out .shuffle(): data.Stream(dataset, block=N) shuffles N samples at a time"
-            )
+        hugging_face.check(source)
         can_split = hasattr(source, "shard") and hugging_face.can_split(source)
         own = getattr(source, "num_shards", 1) if can_split else 1
         self._shards = whole("shards", own if shards is None else shards, least=1)
@@ -142,7 +138,7 @@ class Stream(Flow):
 
     def _why_refused(self) -> str:
         if hasattr(self._source, "_ex_iterable"):
-            fix = "Draw random numbers in a map that is not batched, and mix sources with Mixed"
+            fix = "Draw random numbers in a map that is not batched"
         elif hasattr(self._source, "state_dict"):
             fix = "Make its state_dict plain values that lead to the next sample, with any buffer"
         else:
