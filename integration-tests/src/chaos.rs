@@ -9,6 +9,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use flockstep::config::Shard;
 use flockstep::{Event, Summary};
 
 use crate::all;
@@ -45,13 +46,14 @@ struct Chaos {
 
 /// Runs the binary `toy` with `size` weights through at least `kills` SIGKILLs, and panics unless
 /// it ends with the summary of an undisturbed run, which it returns.
-pub fn run(toy: &Path, seed: u64, kills: u32, size: usize) -> (Faults, Summary) {
+pub fn run(toy: &Path, seed: u64, kills: u32, size: usize, shard: Shard) -> (Faults, Summary) {
     let training = format!("--seed {} --micro-batch-size 1 --set size={size}", seed >> 1);
     let transport = if seed.is_multiple_of(2) { "shm" } else { "tcp" };
     let mut cluster = Cluster::new(toy, &format!("{training} --steps {ENDLESS}")).undirected();
     let launcher = cluster.run(&format!(
         "--workers {WORKERS} --transport {transport} --set compute-ms=2 --checkpoint-every 10 \
-         --eval-every 15 --heartbeat-timeout {HEARTBEAT_TIMEOUT_MS}ms --max-restarts 30"
+         --eval-every 15 --heartbeat-timeout {HEARTBEAT_TIMEOUT_MS}ms --max-restarts 30 \
+         --shard {shard}"
     ));
     cluster.journal.ready(WORKERS);
 
@@ -73,7 +75,10 @@ pub fn run(toy: &Path, seed: u64, kills: u32, size: usize) -> (Faults, Summary) 
         for _ in 0..chaos.rng.choice([1, 1, 4, 12]).unwrap() {
             chaos.await_progress();
         }
-        chaos.assert_nothing_lost(&holders, since);
+        // A burst may hit both holders of a tensor.
+        if shard == Shard::None {
+            chaos.assert_nothing_lost(&holders, since);
+        }
     }
     eventually("the last freeze to end", || chaos.thaw().then_some(()));
     chaos.await_progress();

@@ -1,6 +1,6 @@
 """One rank under torchrun, which trains until it is ended. Rank 0 logs the time of each step.
 
-train_ddp.py ddp|floor MODEL MICRO_BATCHES_PER_RANK
+train_ddp.py ddp|floor|zero|fsdp MODEL MICRO_BATCHES_PER_RANK
 
 The floor is the same loop with no communication. Its ranks do not wait for each other.
 """
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import train_models
@@ -28,8 +29,20 @@ def main(side: str, name: str, micro_batches: int) -> None:
     optimizer = train_models.optimizer(model)
     train_models.note_gradient_bytes(model)
     dist.init_process_group("gloo")
-    if side == "ddp":
+    if side in ("ddp", "zero"):
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if side == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        own = {key: optimizer.defaults[key] for key in ("lr", "weight_decay", "fused")}
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), type(optimizer), **own)
+    elif side == "fsdp":
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        for part in (*(one for one in model.children() if list(one.parameters())), model):
+            fully_shard(part, mesh=mesh)
+        optimizer = train_models.optimizer(model)
     dist.barrier()
     torch.manual_seed(1 + rank)
 

@@ -20,7 +20,19 @@ struct Mutant {
     wrong: &'static str,
 }
 
-const MUTANTS: [Mutant; 18] = [
+const MUTANTS: [Mutant; 20] = [
+    Mutant {
+        name: "a run goes on though nobody holds one tensor's state",
+        file: "scheduler/src/training/shares/mod.rs",
+        correct: "!has.contains(&false)",
+        wrong: "has.contains(&true)",
+    },
+    Mutant {
+        name: "a worker that lacks a step's new weights counts as one that has them",
+        file: "core/src/id.rs",
+        correct: "(self.chain, self.is_open) == (other.chain, other.is_open)",
+        wrong: "self.chain == other.chain",
+    },
     Mutant {
         name: "the device has no fence on commands",
         file: "device/src/machine/mod.rs",

@@ -66,8 +66,11 @@ fn serve(store: &Store, message: CheckpointMsg) -> Result<(), ActorProcessingErr
             }
         }
         CheckpointMsg::Restore { reply } => reply.send(measured("restore", || store.restore())),
-        CheckpointMsg::RestoreBest { by, reply } => {
-            reply.send(measured("restore", || store.restore_best(&by)));
+        CheckpointMsg::RestorePart { wanted, latest, reply } => {
+            reply.send(measured("restore", || store.restore_part(&wanted, latest)));
+        }
+        CheckpointMsg::RestoreBest { by, wanted, reply } => {
+            reply.send(measured("restore", || store.restore_best(&by, &wanted)));
         }
         CheckpointMsg::Export { weights, reply } => {
             reply.send(measured("export", || store.export_model(&weights)));

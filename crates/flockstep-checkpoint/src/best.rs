@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use flockstep_core::BestStep;
 use flockstep_core::config::Best;
 use flockstep_core::message::checkpoint::{BestCheckpoint, CheckpointError, Descriptor};
+use flockstep_core::workload::Selection;
 
 use crate::error::split;
 use crate::{Artifact, ArtifactId, Kind, Store, read};
@@ -38,14 +39,18 @@ pub fn best_of<'a>(by: &Best, artifacts: &'a [Artifact]) -> Option<&'a Descripto
 }
 
 impl Store {
-    /// Reads the [best](best_of) checkpoint, if any has the metric.
-    pub fn restore_best(&self, by: &Best) -> Result<Option<BestCheckpoint>, CheckpointError> {
+    /// Reads the `wanted` tensors of the [best](best_of) checkpoint, if any has the metric.
+    pub fn restore_best(
+        &self,
+        by: &Best,
+        wanted: &Selection,
+    ) -> Result<Option<BestCheckpoint>, CheckpointError> {
         let artifacts = self.list()?;
         let Some(Descriptor { head, metrics, .. }) = best_of(by, &artifacts) else {
             return Ok(None);
         };
         let id = ArtifactId::full(head.step);
-        let checkpoint = split(read::checkpoint(self.files(), id))?
+        let checkpoint = split(read::checkpoint(self.files(), id, wanted))?
             .map_err(|cause| CheckpointError::Damaged { id: id.to_string(), cause })?;
         let step = BestStep { step: head.step, evaluation: metrics.clone() };
         Ok(Some(BestCheckpoint { step, snapshot: checkpoint.snapshot }))

@@ -20,6 +20,7 @@ mod best;
 mod catalog;
 mod draft;
 mod error;
+mod folders;
 mod keeper;
 mod layout;
 mod manifest;
@@ -32,11 +33,12 @@ mod tenants;
 #[cfg(test)]
 mod tests;
 mod tools;
+mod union;
 mod weights;
 
 pub use actor::CheckpointActor;
 pub use artifact::{Artifact, ArtifactId, Collected, Kind};
 pub use best::best_of;
+pub use folders::read_weights;
 pub use store::Store;
 pub use tenants::Tenant;
-pub use weights::read_weights;

@@ -10,7 +10,8 @@ use std::ops::Range;
 use flockstep_core::config::Length;
 use flockstep_core::message::checkpoint::{CheckpointError, Descriptor, FORMAT};
 use flockstep_core::window::Ledger;
-use flockstep_core::{DType, Digest, Head, Lead, Position, Snapshot, WorkerId};
+use flockstep_core::workload::Hashes;
+use flockstep_core::{DType, Digest, Head, Lead, Position, WorkerId};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -107,8 +108,13 @@ pub(crate) type Entries = BTreeMap<String, Entry>;
 impl Sections<Entries> {
     /// The digest of the state that has these tensors and `values`.
     pub(crate) fn digest(&self, values: &BTreeMap<String, String>) -> Digest {
-        let digests = |entries: &Entries| Vec::from_iter(entries.values().filter_map(|e| e.digest));
-        Snapshot::digest_of(&digests(&self.model), &digests(&self.state), values)
+        self.hashes(values).digest()
+    }
+
+    pub(crate) fn hashes(&self, values: &BTreeMap<String, String>) -> Hashes {
+        let hash = |(name, entry): (&String, &Entry)| (name.clone(), entry.digest);
+        let tensors = [&self.model, &self.state].map(|all| all.iter().map(hash).collect());
+        Hashes { tensors, ..Hashes::new(values) }
     }
 }
 
@@ -142,7 +148,7 @@ impl Entry {
         size.ok_or_else(|| "its shape is too large".into())
     }
 
-    fn check(&self) -> Result<(), Damage> {
+    pub(crate) fn check(&self) -> Result<(), Damage> {
         if self.pieces.iter().any(|p| p.offset.saturating_add(p.length) > LARGEST_CHUNK) {
             return Err("a piece lies outside its chunk".into());
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use flockstep_core::message::checkpoint::{Checkpoint, CheckpointError, Restored};
+use flockstep_core::workload::{Section, Selection};
 use flockstep_core::{Digest, Snapshot, Tensor, Tensors};
 
 use crate::ArtifactId;
@@ -66,8 +67,13 @@ pub(crate) fn stream(
     Ok(())
 }
 
-fn tensors(files: &dyn Files, entries: &Entries) -> Result<Tensors, Fault> {
-    let entries: Vec<_> = entries.iter().collect();
+/// Those that are not `wanted` are absent.
+fn tensors(
+    files: &dyn Files,
+    entries: &Entries,
+    wanted: impl Fn(&str) -> bool,
+) -> Result<Tensors, Fault> {
+    let (entries, absent): (Vec<_>, Vec<_>) = entries.iter().partition(|(name, _)| wanted(name));
     let mut contents = Vec::new();
     for (name, entry) in &entries {
         let mut bytes = Vec::new();
@@ -85,28 +91,39 @@ fn tensors(files: &dyn Files, entries: &Entries) -> Result<Tensors, Fault> {
             Tensor { dtype: entry.dtype()?, shape: entry.shape.clone(), bytes: bytes.into() },
         ))
     };
-    entries.into_iter().zip(contents).map(tensor).collect()
+    let absent = absent.into_iter().map(|entry| (entry, Vec::new()));
+    entries.into_iter().zip(contents).chain(absent).map(tensor).collect()
 }
 
 /// The state of `id`. Frozen tensors are not read: the factory rebuilds them.
-pub(crate) fn checkpoint(files: &dyn Files, id: ArtifactId) -> Result<Checkpoint, Fault> {
+pub(crate) fn checkpoint(
+    files: &dyn Files,
+    id: ArtifactId,
+    wanted: &Selection,
+) -> Result<Checkpoint, Fault> {
     let manifest = catalog::manifest(files, id)?;
     let head = manifest.descriptor()?.head;
     let mut snapshot = Snapshot::default();
-    snapshot.model = tensors(files, &manifest.tensors.model)?;
-    snapshot.state = tensors(files, &manifest.tensors.state)?;
+    snapshot.model = tensors(files, &manifest.tensors.model, |it| wanted.has(Section::Model, it))?;
+    snapshot.state = tensors(files, &manifest.tensors.state, |it| wanted.has(Section::State, it))?;
     snapshot.values = manifest.values;
-    if snapshot.digest() != manifest.digest {
+    let mut hashes = manifest.tensors.hashes(&snapshot.values);
+    if !hashes.merge(&snapshot.hashes()) || hashes.digest() != manifest.digest {
         return Err(Fault::Damage("its state does not match its digest".into()));
     }
     Ok(Checkpoint::new(head, manifest.digest, snapshot))
 }
 
-pub(crate) fn restore(files: &dyn Files) -> Result<Option<Restored>> {
-    let list = || Ok(Catalog::read(files)?.checkpoints().collect::<Vec<_>>());
+pub(crate) fn restore(
+    files: &dyn Files,
+    wanted: &Selection,
+    latest: u64,
+) -> Result<Option<Restored>> {
+    let is_early = |id: &ArtifactId| id.step <= latest;
+    let list = || Ok(Vec::from_iter(Catalog::read(files)?.checkpoints().filter(is_early)));
     let mut ids = list()?;
     for _ in 1..ATTEMPTS {
-        let restored = newest_intact(files, &ids);
+        let restored = newest_intact(files, &ids, wanted);
         if matches!(&restored, Ok(Some(Restored { skipped, .. })) if skipped.is_empty()) {
             return restored;
         }
@@ -116,13 +133,17 @@ pub(crate) fn restore(files: &dyn Files) -> Result<Option<Restored>> {
             return restored;
         }
     }
-    newest_intact(files, &ids)
+    newest_intact(files, &ids, wanted)
 }
 
-fn newest_intact(files: &dyn Files, ids: &[ArtifactId]) -> Result<Option<Restored>> {
+fn newest_intact(
+    files: &dyn Files,
+    ids: &[ArtifactId],
+    wanted: &Selection,
+) -> Result<Option<Restored>> {
     let mut skipped = Vec::new();
     for &id in ids {
-        match split(checkpoint(files, id))? {
+        match split(checkpoint(files, id, wanted))? {
             Ok(checkpoint) => {
                 let mut restored = Restored::new(checkpoint);
                 restored.skipped = skipped;

@@ -11,11 +11,19 @@ use crate::backend::Files;
 use crate::error::{Damage, Result, refused};
 use crate::layout::{self, CHUNK, Cut, Part};
 use crate::manifest::{Entries, Entry, Piece, Sections};
-use crate::{parallel, weights};
+use crate::{parallel, union, weights};
 
 /// What a receipt holds.
 #[derive(Serialize, Deserialize)]
-struct Contents {
+pub(crate) enum Contents {
+    Chunks(Chunks),
+    /// Whole tensors, with their pieces.
+    Part(Outline),
+}
+
+/// One share of a state of which its writer has all.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Chunks {
     share: Share,
     /// The hash of the outline, on which all writers must agree.
     outline_hash: Digest,
@@ -40,6 +48,9 @@ pub(crate) fn write(files: &dyn Files, state: &Capture, share: Share) -> Result<
         return Err(refused(format_args!("there is no share {} of {}", share.index, share.count)));
     }
     wanted()?;
+    if state.is_part() {
+        return union::write(files, state, share);
+    }
     let (snapshot, none) = (state.snapshot()?, Tensors::new());
     let frozen = state.constants().map_or(&none, |constants| &constants.frozen);
     let sections = [&snapshot.model, &snapshot.state, frozen];
@@ -49,10 +60,7 @@ pub(crate) fn write(files: &dyn Files, state: &Capture, share: Share) -> Result<
 
     let entries = |tensors: &Tensors, hashed: bool| {
         let entry = |(name, tensor): (&String, &Tensor)| {
-            wanted()?;
-            let (dtype, shape) = (tensor.dtype.name().into(), tensor.shape.clone());
-            let digest = hashed.then(|| tensor.digest(name));
-            Ok((name.clone(), Entry { dtype, shape, digest, pieces: Vec::new() }))
+            wanted().map(|()| (name.clone(), entry(name, tensor, hashed)))
         };
         tensors.iter().map(entry).collect::<Result<Entries>>()
     };
@@ -74,13 +82,18 @@ pub(crate) fn write(files: &dyn Files, state: &Capture, share: Share) -> Result<
         |error| refused(format_args!("the state has too many tensors or values: {error}"));
     let outline_hash = Digest::of(&codec::encode(&outline).map_err(too_much)?);
     let outline = (share.index == 0).then_some(outline);
-    let contents =
-        codec::encode(&Contents { share, outline_hash, outline, chunks }).map_err(too_much)?;
-    Ok(Receipt::new(digest, contents))
+    let contents = Contents::Chunks(Chunks { share, outline_hash, outline, chunks });
+    Ok(Receipt::new(digest, codec::encode(&contents).map_err(too_much)?))
+}
+
+/// As yet with no pieces.
+pub(crate) fn entry(name: &str, tensor: &Tensor, hashed: bool) -> Entry {
+    let (dtype, shape) = (tensor.dtype.name().into(), tensor.shape.clone());
+    Entry { dtype, shape, digest: hashed.then(|| tensor.digest(name)), pieces: Vec::new() }
 }
 
 /// A chunk's bytes. Only small tensors are copied.
-fn gather(cut: &Cut, tensors: &[&Tensor]) -> Bytes {
+pub(crate) fn gather(cut: &Cut, tensors: &[&Tensor]) -> Bytes {
     let slice = |part: &Part| tensors[part.tensor].bytes.slice(part.bytes.clone());
     match &cut[..] {
         [part] => slice(part),
@@ -88,7 +101,7 @@ fn gather(cut: &Cut, tensors: &[&Tensor]) -> Bytes {
     }
 }
 
-fn store(files: &dyn Files, bytes: &Bytes) -> Result<Digest> {
+pub(crate) fn store(files: &dyn Files, bytes: &Bytes) -> Result<Digest> {
     let hash = Digest::of(bytes);
     // Invariant 2: a name proves nothing. Rewriting a bad chunk also mends older checkpoints.
     let counter = if files.has_chunk(hash, bytes)? {
@@ -103,10 +116,17 @@ fn store(files: &dyn Files, bytes: &Bytes) -> Result<Digest> {
 
 /// The state that `receipts` cover, with every tensor's pieces, if they are the shares of one.
 pub(crate) fn assemble(digest: Digest, receipts: &[Receipt]) -> Result<Outline, Damage> {
-    let mut shares = Vec::new();
+    let (mut shares, mut parts) = (Vec::new(), Vec::new());
     for (receipt, index) in receipts.iter().zip(0..) {
-        let contents: Contents = codec::decode(&receipt.contents)
+        let contents = codec::decode(&receipt.contents)
             .map_err(|error| format!("the receipt of share {index} is a {error}"))?;
+        let contents = match contents {
+            Contents::Chunks(contents) => contents,
+            Contents::Part(part) => {
+                parts.push(part);
+                continue;
+            }
+        };
         let Share { index: found, count } = contents.share;
         if (found, count as usize) != (index, receipts.len()) {
             return Err(format!(
@@ -121,6 +141,9 @@ pub(crate) fn assemble(digest: Digest, receipts: &[Receipt]) -> Result<Outline, 
             ));
         }
         shares.push(contents);
+    }
+    if !parts.is_empty() {
+        return union::assemble(parts);
     }
     if shares.windows(2).any(|pair| pair[0].outline_hash != pair[1].outline_hash) {
         return Err("its writers disagree on the frozen tensors".into());
@@ -144,15 +167,23 @@ pub(crate) fn assemble(digest: Digest, receipts: &[Receipt]) -> Result<Outline, 
     {
         return Err(format!("share {} has other chunks than its own", short.share.index));
     }
-    let mut entries: Vec<_> =
-        outline.tensors.each_mut().into_iter().flat_map(Entries::values_mut).collect();
+    place(&mut outline.tensors, &cuts, shares.iter().flat_map(|share| &share.chunks));
+    Ok(outline)
+}
+
+/// Gives the `tensors` their pieces, from the hash of each of their `cuts`.
+pub(crate) fn place<'a>(
+    tensors: &mut Sections<Entries>,
+    cuts: &[Cut],
+    chunks: impl IntoIterator<Item = &'a Digest>,
+) {
+    let mut entries = Vec::from_iter(tensors.each_mut().into_iter().flat_map(Entries::values_mut));
     entries.iter_mut().for_each(|entry| entry.pieces.clear());
-    for (cut, &chunk) in cuts.iter().zip(shares.iter().flat_map(|share| &share.chunks)) {
+    for (cut, &chunk) in cuts.iter().zip(chunks) {
         let mut offset = 0;
         for Part { tensor, bytes } in cut {
             entries[*tensor].pieces.push(Piece { chunk, offset, length: bytes.len() });
             offset += bytes.len();
         }
     }
-    Ok(outline)
 }

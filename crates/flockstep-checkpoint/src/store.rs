@@ -7,6 +7,7 @@ use std::{fmt, io};
 use flockstep_core::message::checkpoint::{
     Capture, Checkpoint, CheckpointError, Descriptor, Receipt, Restored, Share,
 };
+use flockstep_core::workload::Selection;
 use flockstep_core::{Config, Constants, Tensors};
 
 use crate::backend::{self, Files};
@@ -169,7 +170,16 @@ impl Store {
     /// The newest intact checkpoint, with what is wrong with each newer one. It is `None` only if
     /// no checkpoint was ever completed. It changes nothing.
     pub fn restore(&self) -> Result<Option<Restored>, CheckpointError> {
-        read::restore(self.files())
+        self.restore_part(&Selection::default(), u64::MAX)
+    }
+
+    /// The same up to step `latest`, with all but the `wanted` tensors absent.
+    pub fn restore_part(
+        &self,
+        wanted: &Selection,
+        latest: u64,
+    ) -> Result<Option<Restored>, CheckpointError> {
+        read::restore(self.files(), wanted, latest)
     }
 
     /// Writes `weights` as the run directory's `model.safetensors`, whole or not at all.

@@ -13,6 +13,7 @@ use crate::backend::{Area, Key};
 use crate::catalog::{self, Catalog};
 use crate::draft::Target;
 use crate::error::{Fault, Result, cannot, split};
+use crate::folders::{INDEX, Index, WHOLE};
 use crate::manifest::Manifest;
 use crate::store::Reach;
 use crate::weights::{self, Outgoing};
@@ -83,12 +84,17 @@ impl Store {
     }
 
     /// Writes the whole model of `id` as a safetensors file, whole or not at all. Only a few chunks
-    /// are in memory at a time.
+    /// are in memory at a time. A `path` that ends in a slash is a new folder. A large model becomes
+    /// several files in it, and their index is written last.
     pub fn export(&self, id: ArtifactId, path: impl AsRef<Path>) -> Result<(), CheckpointError> {
-        let (files, target) = (self.files(), Target { path: path.as_ref().into() });
+        let (files, path) = (self.files(), path.as_ref());
+        let is_folder = path.to_string_lossy().ends_with('/');
         // The rename would replace a device or a link, such as `/dev/stdout`, and not write to it.
-        if fs::symlink_metadata(&target.path).is_ok_and(|found| !found.is_file()) {
-            return Err(cannot("write", &target.path)("it is not a regular file"));
+        if !is_folder && fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
+            return Err(cannot("write", path)("it is not a regular file"));
+        }
+        if is_folder && fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some()) {
+            return Err(cannot("write", path)("it is not empty"));
         }
         let explain = |fault| match fault {
             Fault::Failed(error) => error,
@@ -106,18 +112,28 @@ impl Store {
         for (alias, name) in aliases.iter().filter(|_| revision.get("python").is_none()) {
             model.extend(model.get(name).map(|&entry| (alias, entry)));
         }
-        let mut slots = Vec::new();
+        let sizes = model.iter().map(|(&name, entry)| (name, entry.size().unwrap_or(0)));
+        let index = Index::of(sizes).filter(|_| is_folder);
+        let mut targets = BTreeMap::<_, Vec<_>>::new();
         for (name, entry) in model {
             let dtype = entry.dtype().map_err(|damage| explain(damage.into()))?;
-            slots.push(Outgoing { name, dtype, shape: &entry.shape, source: entry });
+            let file = index.as_ref().map_or(WHOLE, |index| &index.weight_map[name]);
+            let slots = targets.entry(if is_folder { path.join(file) } else { path.into() });
+            slots.or_default().push(Outgoing { name, dtype, shape: &entry.shape, source: entry });
         }
-        let header = weights::header(&mut slots)?;
-        let entries: Vec<_> = slots.iter().map(|slot| (slot.name, slot.source)).collect();
-        target.write(|file| {
-            let mut write =
-                |bytes: &[u8]| file.write_all(bytes).map_err(cannot("write", &target.path));
-            write(&header)?;
-            read::stream(files, &entries, |_, bytes| write(bytes)).map_err(explain)
+        for (path, mut slots) in targets {
+            let header = weights::header(&mut slots)?;
+            let entries: Vec<_> = slots.iter().map(|slot| (slot.name, slot.source)).collect();
+            Target { path: path.clone() }.write(|file| {
+                let mut write =
+                    |bytes: &[u8]| file.write_all(bytes).map_err(cannot("write", &path));
+                write(&header)?;
+                read::stream(files, &entries, |_, bytes| write(bytes)).map_err(explain)
+            })?;
+        }
+        let (Some(index), path) = (index, path.join(INDEX)) else { return Ok(()) };
+        Target { path: path.clone() }.write(|file| {
+            serde_json::to_writer_pretty(file, &index).map_err(cannot("write", &path))
         })
     }
 

@@ -95,15 +95,11 @@ pub(crate) fn write(weights: &Tensors, sink: &mut dyn FnMut(&[u8]) -> Result<()>
 }
 
 /// The tensors of the safetensors file at `path`.
-pub fn read_weights(path: impl AsRef<Path>) -> Result<Tensors, CheckpointError> {
-    let path = path.as_ref();
+pub(crate) fn read_file(path: &Path) -> Result<Tensors> {
     read(path).map_err(|cause| CheckpointError::BadWeights { path: path.into(), cause })
 }
 
 fn read(path: &Path) -> Result<Tensors, String> {
-    if path.is_dir() {
-        return Err("it is a folder: name the .safetensors file in it".into());
-    }
     let file = File::open(path).map_err(|error| error.to_string())?;
     // A pipe has no size, and memory then grows with what comes.
     let size = file.metadata().map_or(0, |metadata| metadata.len());
@@ -158,9 +154,7 @@ fn what_else(start: &[u8]) -> String {
         b"version " => "it is a Git LFS pointer: fetch the file with `git lfs pull`",
         [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file, not safetensors",
         [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => "it is compressed: unpack it first",
-        [b'{', ..] => {
-            "it is JSON, not safetensors: if it is an index of shards, merge them into one file"
-        }
+        [b'{', ..] => "it is JSON, not safetensors: if it is an index of shards, name its folder",
         [b'<', ..] => "it is a web page, not safetensors: its download may have failed",
         _ => "it is not a safetensors file",
     };

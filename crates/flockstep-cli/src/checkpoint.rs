@@ -44,7 +44,7 @@ pub(super) fn command() -> Command {
             reading("verify", "Check every hash, and name what is damaged")
                 .args([artifact(" [default: all]"), json()]),
             reading("export", "Write a model as safetensors")
-                .args([newest(), output.help("The file [default: model-STEP.safetensors]")]),
+                .args([newest(), output.help("The file, or a new FOLDER/ for files of up to 5 GB [default: model-STEP.safetensors]")]),
             changing("derive", "Make a pinned artifact from a checkpoint, and copy no tensor")
                 .args([
                     kind.help("The weights only, or what has changed since --base"),

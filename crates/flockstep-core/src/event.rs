@@ -42,6 +42,12 @@ pub enum Event {
     SpareWorkers { spares: u32, micro_batches: u32 },
     /// From `step` on, gradients are exchanged in this `form`: `alone`, `host`, `nccl` or `gloo`.
     ExchangeChosen { step: u64, form: String, reason: String },
+    /// Each worker needs at least `bytes` of memory, beside its activations.
+    MemoryPlanned { bytes: u64 },
+    /// From `step` on, each tensor's state has `copies` holders, whose `shares` have so many bytes.
+    SharesHeld { step: u64, copies: u32, shares: Vec<(WorkerId, u64)> },
+    /// The shares of `step` do not make one state, so the run goes back to its newest checkpoint.
+    WentBack { step: u64, reason: String },
     /// The run waits.
     Waiting { reason: String },
     /// `worker` was late, and `micro_batches` of its lease went to idle workers.

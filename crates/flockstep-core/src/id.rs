@@ -67,6 +67,9 @@ pub struct Head {
     /// How the metric of `--keep-best` has fared in the evaluations of earlier steps.
     #[serde(default)]
     pub lead: Option<Lead>,
+    /// Whether the step's new weights have yet to be [spread](crate::message::spread).
+    #[serde(default)]
+    pub is_open: bool,
 }
 
 /// The score to beat, and how long it has stood.
@@ -91,6 +94,7 @@ impl Head {
         loss: None,
         reproducible: true,
         lead: None,
+        is_open: false,
     };
 
     /// The head after one more commit, which had the mean `loss` and ended at `position`.
@@ -109,6 +113,7 @@ impl Head {
             loss: loss.or(self.loss),
             reproducible: self.reproducible,
             lead: self.lead,
+            is_open: false,
         }
     }
 
@@ -130,6 +135,6 @@ impl Head {
 
     /// Whether both heads end the same history, whichever schedulers made them.
     pub fn same_history(&self, other: &Self) -> bool {
-        self.chain == other.chain
+        (self.chain, self.is_open) == (other.chain, other.is_open)
     }
 }

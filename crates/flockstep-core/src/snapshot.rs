@@ -7,6 +7,7 @@ use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 use crate::Digest;
+use crate::workload::{Hashes, Section, Selection};
 
 /// The type of a tensor's elements.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -77,6 +78,11 @@ impl Tensor {
         Self { dtype: DType::F32, shape: shape.into(), bytes }
     }
 
+    /// Whether it has only a type and a shape here, as another worker holds its bytes.
+    pub fn is_absent(&self) -> bool {
+        self.bytes.is_empty() && !self.shape.contains(&0)
+    }
+
     /// Whether it has the type and the shape of `other`.
     pub fn fits(&self, other: &Self) -> bool {
         (self.dtype, &self.shape) == (other.dtype, &other.shape)
@@ -140,21 +146,32 @@ pub struct Snapshot {
 impl Snapshot {
     /// The hash of every name, type, shape and bit. Checkpoints store it, so it never changes.
     pub fn digest(&self) -> Digest {
-        let digests = |tensors: &Tensors| {
-            Vec::from_iter(tensors.iter().map(|(name, tensor)| tensor.digest(name)))
-        };
-        Self::digest_of(&digests(&self.model), &digests(&self.state), &self.values)
+        self.hashes().digest()
     }
 
-    /// The same from each [`Tensor::digest`], in the order of the tensors' names.
-    pub fn digest_of(
-        model: &[Digest],
-        state: &[Digest],
-        values: &BTreeMap<String, String>,
-    ) -> Digest {
-        let join = |digests: &[Digest]| Digest::of_parts(digests.iter().map(Digest::as_bytes));
-        let values = Digest::of_parts(values.iter().flat_map(|(key, value)| [key, value]));
-        join(&[join(model), join(state), values])
+    /// What that is made of.
+    pub fn hashes(&self) -> Hashes {
+        let hash = |(name, tensor): (&String, &Tensor)| {
+            (name.clone(), (!tensor.is_absent()).then(|| tensor.digest(name)))
+        };
+        let tensors = [&self.model, &self.state].map(|all| all.iter().map(hash).collect());
+        Hashes { tensors, ..Hashes::new(&self.values) }
+    }
+
+    /// Makes all but the `wanted` tensors absent.
+    pub fn narrow(&mut self, wanted: &Selection) {
+        let sections = [(Section::Model, &mut self.model), (Section::State, &mut self.state)];
+        for (section, tensors) in sections {
+            let others = tensors.iter_mut().filter(|(name, _)| !wanted.has(section, name));
+            others.for_each(|(_, tensor)| tensor.bytes = Bytes::new());
+        }
+    }
+
+    /// Takes the tensors that `other` has the bytes of.
+    pub fn merge(&mut self, other: Self) {
+        for (own, theirs) in [(&mut self.model, other.model), (&mut self.state, other.state)] {
+            own.extend(theirs.into_iter().filter(|(_, tensor)| !tensor.is_absent()));
+        }
     }
 }
 

@@ -205,8 +205,16 @@ fn store_message(
                 Input::Stored(round, StoreReply::Restored(Box::new(result)))
             }),
         },
-        StoreRequest::RestoreBest(by) => CheckpointMsg::RestoreBest {
+        StoreRequest::RestorePart(wanted, latest) => CheckpointMsg::RestorePart {
+            wanted,
+            latest,
+            reply: reply_to(myself, move |result| {
+                Input::Stored(round, StoreReply::Restored(Box::new(result)))
+            }),
+        },
+        StoreRequest::RestoreBest(by, wanted) => CheckpointMsg::RestoreBest {
             by,
+            wanted,
             reply: reply_to(myself, move |result| Input::Stored(round, StoreReply::Best(result))),
         },
         StoreRequest::Export(weights) => CheckpointMsg::Export {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
+use flockstep_core::config::Bytes;
 use flockstep_core::patch::Patch;
 use flockstep_core::{BestStep, Event, Summary};
 
@@ -38,6 +39,18 @@ pub fn describe(event: &Event, training: bool) -> Option<String> {
         Event::ExchangeChosen { step, form, reason } => {
             format!("exchange from step {step}: {form} ({reason})")
         }
+        Event::MemoryPlanned { bytes } if *bytes >= 1 << 30 => {
+            format!("each worker needs at least {}, beside its activations", Bytes(*bytes))
+        }
+        Event::SharesHeld { copies, shares, .. } => format!(
+            "the optimizer is shared out among {}, in {} and shares of up to {}",
+            counted(shares.len() as u64, "worker", "workers"),
+            counted((*copies).into(), "copy", "copies"),
+            Bytes(shares.iter().map(|share| share.1).max().unwrap_or(0)),
+        ),
+        Event::WentBack { step, reason } => {
+            format!("going back from step {step} to the newest checkpoint: {reason}")
+        }
         Event::Waiting { reason } => format!("waiting: {reason}"),
         // The others are routine, and `status` counts them.
         Event::UpdateDropped { worker, kind, reason, .. } if kind == "not_finite" => {
@@ -60,6 +73,7 @@ pub fn describe(event: &Event, training: bool) -> Option<String> {
         | Event::WorkerJoined { .. }
         | Event::WorkerProbed { .. }
         | Event::MemoryPeaked { .. }
+        | Event::MemoryPlanned { .. }
         | Event::TransferStarted { .. }
         | Event::WorkerReady { .. }
         | Event::TrainingStarted { .. }

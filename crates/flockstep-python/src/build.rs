@@ -1,6 +1,6 @@
 //! Has Python build the user's workload, and turns its description into a [`Spec`].
 
-use flockstep_core::workload::{Dataset, Layout, Shards, Spec, Split};
+use flockstep_core::workload::{Dataset, Layout, Shards, Spec, Split, Unit};
 use flockstep_core::{Context, Digest, Revision, WorkloadError};
 use serde::Deserialize;
 use serde_json::json;
@@ -29,6 +29,8 @@ pub(crate) struct Description {
     takes_rate: bool,
     coupled: bool,
     reads: Option<Vec<String>>,
+    units: Vec<Unit>,
+    base_bytes: u64,
     pub settings: Vec<Read>,
 }
 
@@ -76,6 +78,7 @@ pub(crate) fn build(
         edition: context.edition(),
         micro_batches: context.micro_batches_per_update(),
         synchronous: context.is_synchronous(),
+        sharded: context.is_sharded(),
         set: encode(&Value::Table(context.settings().clone())),
     };
     python.request(&request, None)?;
@@ -113,6 +116,7 @@ impl Description {
         spec.frozen = self.frozen;
         (spec.takes_rate, spec.coupled) = (self.takes_rate, self.coupled);
         spec.reads.clone_from(&self.reads);
+        (spec.units, spec.base_bytes) = (self.units.clone(), self.base_bytes);
         spec
     }
 }

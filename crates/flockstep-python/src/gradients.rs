@@ -181,7 +181,7 @@ impl PythonWorkload {
     }
 
     /// `sum` in a buffer that Python can map, and turn into means where it lies.
-    fn writable(&self, sum: Arc<Buffer>) -> Result<Buffer, BridgeError> {
+    pub(crate) fn writable(&self, sum: Arc<Buffer>) -> Result<Buffer, BridgeError> {
         let (found, bytes) = (sum.len(), self.sum_bytes());
         if found != bytes {
             return Err(BridgeError::Protocol(format!("a sum has {found} bytes, not {bytes}")));

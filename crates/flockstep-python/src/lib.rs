@@ -22,6 +22,7 @@ mod interpreter;
 mod lending;
 mod protocol;
 mod settings;
+mod sharing;
 mod state;
 mod workload;
 

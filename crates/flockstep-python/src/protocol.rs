@@ -6,7 +6,7 @@ use std::path::Path;
 use flockstep_core::DType;
 use flockstep_core::config::{Deterministic, Precision};
 use flockstep_core::message::group::Libraries;
-use flockstep_core::workload::{Measure, MicroBatch, Remarks};
+use flockstep_core::workload::{Measure, MicroBatch, Remarks, UnitSet};
 use serde::{Deserialize, Serialize};
 
 use crate::error::BridgeError;
@@ -43,6 +43,7 @@ pub(crate) enum Request<'a> {
         /// Those that one optimizer step is made of.
         micro_batches: u32,
         synchronous: bool,
+        sharded: bool,
         /// The `--set` values, in the form that `codec.py` decodes.
         set: serde_json::Value,
     },
@@ -86,6 +87,16 @@ pub(crate) enum Request<'a> {
         loss: Float,
         metrics: Floats,
     },
+    /// Drops the optimizer's state for all but these units.
+    Hold { units: &'a UnitSet },
+    /// Writes their weights to the buffer, and answers with notes on their state.
+    Publish { units: &'a UnitSet },
+    /// Takes the notes of all who have published.
+    Follow { notes: &'a str },
+    /// Holds these units too, with the tensors in the buffer.
+    Take { units: &'a UnitSet, contents: &'a Contents, offsets: &'a [usize] },
+    /// Ends an update with the weights in the buffer, if there is one, and answers with [`Remarked`].
+    Settle,
     /// Gives hot settings new values, each in the form that `codec.py` decodes.
     Set { values: BTreeMap<&'a str, serde_json::Value> },
     /// Answers with [`Sums`].
@@ -96,6 +107,8 @@ pub(crate) enum Request<'a> {
     Evaluated { metrics: Floats, seed: u64 },
     /// Answers with the [`Contents`] of `part`.
     Describe { part: Part },
+    /// Leaves out all but some of the tensors that were just described, which are numbered anew.
+    Narrow { kept: Vec<usize> },
     /// Writes tensors that were just described to the buffer, starting with number `first`.
     Read { first: usize, offsets: &'a [usize] },
     /// Starts to write all the tensors that were just described. It comes with a channel of its
@@ -310,10 +323,12 @@ pub(crate) struct Header {
     pub name: String,
     pub dtype: DType,
     pub shape: Vec<usize>,
+    pub absent: bool,
 }
 
 impl Contents {
+    /// Those that have bytes.
     pub(crate) fn headers(&self) -> Vec<&Header> {
-        self.model.iter().chain(&self.state).collect()
+        self.model.iter().chain(&self.state).filter(|header| !header.absent).collect()
     }
 }

@@ -1,11 +1,10 @@
 //! Moves a replica's state between Python and the runtime, through shared buffers.
 
-use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use bytes::Bytes;
-use flockstep_core::workload::PendingSnapshot;
+use flockstep_core::workload::{Hashes, PendingSnapshot, Section, Selection, UnitSet};
 use flockstep_core::{Buffer, Digest, Pool, Snapshot, Tensor, Tensors};
 
 use crate::channel::{Channel, TICK};
@@ -23,8 +22,34 @@ const LARGE: usize = 1 << 20;
 /// The most bytes that a digest reads at a time, unless one tensor is larger.
 const WINDOW_BYTES: usize = 4 << 20;
 
-pub(crate) fn snapshot(python: &mut Interpreter, part: Part) -> Result<Snapshot, BridgeError> {
-    let contents: Contents = python.call(&Request::Describe { part }, None)?;
+/// What `part` has, with all but the `wanted` tensors absent. Python then lists only the others.
+fn describe(
+    python: &mut Interpreter,
+    part: Part,
+    wanted: &Selection,
+) -> Result<Contents, BridgeError> {
+    let mut contents: Contents = python.call(&Request::Describe { part }, None)?;
+    let Contents { model, state, .. } = &mut contents;
+    for (section, headers) in [(Section::Model, &mut *model), (Section::State, &mut *state)] {
+        for Header { name, shape, absent, .. } in headers {
+            // One with no elements has all its bytes anywhere.
+            *absent = (*absent || !wanted.has(section, name)) && !shape.contains(&0);
+        }
+    }
+    let all = model.iter().chain(&*state).enumerate();
+    let kept = Vec::from_iter(all.filter(|(_, header)| !header.absent).map(|(number, _)| number));
+    if kept.len() < model.len() + state.len() {
+        python.call::<()>(&Request::Narrow { kept }, None)?;
+    }
+    Ok(contents)
+}
+
+pub(crate) fn snapshot(
+    python: &mut Interpreter,
+    part: Part,
+    wanted: &Selection,
+) -> Result<Snapshot, BridgeError> {
+    let contents = describe(python, part, wanted)?;
     // A pool of its own frees the copy with the snapshot, where a lasting one would keep it.
     let tensors = read(python, 0, &contents.headers(), (&Pool::new(), 0), Term::Once)?;
     Ok(assemble(contents, tensors))
@@ -37,8 +62,9 @@ pub(crate) fn snapshot(python: &mut Interpreter, part: Part) -> Result<Snapshot,
 pub(crate) fn begin_snapshot(
     python: &mut Interpreter,
     pool: &Pool,
+    wanted: &Selection,
 ) -> Result<PendingSnapshot, BridgeError> {
-    let contents: Contents = python.call(&Request::Describe { part: Part::State }, None)?;
+    let contents = describe(python, Part::State, wanted)?;
     let (offsets, total) = place(contents.headers().into_iter().map(bytes));
     let buffer = lending::take(pool, total)?;
     let file = buffer.segment().ok_or(BridgeError::NotShared)?.as_fd();
@@ -71,9 +97,11 @@ fn await_copy(report: &Channel, timeout: Duration) -> Result<(), BridgeError> {
 
 fn assemble(contents: Contents, tensors: Vec<Tensor>) -> Snapshot {
     let mut tensors = tensors.into_iter();
-    let mut named = |headers: Vec<Header>| {
-        headers.into_iter().map(|header| header.name).zip(&mut tensors).collect()
+    let mut tensor = |Header { name, dtype, shape, absent }| {
+        let own = if absent { None } else { tensors.next() };
+        (name, own.unwrap_or(Tensor { dtype, shape, bytes: Bytes::new() }))
     };
+    let mut named = |headers: Vec<Header>| headers.into_iter().map(&mut tensor).collect();
     let mut snapshot = Snapshot::default();
     snapshot.model = named(contents.model);
     snapshot.state = named(contents.state);
@@ -81,31 +109,36 @@ fn assemble(contents: Contents, tensors: Vec<Tensor>) -> Snapshot {
     snapshot
 }
 
-/// The digest of [`snapshot`], read a piece at a time through a buffer of `pool`. Asking for
-/// `usual` bytes gets one that is idle.
-pub(crate) fn digest(
+/// The hashes of [`snapshot`], read a piece at a time through a buffer of a pool. Asking it for the
+/// usual bytes gets one that is idle.
+pub(crate) fn hash(
     python: &mut Interpreter,
-    pool: &Pool,
-    usual: usize,
-) -> Result<Digest, BridgeError> {
-    let contents: Contents = python.call(&Request::Describe { part: Part::State }, None)?;
-    let headers = contents.headers();
-    let mut digests = [BTreeMap::new(), BTreeMap::new()];
-    let mut first = 0;
-    while first < headers.len() {
+    pool: (&Pool, usize),
+    wanted: &Selection,
+) -> Result<Hashes, BridgeError> {
+    let contents = describe(python, Part::State, wanted)?;
+    let (headers, mut digests) = (contents.headers(), Vec::new());
+    while let rest @ [_, ..] = &headers[digests.len()..] {
         let mut room = WINDOW_BYTES;
         let fits = |header: &&&Header| room.checked_sub(bytes(header)).map(|r| room = r).is_some();
-        let piece = &headers[first..][..headers[first..].iter().take_while(fits).count().max(1)];
-        for (header, tensor) in
-            piece.iter().zip(read(python, first, piece, (pool, usual), Term::Lasting)?)
-        {
-            let part = usize::from(first >= contents.model.len());
-            digests[part].insert(&header.name, tensor.digest(&header.name));
-            first += 1;
-        }
+        let piece = &rest[..rest.iter().take_while(fits).count().max(1)];
+        let tensors = read(python, digests.len(), piece, pool, Term::Lasting)?;
+        digests.extend(piece.iter().zip(tensors).map(|(header, it)| it.digest(&header.name)));
     }
-    let [model, state] = digests.map(|part| Vec::from_iter(part.into_values()));
-    Ok(Snapshot::digest_of(&model, &state, &contents.values))
+    let mut digests = digests.into_iter();
+    let mut hash = |it: &Header| (it.name.clone(), if it.absent { None } else { digests.next() });
+    let tensors = [&contents.model, &contents.state].map(|all| all.iter().map(&mut hash).collect());
+    Ok(Hashes { tensors, ..Hashes::new(&contents.values) })
+}
+
+pub(crate) fn take(
+    python: &mut Interpreter,
+    units: &UnitSet,
+    state: Snapshot,
+) -> Result<(), BridgeError> {
+    let (contents, offsets, buffer) = pack(state)?;
+    let request = Request::Take { units, contents: &contents, offsets: &offsets };
+    python.call(&request, Some((&buffer, Term::Once)))
 }
 
 pub(crate) fn load(python: &mut Interpreter, snapshot: Snapshot) -> Result<Remarked, BridgeError> {
@@ -133,12 +166,14 @@ fn pack(snapshot: Snapshot) -> Result<(Contents, Vec<usize>, Buffer), BridgeErro
             name: name.clone(),
             dtype: tensor.dtype,
             shape: tensor.shape.clone(),
+            absent: tensor.is_absent(),
         };
         tensors.iter().map(header).collect()
     };
     let Snapshot { model, state, values, .. } = snapshot;
     let contents = Contents { model: headers(&model), state: headers(&state), values };
-    let tensors: Vec<_> = model.into_values().chain(state.into_values()).collect();
+    let tensors: Vec<_> =
+        model.into_values().chain(state.into_values()).filter(|it| !it.is_absent()).collect();
     let (offsets, total) = place(tensors.iter().map(|tensor| tensor.bytes.len()));
     let mut buffer = lending::take(&Pool::new(), total)?;
     for (tensor, &offset) in tensors.into_iter().zip(&offsets) {

@@ -8,7 +8,7 @@ use flockstep_buffer::host_memory;
 use flockstep_core::config::Device;
 use flockstep_core::workload::{
     Accelerator, DeviceSum, EvalBatch, Gradients, Hardware, Hooks, Measure, MicroBatch,
-    PendingSnapshot, Prefetch, Probe, Remarks, Spec, Storage,
+    PendingSnapshot, Prefetch, Probe, Remarks, Selection, Sharing, Spec, Storage,
 };
 use flockstep_core::{
     Constants, Context, Digest, Filler, Pool, Snapshot, Tensors, Workload, WorkloadError,
@@ -91,7 +91,7 @@ impl Workload for PythonWorkload {
     }
 
     fn snapshot(&mut self) -> Result<Snapshot, WorkloadError> {
-        Ok(state::snapshot(&mut self.python, Part::State)?)
+        Ok(state::snapshot(&mut self.python, Part::State, &Selection::default())?)
     }
 
     fn load(&mut self, snapshot: Snapshot) -> Result<(), WorkloadError> {
@@ -111,7 +111,7 @@ impl Workload for PythonWorkload {
         let time = probed.seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let mut probe = Probe::new(probed.device, &self.name, time);
         (probe.kind, probe.memory) = (probed.kind, probed.memory.or_else(host_memory));
-        probe.libraries = probed.libraries;
+        (probe.shares_memory, probe.libraries) = (probed.memory.is_none(), probed.libraries);
         Ok(Some(probe))
     }
 
@@ -144,6 +144,10 @@ impl Workload for PythonWorkload {
         Some(self)
     }
 
+    fn sharing(&mut self) -> Option<&mut dyn Sharing> {
+        Some(self)
+    }
+
     fn hooks(&mut self) -> Option<&mut dyn Hooks> {
         Some(self)
     }
@@ -163,11 +167,12 @@ impl Prefetch for PythonWorkload {
 
 impl Storage for PythonWorkload {
     fn begin_snapshot(&mut self) -> Result<PendingSnapshot, WorkloadError> {
-        Ok(state::begin_snapshot(&mut self.python, &self.copies)?)
+        Ok(state::begin_snapshot(&mut self.python, &self.copies, &Selection::default())?)
     }
 
     fn constants(&mut self) -> Result<Constants, WorkloadError> {
-        let Snapshot { model, values, .. } = state::snapshot(&mut self.python, Part::Constants)?;
+        let Snapshot { model, values, .. } =
+            state::snapshot(&mut self.python, Part::Constants, &Selection::default())?;
         let mut constants = Constants::default();
         (constants.frozen, constants.aliases) = (model, values);
         Ok(constants)
@@ -179,12 +184,11 @@ impl Storage for PythonWorkload {
     }
 
     fn digest(&mut self) -> Result<Digest, WorkloadError> {
-        let usual = self.sum_bytes();
-        Ok(state::digest(&mut self.python, &self.pool, usual)?)
+        Ok(self.hash(&Selection::default())?.digest())
     }
 
     fn weights(&mut self) -> Result<Tensors, WorkloadError> {
-        Ok(state::snapshot(&mut self.python, Part::Weights)?.model)
+        Ok(state::snapshot(&mut self.python, Part::Weights, &Selection::default())?.model)
     }
 }
 

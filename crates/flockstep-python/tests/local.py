@@ -55,6 +55,7 @@ def build(function, **settings):
         "edition": 2,
         "micro_batches": 2,
         "synchronous": True,
+        "sharded": False,
         "set": ["dict", []],
     }
     return Built(usual | settings, lambda n, drop: n // SIZE if drop else -(-n // SIZE))

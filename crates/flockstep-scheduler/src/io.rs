@@ -40,6 +40,7 @@ pub enum Input {
 
 /// Something to do.
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "each lives only until it is carried out")]
 pub enum Action {
     /// Send a command.
     Send(SessionId, Box<Command>),

@@ -8,6 +8,7 @@
 mod oracle;
 mod resident;
 mod scenario;
+mod share;
 mod workload;
 mod world;
 
@@ -138,6 +139,8 @@ mod tests {
             "CheckpointRestored",
             "CheckpointFailed",
             "ShareMoved",
+            "SharesHeld",
+            "WentBack",
             "Patched",
             "WorkloadSwitched",
             "overdue save",

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use flockstep_core::config::{
-    Best, Compression, Exchange, Interval, Length, MergePolicy, Mode, NonFinite, Reconcile,
+    Best, Compression, Exchange, Interval, Length, MergePolicy, Mode, NonFinite, Reconcile, Shard,
 };
 use flockstep_core::patch::Patches;
 use flockstep_core::workload::Dataset;
 use flockstep_core::{Batching, Config};
 
-use crate::workload;
+use crate::{share, workload};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Scenario {
@@ -29,6 +29,8 @@ pub(crate) struct Scenario {
     pub(crate) mixed: bool,
     /// Whether the model keeps its sums where they are, unless a peer needs them.
     pub(crate) resident: bool,
+    /// The memory of each device, if it is too small for the whole optimizer.
+    pub(crate) room: Option<u64>,
     /// What one of the run's micro-batches does, wherever it goes.
     pub(crate) curse: Option<Curse>,
     /// The share of control messages that arrive a second time, later.
@@ -120,6 +122,12 @@ impl Scenario {
             let random = &mut Rng::with_seed(flockstep_core::derive_seed(seed, "mode", &[]));
             scenario.pick_mode(random);
             scenario.adapt_faults(random);
+        } else if seed % 6 == 2 {
+            scenario.share_out(&mut Rng::with_seed(flockstep_core::derive_seed(
+                seed,
+                "shard",
+                &[],
+            )));
         }
         scenario.config.validate().expect("a seed's settings are valid");
         scenario
@@ -200,10 +208,27 @@ impl Scenario {
             bulk,
             straggler: 1,
             mixed: seed % 4 == 3 && kind != Kind::Corruption,
+            room: None,
             curse: None,
             duplicates: random.f64().powi(2) / 4.0,
             faults,
             patches: Patches::default(),
+        }
+    }
+
+    fn share_out(&mut self, random: &mut Rng) {
+        (self.config.shard, self.mixed) = (Shard::Optimizer, false);
+        if self.kind == Kind::Anything {
+            self.config.shard_copies = random.u32(1..=3);
+            let is_scarce = self.config.workers >= 2 * self.config.shard_copies && random.bool();
+            self.room = is_scarce.then_some(2 * share::BYTES);
+        }
+        // One holder is killed at a time, and nothing else may cost a copy.
+        for (_, fault) in self.faults.iter_mut().filter(|_| self.kind == Kind::Survivor) {
+            use Fault::{FillDisk, Join, Patch, Save, Slow, Spoil};
+            if !matches!(fault, Join | Save | Slow(_) | FillDisk | Spoil | Patch(..)) {
+                *fault = Fault::KillWorker;
+            }
         }
     }
 
@@ -308,6 +333,7 @@ impl Scenario {
             straggler: 1,
             mixed: false,
             resident: false,
+            room: None,
             curse: None,
             duplicates: 0.0,
             faults: Vec::new(),
@@ -329,9 +355,9 @@ impl Scenario {
         let mut config = self.config.clone();
         (config.workers, config.min_workers, config.keep_best, config.patience) =
             (1, 1, None, None);
-        config.eval_every = Some(Interval::Steps(1));
-        let (kind, mixed) = (Kind::Anything, false);
-        Self { config, kind, mixed, duplicates: 0.0, faults: Vec::new(), patches, ..*self }
+        (config.eval_every, config.shard) = (Some(Interval::Steps(1)), Shard::None);
+        let (kind, mixed, room) = (Kind::Anything, false, None);
+        Self { config, kind, mixed, room, duplicates: 0.0, faults: Vec::new(), patches, ..*self }
     }
 }
 

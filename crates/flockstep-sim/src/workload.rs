@@ -8,8 +8,8 @@ use std::time::Duration;
 use flockstep_core::config::Mode;
 use flockstep_core::window::Delta;
 use flockstep_core::workload::{
-    Dataset, EvalBatch, Gradients, Hot, Layout, Measure, MicroBatch, Outcome, Probe, Slot, Spec,
-    Split, Update,
+    Dataset, EvalBatch, Gradients, Hot, Layout, Measure, MicroBatch, Outcome, Probe, Sharing, Slot,
+    Spec, Split, Unit, Update,
 };
 use flockstep_core::{
     Buffer, Context, Factory, Filler, Pool, Snapshot, Tensor, Workload, WorkloadError,
@@ -17,6 +17,7 @@ use flockstep_core::{
 
 use crate::resident::Memory;
 use crate::scenario::{Curse, Scenario};
+use crate::share::{self, Share};
 
 /// The samples whose visits the model counts.
 pub(crate) const MOST_SAMPLES: u64 = 24;
@@ -31,7 +32,9 @@ pub(crate) const EXHAUSTED: &str = "this micro-batch does not fit";
 const WEIGHTS: usize = 3;
 const UNIT: usize = WEIGHTS + MOST_SAMPLES as usize;
 pub(crate) const BUFFER: usize = UNIT + 1;
-type Values = [f32; BUFFER + 1];
+pub(crate) type Values = [f32; BUFFER + 1];
+/// The places of each parameter.
+pub(crate) const PARAMETERS: [Range<usize>; WEIGHTS + 1] = [0..1, 1..2, 2..3, WEIGHTS..BUFFER];
 
 /// Set from outside. Each strikes once.
 #[derive(Debug, Default)]
@@ -52,7 +55,10 @@ pub(crate) struct Model {
     curse: Option<Curse>,
     noise: Hot<f32>,
     decay: f32,
-    state: Values,
+    pub(crate) state: Values,
+    pub(crate) share: Share,
+    /// What its device has, if that is scarce.
+    room: Option<u64>,
     pub(crate) slots: [Values; 16],
     /// Whether it has [`Gradients`], the measures of their subtree, and whether its sum is in slot 0.
     resident: bool,
@@ -77,6 +83,7 @@ pub(crate) fn factory(
 ) -> Factory {
     let (samples, mode, curse) = (scenario.samples, scenario.config.mode, scenario.curse);
     let (resident, has_lanes) = (scenario.resident, scenario.seed.is_multiple_of(3));
+    let room = scenario.room;
     let named = |name, samples, sabotage: Arc<Sabotage>| {
         let memory = memory.clone();
         Factory::new(name, move |context: &Context| {
@@ -91,6 +98,8 @@ pub(crate) fn factory(
                 noise,
                 decay,
                 state,
+                share: Share::default(),
+                room,
                 slots: [[0.0; _]; _],
                 resident,
                 has_lanes,
@@ -131,8 +140,14 @@ pub(crate) fn visits(snapshot: &Snapshot) -> Vec<f32> {
 }
 
 fn state_of(snapshot: &Snapshot) -> Option<Values> {
-    let values = |name| snapshot.model.get(name)?.to_f32();
-    [values("parameters")?, values("buffer")?].concat().try_into().ok()
+    let values = entries().map(|(name, _)| snapshot.model.get(&name)?.to_f32());
+    values.collect::<Option<Vec<_>>>()?.concat().try_into().ok()
+}
+
+/// The names and the places of the parameters, and then of the buffer.
+fn entries() -> impl Iterator<Item = (String, Range<usize>)> {
+    let parameters = PARAMETERS.into_iter().enumerate().map(|(at, it)| (format!("p{at}"), it));
+    parameters.chain([("buffer".into(), BUFFER..BUFFER + 1)])
 }
 
 impl Model {
@@ -143,9 +158,11 @@ impl Model {
 
 impl Workload for Model {
     fn spec(&self) -> Spec {
-        let layout =
-            Layout::new([("parameters".into(), vec![BUFFER])], [("buffer".into(), vec![1])]);
+        let shapes = || entries().map(|(name, places)| (name, vec![places.len()]));
+        let layout = Layout::new(shapes().take(PARAMETERS.len()), shapes().skip(PARAMETERS.len()));
         let mut spec = Spec::new(layout, Dataset::new(self.samples, "sim"));
+        let unit = |at| Unit { prefix: share::name(at), has_master: false, bytes: share::BYTES };
+        spec.units = (0..PARAMETERS.len()).map(unit).collect();
         spec.train.has_lanes = self.has_lanes;
         spec.validation = vec![Split::new("validation", VALIDATION_SAMPLES), Split::new("test", 2)];
         (spec.takes_rate, spec.on_device) = (true, self.accelerated);
@@ -173,7 +190,10 @@ impl Workload for Model {
         }
         values[BUFFER] = self.decay * self.state[BUFFER] + 0.1 * noise.f32();
         self.slots[slot.0] = values;
-        Ok(Outcome::new(Measure::new(loss, batch.samples.len() as u64), (0..2).collect()))
+        Ok(Outcome::new(
+            Measure::new(loss, batch.samples.len() as u64),
+            (0..=PARAMETERS.len()).collect(),
+        ))
     }
 
     fn add(&mut self, into: Slot, from: Slot) -> Result<(), WorkloadError> {
@@ -199,10 +219,15 @@ impl Workload for Model {
         if self.resident { Some(self) } else { None }
     }
 
+    fn sharing(&mut self) -> Option<&mut dyn Sharing> {
+        Some(self)
+    }
+
     fn probe(&mut self, _: &MicroBatch) -> Result<Option<Probe>, WorkloadError> {
         let mut probe =
             Probe::new("sim", "sim", self.accelerated.then_some(Duration::from_millis(1)));
         probe.kind = if self.accelerated { "accelerator" } else { "" }.into();
+        probe.memory = self.room;
         if self.resident {
             probe.libraries.gloo = Ok("sim".into());
         }
@@ -212,8 +237,12 @@ impl Workload for Model {
     fn apply(&mut self, values: &Buffer, update: &Update) -> Result<(), WorkloadError> {
         let values: &[f32] = values.as_slice();
         let rate = update.rate.unwrap_or(0.2) as f32 / (update.step as f32).sqrt();
-        (0..WEIGHTS).for_each(|i| self.state[i] -= rate * values[i]);
-        (WEIGHTS..UNIT).for_each(|i| self.state[i] += (values[i] / values[UNIT]).round());
+        for (i, &gradient) in values[..WEIGHTS].iter().enumerate() {
+            self.state[i] -= self.share.step(i, gradient).map_or(0.0, |moment| rate * moment);
+        }
+        if self.share.step(WEIGHTS, 1.0).is_some() {
+            (WEIGHTS..UNIT).for_each(|i| self.state[i] += (values[i] / values[UNIT]).round());
+        }
         self.state[BUFFER] = values[BUFFER];
         // No gradient reads this place, so the damage stays with one replica until it is healed.
         self.state[UNIT] +=
@@ -226,8 +255,8 @@ impl Workload for Model {
     fn snapshot(&mut self) -> Result<Snapshot, WorkloadError> {
         let mut snapshot = Snapshot::default();
         let tensor = |values: &[f32]| Tensor::from_f32([values.len()], values);
-        snapshot.model.insert("parameters".into(), tensor(&self.state[..BUFFER]));
-        snapshot.model.insert("buffer".into(), tensor(&self.state[BUFFER..]));
+        snapshot.model.extend(entries().map(|(name, places)| (name, tensor(&self.state[places]))));
+        snapshot.state = self.share.tensors();
         snapshot.state.insert("updates".into(), tensor(&[self.updates, self.rounding]));
         Ok(snapshot)
     }
@@ -237,6 +266,7 @@ impl Workload for Model {
             snapshot.state.get("updates").and_then(|updates| updates.to_f32()?.try_into().ok());
         (self.state, [self.updates, self.rounding]) = (state_of(&snapshot).zip(updates))
             .ok_or_else(|| WorkloadError::failed("not this model's state"))?;
+        self.share.load(&snapshot);
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! What `cargo xtask chaos` runs.
 
 use clap::Parser;
+use flockstep::config::Shard;
 use integration_tests::{chaos, harness};
 
 /// Kills, freezes and adds the processes of one real run, which must end with the usual bits
@@ -15,13 +16,17 @@ struct Options {
     /// The model's weights. Up to 8192 travel inside messages; from 131072 on they have several owners
     #[arg(long, default_value_t = 10_000)]
     size: usize,
+    /// What the workers share out: none or optimizer
+    #[arg(long, default_value_t = Shard::None)]
+    shard: Shard,
 }
 
 fn main() {
-    let Options { seed, kills, size } = Options::parse();
+    let Options { seed, kills, size, shard } = Options::parse();
     let seed = seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
     println!("seed {seed}");
-    let (faults, summary) = chaos::run(&harness::toy_beside_this_program(), seed, kills, size);
+    let (faults, summary) =
+        chaos::run(&harness::toy_beside_this_program(), seed, kills, size, shard);
     let chaos::Faults { worker_kills, scheduler_kills, joins, freezes, checkpoints_restored } =
         faults;
     println!(

@@ -32,6 +32,7 @@
 mod data;
 mod model;
 mod script;
+mod share;
 
 use flockstep::Factory;
 use flockstep::window::Delta;

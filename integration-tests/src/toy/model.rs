@@ -1,14 +1,14 @@
 //! The toy's arithmetic.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
 use flockstep::config::Device;
 use flockstep::workload::{
-    Accelerator, EvalBatch, Hardware, Hot, Layout, Measure, MicroBatch, Outcome, Probe, Slot, Spec,
-    Touched, Update,
+    Accelerator, EvalBatch, Hardware, Hot, Layout, Measure, MicroBatch, Outcome, Probe, Role,
+    Sharing, Slot, Spec, Touched, Unit, Update,
 };
 use flockstep::{Buffer, Context, Filler, Pool, Snapshot, Tensor, Workload, WorkloadError};
 
@@ -25,7 +25,7 @@ const UNUSED: usize = 2;
 const MEAN: usize = 3;
 
 pub(super) struct Toy {
-    spec: Spec,
+    pub(super) spec: Spec,
     data: Data,
     device: Device,
     dropout: Hot<f32>,
@@ -39,8 +39,10 @@ pub(super) struct Toy {
     distortion: Option<(f32, Vec<f32>)>,
     slots: BTreeMap<Slot, Vec<f32>>,
     /// The parameters and the buffer, in the layout's order.
-    values: Vec<f32>,
-    momentum: Vec<f32>,
+    pub(super) values: Vec<f32>,
+    pub(super) momentum: Vec<f32>,
+    /// The parameters that other workers step.
+    pub(super) away: BTreeSet<usize>,
     /// An integer buffer: the sum of the seeds of each step's first micro-batch.
     seeds: u64,
 }
@@ -54,6 +56,12 @@ impl Toy {
             Spec::new(Layout::new(parameters.map(entry), [entry(("mean", 1))]), data.train.clone());
         spec.validation.push(data.validation.clone());
         (spec.clip_norm, spec.takes_rate) = (context.optional("clip")?, true);
+        let unit = |(name, size): (&str, _)| Unit {
+            prefix: name.into(),
+            has_master: false,
+            bytes: 4 * size as u64,
+        };
+        spec.units = parameters.map(unit).into();
         spec.on_device = context.device() != Device::Cpu;
         context.operational::<u32>("gpus")?;
 
@@ -80,6 +88,7 @@ impl Toy {
             slots: BTreeMap::new(),
             values,
             momentum: vec![0.0; spec.layout.elements()],
+            away: BTreeSet::new(),
             seeds: 0,
             spec,
             data,
@@ -194,7 +203,7 @@ impl Workload for Toy {
         }
         self.values[unused] += self.drift.unwrap_or(0.0);
         let (given, rate) = (values.as_slice::<f32>(), (self.rate)(update));
-        for entry in update.touched.iter() {
+        for entry in update.touched.iter().filter(|entry| !self.away.contains(entry)) {
             for i in self.spec.layout.entries()[entry].range.clone() {
                 if entry == MEAN {
                     self.values[i] = given[i];
@@ -226,7 +235,14 @@ impl Workload for Toy {
             snapshot.state.insert(entry.name.clone(), tensor(&self.momentum));
         }
         snapshot.values.insert("seeds".into(), self.seeds.to_string());
+        let away = self.away.clone();
+        let is_away = move |role| matches!(role, Role::State(it) if away.contains(&(it as usize)));
+        snapshot.narrow(&self.spec.roles().select(move |role| !is_away(role)));
         Ok(snapshot)
+    }
+
+    fn sharing(&mut self) -> Option<&mut dyn Sharing> {
+        Some(self)
     }
 
     fn load(&mut self, snapshot: Snapshot) -> Result<(), WorkloadError> {
@@ -236,7 +252,8 @@ impl Workload for Toy {
         for (tensors, all) in
             [(&snapshot.model, &mut self.values), (&snapshot.state, &mut self.momentum)]
         {
-            for entry in self.spec.layout.entries() {
+            let is_absent = |name: &String| tensors.get(name).is_some_and(Tensor::is_absent);
+            for entry in self.spec.layout.entries().iter().filter(|it| !is_absent(&it.name)) {
                 let values = tensors.get(&entry.name).and_then(Tensor::to_f32);
                 let values = values.filter(|values| values.len() == entry.range.len());
                 all[entry.range.clone()]

@@ -1,6 +1,7 @@
 //! Workers that are broken, stuck, slow or wrong.
 
 use flockstep::Event;
+use flockstep::config::Shard;
 use integration_tests::harness::{Cluster, Member, Signal, eventually};
 use integration_tests::toy::{Point, Verdict};
 use integration_tests::{all, next};
@@ -157,8 +158,10 @@ fn with_no_majority_the_run_says_so_and_follows_the_lowest_rank() {
 
 #[test]
 fn random_kills_joins_and_freezes_do_not_change_the_result() {
-    for (seed, size) in [(0, 10_000), (1, 16)] {
-        let (faults, _) = integration_tests::chaos::run(crate::TOY.as_ref(), seed, 10, size);
+    for (seed, size, shard) in
+        [(0, 10_000, Shard::None), (1, 16, Shard::None), (2, 10_000, Shard::Optimizer)]
+    {
+        let (faults, _) = integration_tests::chaos::run(crate::TOY.as_ref(), seed, 10, size, shard);
         assert!(faults.worker_kills + faults.scheduler_kills >= 10);
     }
 }

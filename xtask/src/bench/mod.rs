@@ -16,6 +16,7 @@ mod page;
 mod recovery;
 mod row;
 mod scale;
+mod shard;
 mod train;
 mod wan;
 
@@ -57,6 +58,8 @@ enum Case {
     Overlap,
     /// The exchange from device to device, over Gloo: a step beside DDP, and the cost of a kill
     Exchange,
+    /// Memory and a step with the optimizer shared out, beside ZeRO and FSDP2
+    Shard,
     /// Kills and stragglers beside torchrun and torchft
     Recovery,
     /// A checkpoint's stall and its time until durable, beside async_save
@@ -93,6 +96,7 @@ impl Case {
             Self::Alone => (alone::run()?, alone::METHOD),
             Self::Overlap => (overlap::run(options)?, overlap::METHOD),
             Self::Exchange => (exchange::run(options)?, exchange::METHOD),
+            Self::Shard => (shard::run()?, shard::METHOD),
             Self::Recovery => (recovery::run(options)?, recovery::METHOD),
             Self::Checkpoint => (checkpoint::run(options)?, checkpoint::METHOD),
             Self::Gpu => (gpu::run(options)?, gpu::METHOD),

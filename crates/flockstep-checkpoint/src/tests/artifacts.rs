@@ -85,6 +85,25 @@ fn a_serve_artifact_keeps_the_weights_and_no_more() {
 }
 
 #[test]
+fn a_large_model_is_exported_in_shards_that_read_back_as_one() {
+    let run = Run::new(1, &[]);
+    save(&run.store, &checkpoint(1), Some(constants()), 1).unwrap();
+    let folder = run.config.run_dir.join("model/");
+    run.store.export(id("1"), &folder).unwrap();
+    assert_eq!(
+        crate::read_weights(&folder),
+        Ok(constants().complete(checkpoint(1).snapshot.model))
+    );
+    assert_fails(run.store.export(id("1"), &folder), "it is not empty");
+
+    let mut files = names(&folder).unwrap();
+    files.sort();
+    assert!(files.len() > 2 && files[0].starts_with("model-00001-of-"), "{files:?}");
+    std::fs::copy(folder.join(&files[1]), folder.join(&files[0])).unwrap();
+    assert_fails(crate::read_weights(&folder), "which lacks it");
+}
+
+#[test]
 fn a_delta_names_what_changed_and_keeps_its_base() {
     let run = Run::new(2, &[]);
     let [mut old, mut new] = [checkpoint(1).snapshot, checkpoint(2).snapshot];

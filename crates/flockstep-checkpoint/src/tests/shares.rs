@@ -3,6 +3,8 @@
 use flockstep_core::WorkerId;
 use flockstep_core::patch::{Patch, Patches};
 
+use flockstep_core::workload::{Role, Roles, Selection, Unit};
+
 use super::*;
 use crate::weights::DTYPES;
 
@@ -137,4 +139,30 @@ fn a_location_that_is_no_folder_and_no_s3_url_is_refused() {
         config.store = Some(location.into());
         assert_fails(Store::open(&config), "s3://BUCKET/PREFIX");
     }
+}
+
+#[test]
+fn parts_that_cover_a_state_make_its_checkpoint_and_each_reads_back_alone() {
+    let (run, whole) = (Run::new(1, &[]), checkpoint(1));
+    let unit = Unit { prefix: "moment".into(), has_master: false, bytes: 1 };
+    let roles = Roles::new([&"weight".into()], &[unit]);
+    let [rest, own] =
+        [true, false].map(|it| roles.select(move |role| (role == Role::Common) == it));
+    let part = |wanted: &Selection| {
+        let mut snapshot = whole.snapshot.clone();
+        snapshot.narrow(wanted);
+        snapshot
+    };
+    let write = |index, snapshot: Snapshot| {
+        let state = Capture::part(|| Ok(snapshot), (index == 0).then(constants));
+        run.store.write(&state, Share { index, count: 2 }).unwrap()
+    };
+    let descriptor = Descriptor::new(whole.head, whole.digest);
+    run.store.begin();
+    assert_fails(run.store.commit(&descriptor, &[write(0, part(&rest))]), "incomplete");
+    run.store.begin();
+    run.store.commit(&descriptor, &[write(0, part(&rest)), write(1, part(&own))]).unwrap();
+    assert_eq!(run.store.restore().unwrap().unwrap().checkpoint, whole);
+    assert_eq!(run.store.restore_part(&own, 1).unwrap().unwrap().checkpoint.snapshot, part(&own));
+    assert_eq!(run.store.restore_part(&own, 0), Ok(None));
 }

@@ -12,8 +12,8 @@ use std::time::Duration;
 pub use device::{Device, Placement};
 pub use python::Python;
 pub use values::{
-    Bandwidth, Best, Compression, Deterministic, Exchange, Interval, Length, Mode, NonFinite,
-    Precision, Transport, ValueError,
+    Bandwidth, Best, Bytes, Compression, Deterministic, Exchange, Interval, Length, Mode,
+    NonFinite, Precision, Shard, Transport, ValueError,
 };
 pub use windows::{MergePolicy, Reconcile, Windows};
 
@@ -57,6 +57,10 @@ pub struct Config {
     /// The micro-batches that make one leaf of the tree. They are added in place, in order and by
     /// one worker, which takes no memory beyond one gradient.
     pub accumulate: u32,
+    /// What the workers share out. The result is the same.
+    pub shard: Shard,
+    /// The workers that hold each part of that.
+    pub shard_copies: u32,
     /// Seeds the model, the sample order and every micro-batch.
     pub seed: u64,
     /// The compute threads of each worker. It never follows the number of workers, because
@@ -139,6 +143,8 @@ impl Default for Config {
             micro_batches: 8,
             micro_batch_size: 16,
             accumulate: 1,
+            shard: Shard::None,
+            shard_copies: 2,
             seed: 0,
             threads: 1,
             precision: Precision::F32,
@@ -220,6 +226,11 @@ impl Config {
         count("edition", self.edition.into(), EDITION.into())?;
         count("micro-batch-size", self.micro_batch_size.into(), MAX_MICRO_BATCH_SIZE.into())?;
         count("accumulate", self.accumulate.into(), self.micro_batches.into())?;
+        count("shard-copies", self.shard_copies.into(), 4096)?;
+        if self.is_sharded() && self.mode != Mode::Sync {
+            let expected = format!("none under --mode {}, where optimizers differ", self.mode);
+            return Err(RangeError { key: "shard", value: self.shard.to_string(), expected });
+        }
         count("seed", self.seed.max(1), largest)?;
         count("threads", self.threads.into(), 4096)?;
         count("loader-workers", self.python.loader_workers.max(1).into(), 256)?;
@@ -281,6 +292,11 @@ impl Config {
     pub fn evaluates_at_fixed_steps(&self) -> bool {
         let is_fixed = matches!(self.eval_every, Some(Interval::Steps(_) | Interval::Epoch));
         is_fixed && self.mode == Mode::Sync
+    }
+
+    /// Whether each worker holds only a share of the optimizer's state.
+    pub fn is_sharded(&self) -> bool {
+        self.shard != Shard::None
     }
 
     /// The leaves of a full step's tree, and so the most workers that can share it.

@@ -88,6 +88,28 @@ choice! {
     }
 }
 
+/// An amount of memory, as a message shows it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Bytes(pub u64);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let power = (self.0.max(1).ilog(1024) as usize).clamp(1, 3);
+        let unit = ["KiB", "MiB", "GiB"][power - 1];
+        write!(f, "{:.1} {unit}", self.0 as f64 / 1024_f64.powi(power as i32))
+    }
+}
+
+choice! {
+    /// What the workers share out, where each would else hold all of it.
+    Shard {
+        /// Nothing.
+        None = "none",
+        /// The optimizer's state, and the masters of 16-bit weights.
+        Optimizer = "optimizer",
+    }
+}
+
 choice! {
     /// How tensors travel between workers.
     Transport {

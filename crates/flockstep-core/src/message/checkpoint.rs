@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Best, Length};
 use crate::patch::Patches;
+use crate::workload::Selection;
 use crate::{BestStep, Constants, Digest, Head, Port, Revision, Snapshot, Tensors, WorkerId};
 
 /// The version of the stored format that this release writes.
@@ -26,7 +27,7 @@ pub enum CheckpointMsg {
     Begin,
     /// Stores one share of a state. Nothing is visible until the commit.
     Write {
-        /// The whole state, of which every writer has a copy.
+        /// The whole state, of which every writer has a copy, unless it [is a part](Capture::part).
         state: Capture,
         /// The part to store.
         share: Share,
@@ -49,11 +50,22 @@ pub enum CheckpointMsg {
         /// Gets the checkpoint.
         reply: Port<Result<Option<Restored>, CheckpointError>>,
     },
+    /// The same under `--shard`, for a worker that needs only some of the tensors.
+    RestorePart {
+        /// Those tensors. The others may be absent.
+        wanted: Selection,
+        /// Checkpoints of later steps are passed over.
+        latest: u64,
+        /// Gets the checkpoint.
+        reply: Port<Result<Option<Restored>, CheckpointError>>,
+    },
     /// Reads the checkpoint that `--keep-best` keeps for the latest workload, if there is one. Only
     /// a run with that setting asks.
     RestoreBest {
         /// The setting.
         by: Best,
+        /// The tensors that are needed. The others may be absent.
+        wanted: Selection,
         /// Gets the checkpoint.
         reply: Port<Result<Option<BestCheckpoint>, CheckpointError>>,
     },
@@ -88,7 +100,8 @@ pub struct Share {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Receipt {
-    /// The digest of the writer's whole snapshot, so that every save compares the replicas.
+    /// The digest of the writer's whole snapshot, so that every save compares the replicas. That of
+    /// a [part](Capture::part) means nothing.
     pub digest: Digest,
     /// What the store must know of the share at the commit, in its own encoding.
     pub contents: Vec<u8>,
@@ -149,6 +162,7 @@ struct Captured {
     snapshot: LazyLock<Result<Snapshot, CheckpointError>, Copying>,
     constants: Option<Constants>,
     abandoned: AtomicBool,
+    is_part: bool,
 }
 
 impl Capture {
@@ -157,8 +171,25 @@ impl Capture {
         snapshot: impl FnOnce() -> Result<Snapshot, CheckpointError> + Send + 'static,
         constants: Option<Constants>,
     ) -> Self {
-        let snapshot = LazyLock::new(Box::new(snapshot) as Copying);
-        Self(Arc::new(Captured { snapshot, constants, abandoned: AtomicBool::new(false) }))
+        Self::of(Box::new(snapshot), constants, false)
+    }
+
+    /// The same for a writer that has only its own share, which is every tensor that is not absent.
+    pub fn part(
+        snapshot: impl FnOnce() -> Result<Snapshot, CheckpointError> + Send + 'static,
+        constants: Option<Constants>,
+    ) -> Self {
+        Self::of(Box::new(snapshot), constants, true)
+    }
+
+    fn of(snapshot: Copying, constants: Option<Constants>, is_part: bool) -> Self {
+        let (snapshot, abandoned) = (LazyLock::new(snapshot), AtomicBool::new(false));
+        Self(Arc::new(Captured { snapshot, constants, abandoned, is_part }))
+    }
+
+    /// Whether it was made by [`part`](Self::part).
+    pub fn is_part(&self) -> bool {
+        self.0.is_part
     }
 
     /// Blocks until the copy is whole.

@@ -15,11 +15,12 @@ use super::checkpoint::{CheckpointError, Receipt, Share};
 use super::comm::{Peer, Reduction};
 use super::group::{GroupOrder, News};
 use super::job::Processed;
+use super::spread::Spread;
 use crate::job::JobBatch;
 use crate::patch::{Patch, Patches, Switch};
 use crate::tree::Node;
 use crate::window::{Lease, MergePlan, WindowReport};
-use crate::workload::{Measure, Outline, Probe, Remarks};
+use crate::workload::{Hashes, Measure, Outline, Probe, Remarks, UnitSet};
 use crate::{BestStep, Digest, Head, Port, Revision, Round, RunId, SessionId, Tally, WorkerId};
 
 /// The mailbox of the scheduler, or of a proxy for a remote one.
@@ -104,12 +105,15 @@ pub struct Commit {
     pub leases: Vec<Round>,
     /// The metrics of the step before, if the workload acts on them.
     pub evaluation: Option<BTreeMap<String, f64>>,
+    /// If it closes an open head, the notes that were published.
+    pub settles: Option<String>,
 }
 
 impl Commit {
     /// The commit that makes `head`, and changes no model.
     pub fn new(head: Head) -> Self {
-        Self { attempt: None, head, tally: None, leases: Vec::new(), evaluation: None }
+        let (attempt, tally, leases, evaluation, settles) = Default::default();
+        Self { attempt, head, tally, leases, evaluation, settles }
     }
 }
 
@@ -122,6 +126,10 @@ pub enum Order {
     /// An attempt at the next step: compute the subtrees in [`Reduction::nodes`] that are not held
     /// yet, and reduce. It replaces any earlier attempt.
     Step(Reduction),
+    /// An attempt at closing the open head.
+    Spread(Spread),
+    /// Drop the state of all units but these.
+    Hold(UnitSet),
     /// Something about the group that exchanges gradients from device to device.
     Group(GroupOrder),
     /// These are all the windows to train or to keep, in order. Any other is given up.
@@ -139,8 +147,8 @@ pub enum Order {
     /// Take part of a validation set's predictions. The answer to the `last` has their metrics.
     Gather { predictions: String, first: bool, last: bool },
     /// Hold the state for a checkpoint, with the model's `constants` if asked, and write one
-    /// `share` of it behind further training.
-    Save { share: Share, constants: bool },
+    /// `share` of it behind further training. If the state is shared out, the share is these `units`.
+    Save { share: Share, constants: bool, units: Option<UnitSet> },
     /// Write another share of the state that is held.
     Write { share: Share },
     /// Let go of the state that is held.
@@ -151,13 +159,16 @@ pub enum Order {
     Vet(Patch),
     /// Load the newest checkpoint, or the factory's state if there is none.
     Restore,
+    /// The same for a checkpoint of no later than step `latest`, as the holder of `units`.
+    RestoreShare { units: UnitSet, latest: u64 },
     /// The state differs from the run's: never offer it to a scheduler again.
     Discard,
     /// Load the state at `head`, one part from each of the `donors`. Later commits wait for it.
     /// The old state is kept until then, in case the donors die.
     Fetch { head: Head, donors: Vec<Peer> },
-    /// Send part `part` of `parts` of the state to the worker that fetches in round `fetch`.
-    Donate { fetch: Round, to: Peer, part: u32, parts: u32 },
+    /// Send part `part` of `parts` of the state to the worker that fetches in round `fetch`. If the
+    /// state is shared out, the part is the weights of `units`.
+    Donate { fetch: Round, to: Peer, part: u32, parts: u32, units: Option<UnitSet> },
     /// Give up the donation to the fetch of round `fetch`.
     Revoke { fetch: Round },
     /// Try to reach each of `peers`.
@@ -224,12 +235,16 @@ pub enum Answer {
     Trained(WindowReport),
     /// The exchange is over, whether or not it worked.
     Mixed,
-    /// The worker holds the step's reduced gradient, or the merged delta.
+    /// The worker has sent all that a spread asks of it, and these are its notes.
+    Published(String),
+    /// The worker holds the step's reduced gradient, the merged delta, or its part of a spread.
     Reduced,
     /// A step, a fetch or a probe failed because `from` cannot reach `peer`.
     Unreachable { from: WorkerId, peer: WorkerId, cause: String },
     /// The state's digest.
     Checked(Digest),
+    /// The digest of what every replica has, and the hashes of all that this holder has.
+    CheckedShare(Digest, Box<Hashes>),
     /// The sums over the samples.
     Evaluated(Measure),
     /// The share is durable, or failed.
@@ -299,6 +314,8 @@ pub struct Registration {
     pub round: Round,
     /// Its history, counting commits that it has yet to apply. `None` if it has no whole state.
     pub head: Option<Head>,
+    /// The units whose state it holds at that head, if the state is shared out.
+    pub held: UnitSet,
     /// How far its compute thread is.
     pub progress: Progress,
     /// The members that its last scheduler had, so that a new one knows how many to expect.
@@ -319,6 +336,7 @@ impl Registration {
             revision,
             round: Round::default(),
             head: Some(Head::START),
+            held: UnitSet::new(),
             progress: Progress::default(),
             members: 0,
         }

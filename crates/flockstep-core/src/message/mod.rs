@@ -16,3 +16,4 @@ pub mod comm;
 pub mod control;
 pub mod group;
 pub mod job;
+pub mod spread;

@@ -84,6 +84,11 @@ impl Context {
         self.config.mode == Mode::Sync
     }
 
+    /// Whether the optimizer's state is [shared out](super::Sharing).
+    pub fn is_sharded(&self) -> bool {
+        self.config.is_sharded()
+    }
+
     /// The run's [edition](Config::edition).
     pub fn edition(&self) -> u32 {
         self.config.edition

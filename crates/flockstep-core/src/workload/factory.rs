@@ -217,6 +217,9 @@ fn check(spec: &Spec, config: &Config) -> Result<(), String> {
     if spec.layout.parameters().is_empty() {
         return Err("the model has no trainable parameters".into());
     }
+    if config.is_sharded() && spec.units.is_empty() {
+        return Err("--shard optimizer needs a PyTorch workload".into());
+    }
     if let Some(limit) = spec.clip_norm.filter(|limit| limit.is_nan() || *limit <= 0.0) {
         return Err(format!("the clipping norm is {limit}, but must be above 0"));
     }

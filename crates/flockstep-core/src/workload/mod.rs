@@ -5,7 +5,7 @@
 //! does the arithmetic, wherever its tensors live.
 //!
 //! [`Workload`] has what every workload needs. Each further ability is a trait of its own, which a
-//! workload may hand out: [`Gradients`], [`Prefetch`], [`Storage`] and [`Hooks`].
+//! workload may hand out: [`Gradients`], [`Prefetch`], [`Storage`], [`Sharing`] and [`Hooks`].
 //!
 //! # What a workload promises
 //!
@@ -28,6 +28,7 @@ mod hardware;
 mod live;
 mod parts;
 mod shards;
+mod sharing;
 mod spec;
 
 use std::ops::Range;
@@ -41,6 +42,7 @@ pub use hardware::{Accelerator, Hardware, Probe};
 pub use live::{Hot, Live};
 pub use parts::{Hooks, PendingSnapshot, Prefetch, Storage};
 pub use shards::Shards;
+pub use sharing::{Hashes, Role, Roles, Section, Selection, Settlement, Sharing, Unit, UnitSet};
 pub use spec::{Dataset, Entry, Layout, Outline, Spec, Split};
 
 use crate::job::JobBatch;
@@ -151,6 +153,11 @@ pub trait Workload {
 
     /// Its frozen and tied tensors, and its quicker ways to read its state.
     fn storage(&mut self) -> Option<&mut dyn Storage> {
+        None
+    }
+
+    /// Its way to hold only a share of the optimizer's state.
+    fn sharing(&mut self) -> Option<&mut dyn Sharing> {
         None
     }
 

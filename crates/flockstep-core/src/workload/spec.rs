@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::Shards;
+use super::{Roles, Shards, Unit};
 use crate::Digest;
 
 /// A gradient crosses between a device and its host in about this many transfers,
@@ -36,6 +36,10 @@ pub struct Spec {
     /// Set if the workload [acts on evaluations](super::Hooks::evaluated), with the names of the
     /// metrics that it needs.
     pub reads: Option<Vec<String>>,
+    /// One for each parameter, if the workload can [share](super::Sharing) its optimizer's state.
+    pub units: Vec<Unit>,
+    /// The least memory that it needs beside those, for its weights and a gradient. 0 is unknown.
+    pub base_bytes: u64,
 }
 
 /// As much of a [`Spec`] as the scheduler needs.
@@ -55,6 +59,12 @@ pub struct Outline {
     /// See [`Spec::reads`].
     #[serde(default)]
     pub reads: Option<Vec<String>>,
+    /// The bytes of each of the [`Spec::units`].
+    #[serde(default)]
+    pub units: Vec<u64>,
+    /// See [`Spec::base_bytes`].
+    #[serde(default)]
+    pub base_bytes: u64,
 }
 
 impl Spec {
@@ -70,7 +80,14 @@ impl Spec {
             on_device: false,
             coupled: false,
             reads: None,
+            units: Vec::new(),
+            base_bytes: 0,
         }
+    }
+
+    /// What each of its tensors is to its units.
+    pub fn roles(&self) -> Roles {
+        Roles::new(self.layout.parameters().iter().map(|entry| &entry.name), &self.units)
     }
 
     /// What the scheduler is told.
@@ -82,6 +99,8 @@ impl Spec {
             elements: self.layout.elements(),
             buffer_elements: self.layout.buffer_elements(),
             reads: self.reads.clone(),
+            units: self.units.iter().map(|unit| unit.bytes).collect(),
+            base_bytes: self.base_bytes,
         }
     }
 }

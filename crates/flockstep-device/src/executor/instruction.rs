@@ -9,10 +9,10 @@ use flockstep_core::message::control::{Answer, Commit};
 use flockstep_core::patch::Patch;
 use flockstep_core::tree::Node;
 use flockstep_core::window::{Lease, WindowReport};
-use flockstep_core::workload::{DeviceSum, Outline, Probe, Remarks, Sum};
-use flockstep_core::{Buffer, Digest, Head, Revision, Round, Tally, Tensors};
+use flockstep_core::workload::{DeviceSum, Outline, Probe, Remarks, Roles, Sum, UnitSet};
+use flockstep_core::{Buffer, Head, Revision, Round, Tally, Tensors};
 
-use super::LeasedMicroBatch;
+use super::{LeasedMicroBatch, Portion, Publication};
 use crate::strategy::windows::Slices;
 
 /// One piece of work. A `round` is the order that it answers.
@@ -27,6 +27,12 @@ pub enum Instruction {
     Unload(Sum),
     /// Apply a commit, whose reduced gradient is `sum` if it has one.
     Apply { commit: Arc<Commit>, sum: Option<Sum> },
+    /// Read the new weights of the `published` units, and the state of each set of `gifts`.
+    Publish { round: Round, published: UnitSet, gifts: Vec<UnitSet> },
+    /// Apply a commit that closes the head, with the `weights` that were published.
+    Settle { commit: Arc<Commit>, weights: Option<Arc<Buffer>>, gains: Vec<(UnitSet, Arc<Buffer>)> },
+    /// Drop the state of all units but these.
+    Hold(UnitSet),
     /// Train micro-batch `number` of a window, with the commit of step `head` applied. They come in
     /// order, and the first starts a new window.
     Train { lease: Lease, number: u64, head: u64 },
@@ -45,13 +51,13 @@ pub enum Instruction {
     /// Take part of a validation set's predictions.
     Gather { round: Round, predictions: String, first: bool, last: bool },
     /// Start the snapshot for a checkpoint.
-    Save { round: Round, constants: bool },
+    Save { round: Round, constants: bool, portion: Option<Portion> },
     /// Try a patch out.
     Vet { round: Round, patch: Box<Patch> },
-    /// Load a checkpoint, or go back to the factory's state.
-    Restore { round: Round, restored: Option<Box<Restored>> },
+    /// Load a checkpoint, or go back to the factory's state, perhaps as the holder of `units`.
+    Restore { round: Round, restored: Option<Box<Restored>>, units: Option<UnitSet> },
     /// Encode one part of the state for a joiner.
-    Donate { tag: Tag, to: Peer, part: u32, parts: u32 },
+    Donate { tag: Tag, to: Peer, part: u32, parts: u32, portion: Option<Portion> },
     /// Load the state of `step` from its parts.
     Assemble { round: Round, step: u64, parts: Vec<Arc<Buffer>> },
     /// Read the final weights: those of the `best` checkpoint, if the store has given one.
@@ -66,7 +72,7 @@ impl Instruction {
     /// The step that the state is at after this instruction, if the instruction changes the state.
     pub(crate) fn reaches(&self) -> Option<u64> {
         match self {
-            Self::Apply { commit, .. } => Some(commit.head.step),
+            Self::Apply { commit, .. } | Self::Settle { commit, .. } => Some(commit.head.step),
             Self::Restore { restored, .. } => {
                 Some(restored.as_ref().map_or(0, |r| r.checkpoint.head.step))
             }
@@ -82,11 +88,14 @@ impl Instruction {
             Self::Train { head, .. } => Some(head + 1),
             Self::Evaluate { round, .. } | Self::Finish { round } => Some(round.step),
             Self::Apply { .. }
+            | Self::Settle { .. }
             | Self::Absorb { .. }
             | Self::Restore { .. }
             | Self::Assemble { .. } => self.reaches(),
             Self::Build
             | Self::Unload(_)
+            | Self::Publish { .. }
+            | Self::Hold(_)
             | Self::Undo { .. }
             | Self::Offer { .. }
             | Self::Mix { .. }
@@ -118,6 +127,7 @@ impl Instruction {
             }
             Self::Unload(_) => Activity::Other("export"),
             Self::Apply { commit, .. } => Activity::Update { step: commit.head.step },
+            Self::Publish { .. } | Self::Settle { .. } | Self::Hold(_) => Activity::Other("spread"),
             Self::Train { number, .. } => Activity::Train { number: *number },
             Self::Absorb { step, .. } => Activity::Update { step: *step },
             Self::Undo { .. } | Self::Offer { .. } | Self::Mix { .. } => {
@@ -184,8 +194,14 @@ pub enum Done {
     Offered(Round, Arc<Buffer>),
     /// A commit is applied, and the workload may have something to say of it.
     Applied(Remarks),
-    /// The state has this digest.
-    Checked(Round, Digest, Remarks),
+    /// A commit is applied to the units that this worker holds, and the head is open.
+    Opened,
+    /// What this worker sends in a spread is ready.
+    Published(Publication),
+    /// The state of other units is dropped.
+    Held,
+    /// A check has its answer.
+    Checked(Round, Answer, Remarks),
     /// The order of a round has its answer.
     Answered(Round, Answer),
     /// The state for a checkpoint is taken, or is being copied.
@@ -203,6 +219,7 @@ pub struct Description {
     pub(crate) revision: Revision,
     pub(crate) probe: Option<Probe>,
     pub(crate) on_device: bool,
+    pub(crate) roles: Roles,
 }
 
 /// How far a micro-batch has brought its subtree.

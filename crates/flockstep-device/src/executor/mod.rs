@@ -9,6 +9,7 @@ mod patching;
 mod plain;
 mod process;
 mod replica;
+mod sharing;
 mod soundness;
 mod subtree;
 mod transfer;
@@ -20,13 +21,14 @@ use std::time::Duration;
 use flockstep_core::message::checkpoint::{Checkpoint, Restored};
 use flockstep_core::message::control::Answer;
 use flockstep_core::patch::{InForce, Patches};
-use flockstep_core::workload::{Built, Outbox};
+use flockstep_core::workload::{Built, Outbox, UnitSet};
 use flockstep_core::{Config, Factory, Head, Pool, Prefix, WorkloadError};
 pub(crate) use instruction::{Activity, Computed, Description, Subtree};
 pub use instruction::{Done, Instruction};
 pub use link::GroupLink;
 use patching::Builder;
 pub(crate) use replica::Replica;
+pub(crate) use sharing::{Portion, Publication, to_restore};
 pub(crate) use subtree::LeasedMicroBatch;
 
 use crate::strategy::{self, RunState};
@@ -103,6 +105,12 @@ impl Executor {
         let run_state =
             self.run_state.take().map_or_else(|| strategy::run_state(config.mode, replica), Ok)?;
         let run_state = self.run_state.insert(run_state).as_mut();
+        // One that joins before the first step is on the run's head as it was built.
+        let is_member =
+            matches!(instruction, Instruction::Check { .. } | Instruction::Apply { .. });
+        if is_member && config.is_sharded() && replica.held.is_none() {
+            replica.hold(UnitSet::new())?;
+        }
         if instruction.reads_the_model() {
             run_state.show_model(Tools { replica, config, pool })?;
         }
@@ -113,8 +121,8 @@ impl Executor {
                 let probe = workload.probe(&replica.order.micro_batch(&Head::START, 0))?;
                 let probe = probe.map(|probe| link::restrict(probe, config));
                 let (outline, revision) = (spec.outline(), revision.clone());
-                let on_device = spec.on_device;
-                Done::Built(Box::new(Description { outline, revision, probe, on_device }))
+                let (on_device, roles) = (spec.on_device, replica.roles.clone());
+                Done::Built(Box::new(Description { outline, revision, probe, on_device, roles }))
             }
             Instruction::Compute { head, leased } => {
                 Done::Computed(replica.compute(head, &leased, outbox)?)
@@ -122,10 +130,22 @@ impl Executor {
             Instruction::Unload(sum) => Done::Unloaded(replica.unload(sum, outbox)?),
             Instruction::Apply { commit, sum } => {
                 replica.apply(&commit, sum, &self.pool, config.on_non_finite)?;
+                if commit.head.is_open { Done::Opened } else { Done::Applied(replica.remarks()) }
+            }
+            Instruction::Publish { round, published, gifts } => {
+                Done::Published(replica.publish(round, &published, gifts, pool)?)
+            }
+            Instruction::Settle { commit, weights, gains } => {
+                replica.settle(commit.settles.as_deref().unwrap_or_default(), weights, gains)?;
                 Done::Applied(replica.remarks())
             }
+            Instruction::Hold(units) => replica.hold(units).map(|()| Done::Held)?,
             Instruction::Check { round } => {
-                Done::Checked(round, run_state.shared_digest(replica)?, replica.remarks())
+                let answer = match replica.check_share()? {
+                    Some(answer) => answer,
+                    None => Answer::Checked(run_state.shared_digest(replica)?),
+                };
+                Done::Checked(round, answer, replica.remarks())
             }
             Instruction::Evaluate { round, split, start, end } => {
                 let batches = replica.order.eval_batches(split, start..end);
@@ -135,26 +155,40 @@ impl Executor {
                 let measure = evaluation::gather(workload, &predictions, first, last)?;
                 Done::Answered(round, Answer::Evaluated(measure))
             }
-            Instruction::Save { round, constants } => {
-                let pending = run_state.begin_snapshot(replica)?;
+            Instruction::Save { round, constants, portion } => {
+                let pending = match portion {
+                    Some(portion) => replica.begin_saving(portion)?,
+                    None => run_state.begin_snapshot(replica)?,
+                };
                 Done::Captured(round, replica.capture(pending, round.step, constants)?)
             }
             Instruction::Vet { round, patch } => {
                 Done::Answered(round, Answer::Vetted(self.builder.vet(replica, patches, *patch)))
             }
-            Instruction::Restore { round, restored: None } => {
-                Done::Answered(round, Answer::Restored { head: Head::START, skipped: Vec::new() })
+            Instruction::Restore { round, restored, units } => {
+                units.map_or(Ok(()), |units| replica.hold(units))?;
+                let answer = match restored {
+                    Some(restored) => {
+                        restore(run_state, Tools { replica, config, pool }, *restored)?
+                    }
+                    None => Answer::Restored { head: Head::START, skipped: Vec::new() },
+                };
+                Done::Answered(round, answer)
             }
-            Instruction::Restore { round, restored: Some(restored) } => Done::Answered(
-                round,
-                restore(run_state, Tools { replica, config, pool }, *restored)?,
-            ),
-            Instruction::Donate { tag, to, part, parts } => {
-                let data = transfer::encode(&run_state.state(replica)?, part, parts, pool)?;
+            Instruction::Donate { tag, to, part, parts, portion } => {
+                let data = match portion {
+                    Some(portion) => replica.donation(portion)?,
+                    None => transfer::encode(&run_state.state(replica)?, part, parts, pool)?,
+                };
                 Done::Donation { tag, to, data: Arc::new(data) }
             }
             Instruction::Assemble { round, parts, .. } => {
-                run_state.load(Tools { replica, config, pool }, transfer::decode(parts)?)?;
+                match config.is_sharded() {
+                    true => replica.take_donations(parts)?,
+                    false => {
+                        run_state.load(Tools { replica, config, pool }, transfer::decode(parts)?)?
+                    }
+                }
                 Done::Answered(round, Answer::Fetched)
             }
             Instruction::Export { round, best } => {
@@ -201,12 +235,16 @@ fn restore(
     restored: Restored,
 ) -> Result<Answer, WorkloadError> {
     let Checkpoint { head, digest, snapshot, .. } = restored.checkpoint;
-    run_state.load(Tools { replica: tools.replica, ..tools }, snapshot)?;
-    let loaded = run_state.digest(tools.replica)?;
-    if loaded != digest {
+    let is_same = if tools.replica.held.is_some() {
+        tools.replica.restore_share(snapshot)?
+    } else {
+        run_state.load(Tools { replica: tools.replica, ..tools }, snapshot)?;
+        run_state.digest(tools.replica)? == digest
+    };
+    if !is_same {
         return Err(WorkloadError::failed(format_args!(
-            "the checkpoint of step {} has digest {digest:.16}, but the state has {loaded:.16} \
-             after loading it: `load` must restore all that `snapshot` holds",
+            "the checkpoint of step {} has digest {digest:.16}, but the state has another after \
+             loading it: `load` must restore all that `snapshot` holds",
             head.step
         )));
     }

@@ -44,13 +44,14 @@ impl Builder {
         let warm = warm_settings(&replica, &target);
         if warm != replica.warm {
             let state = keep_state.then(|| replica.built.workload.snapshot()).transpose()?;
-            let before = replica.built.revision.clone();
+            let (before, held) = (replica.built.revision.clone(), replica.held.take());
             drop(replica);
             replica = self.build(&target, warm)?;
             if let Some(files) = before.edited(&replica.built.revision) {
                 let cause = format!("{files} changed during the run, which cannot rebuild from it");
                 return Err(WorkloadError::Usage(cause));
             }
+            held.map_or(Ok(()), |units| replica.hold(units))?;
             state.map_or(Ok(()), |state| replica.load(state))?;
         }
         tune(&mut replica, target).map_err(WorkloadError::Failed)?;

@@ -7,7 +7,8 @@ use flockstep_core::message::checkpoint::{Capture, CheckpointError};
 use flockstep_core::message::control::Commit;
 use flockstep_core::patch::{InForce, Settings};
 use flockstep_core::workload::{
-    Built, Means, Measure, MicroBatch, Outbox, PendingSnapshot, Remarks, Sum, Update,
+    Built, Means, Measure, MicroBatch, Outbox, PendingSnapshot, Remarks, Roles, Sum, UnitSet,
+    Update,
 };
 use flockstep_core::{
     Batching, Buffer, Config, Head, Pool, Snapshot, Tally, Tensors, WorkloadError,
@@ -30,6 +31,9 @@ pub(crate) struct Replica {
     partial: Partial,
     /// Whether the state is still as the factory built it.
     pub(crate) pristine: bool,
+    pub(super) roles: Roles,
+    /// Its units, once the optimizer's state is shared out.
+    pub(super) held: Option<UnitSet>,
     /// Whether its workload has been asked to take part in groups.
     pub(super) is_linked: bool,
     /// The patches that it follows, and the warm ones among them, with which it was built.
@@ -59,6 +63,8 @@ impl Replica {
         }
         let (partial, pristine, is_linked, rate) = (Partial::default(), true, false, None);
         Ok(Self {
+            roles: built.spec.roles(),
+            held: None,
             built,
             order,
             batching,
@@ -195,7 +201,10 @@ impl Replica {
                 .and_then(|snapshot| soundness::check(&snapshot, &layout, step).map(|()| snapshot))
                 .map_err(|error| CheckpointError::Snapshot { cause: error.to_string() })
         };
-        Ok(Capture::new(snapshot, constants))
+        Ok(match self.held {
+            Some(_) => Capture::part(snapshot, constants),
+            None => Capture::new(snapshot, constants),
+        })
     }
 
     pub(super) fn remarks(&mut self) -> Remarks {

@@ -67,10 +67,17 @@ pub(super) fn encode(
 
 /// The snapshot whose stream is `parts`, in order.
 pub(super) fn decode(parts: Vec<Arc<Buffer>>) -> Result<Snapshot, WorkloadError> {
-    let mut stream = Vec::with_capacity(parts.iter().map(|part| part.len()).sum());
-    parts.into_iter().for_each(|part| stream.extend_from_slice(&part));
-    parse(stream.into())
-        .ok_or_else(|| WorkloadError::failed("the donors' parts do not make one state"))
+    let stream = match <[_; 1]>::try_from(parts) {
+        Ok([whole]) => {
+            Arc::try_unwrap(whole).map_or_else(|it| it.to_vec().into(), Bytes::from_owner)
+        }
+        Err(parts) => {
+            let mut stream = Vec::with_capacity(parts.iter().map(|part| part.len()).sum());
+            parts.into_iter().for_each(|part| stream.extend_from_slice(&part));
+            stream.into()
+        }
+    };
+    parse(stream).ok_or_else(|| WorkloadError::failed("the donors' parts do not make one state"))
 }
 
 fn parse(mut stream: Bytes) -> Option<Snapshot> {

@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use flockstep_core::message::comm::{CommError, Operation, Peer, Priority, Tag, Task};
 use flockstep_core::message::control::Answer;
+use flockstep_core::workload::UnitSet;
 use flockstep_core::{Buffer, Head, Round};
 
 use super::io::Channel;
 use super::worker::link_failure;
 use super::{Action, Machine};
-use crate::executor::Instruction;
+use crate::executor::{Instruction, Portion};
 
 #[derive(Debug, Default)]
 pub(super) struct Heal {
@@ -59,6 +60,7 @@ impl Machine {
         self.drop_orders();
         self.worker.compute.retain(|_| false);
         self.set_head(None);
+        self.worker.held.clear();
     }
 
     pub(super) fn fetch(&mut self, round: Round, head: Head, donors: Vec<Peer>) {
@@ -77,10 +79,18 @@ impl Machine {
         self.heal.fetch = Some(Fetch { round, head, parts, backlog: Vec::new() });
     }
 
-    pub(super) fn donate(&mut self, fetch: Round, to: Peer, part: u32, parts: u32) {
+    pub(super) fn donate(
+        &mut self,
+        fetch: Round,
+        to: Peer,
+        part: u32,
+        parts: u32,
+        units: Option<UnitSet>,
+    ) {
         let tag = Channel::State(part).tag(fetch);
         self.heal.donations.push((fetch, tag));
-        self.worker.compute.push(Instruction::Donate { tag, to, part, parts });
+        let portion = units.map(|units| Portion { units, is_first: part == 0 });
+        self.worker.compute.push(Instruction::Donate { tag, to, part, parts, portion });
     }
 
     pub(super) fn send_donation(&mut self, tag: Tag, to: Peer, data: Arc<Buffer>) {
@@ -153,6 +163,7 @@ impl Machine {
         backlog.into_iter().for_each(|instruction| self.worker.compute.push(instruction));
         // Not `set_head`: the attempt in hand is for this very head, and there are no subtrees.
         self.worker.head = Some(head);
+        self.worker.held.clear();
     }
 
     pub(super) fn drop_transfers(&mut self) {

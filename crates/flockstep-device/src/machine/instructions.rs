@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flockstep_core::WorkloadError;
-use flockstep_core::message::control::{Answer, Ending, Progress, Report};
+use flockstep_core::message::control::{Ending, Progress, Report};
 use flockstep_core::workload::Remarks;
 
 use super::compute::Running;
@@ -78,7 +78,11 @@ impl Machine {
                 self.join();
                 return Ok(());
             }
-            Done::Computed(_) | Done::Unloaded(_) | Done::Trained(..) | Done::Offered(..) => {
+            Done::Computed(_)
+            | Done::Unloaded(_)
+            | Done::Published(_)
+            | Done::Trained(..)
+            | Done::Offered(..) => {
                 self.measure(&done, self.worker.now - instruction.started);
                 if self.strategy.done(&mut self.worker, done, instruction.wanted) {
                     return Ok(());
@@ -88,9 +92,10 @@ impl Machine {
                 metrics::counter!("flockstep_device_updates_total").increment(1);
                 self.pass_on(remarks);
             }
-            Done::Checked(round, digest, remarks) => {
+            Done::Opened | Done::Held => {}
+            Done::Checked(round, answer, remarks) => {
                 self.pass_on(remarks);
-                self.worker.answer(round, Answer::Checked(digest));
+                self.worker.answer(round, answer);
             }
             Done::Answered(round, answer) => self.worker.answer(round, answer),
             Done::Captured(round, state) => self.captured(round, state),

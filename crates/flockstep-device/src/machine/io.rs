@@ -10,6 +10,7 @@ use flockstep_core::message::comm::{CommError, CommMsg, Peer, Tag, Task};
 use flockstep_core::message::control::{DeviceMsg, Ending, Report};
 use flockstep_core::message::group::{GroupMsg, News};
 use flockstep_core::patch::Patches;
+use flockstep_core::workload::Selection;
 use flockstep_core::{Buffer, Prefix, Round, RunId, SessionId, Tensors, WorkloadError};
 
 use crate::executor::{Done, Instruction};
@@ -84,7 +85,8 @@ pub enum Action {
 pub enum StoreRequest {
     Write(Capture, Share),
     Restore,
-    RestoreBest(Best),
+    RestorePart(Selection, u64),
+    RestoreBest(Best, Selection),
     Export(Tensors),
 }
 
@@ -103,7 +105,7 @@ pub enum StoreReply {
 pub(crate) enum Channel {
     Gradient,
     Probe,
-    /// One for each part of a state transfer, as a joiner receives them all at once.
+    /// One for each part of a state transfer and for each handover, as a worker receives them all at once.
     State(u32),
     Gossip,
     /// One for each slice `from` each contribution to its owner, and one for its way back.

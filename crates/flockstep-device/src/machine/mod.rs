@@ -31,6 +31,7 @@ use std::time::Duration;
 use flockstep_core::message::control::{Command, Commit, DeviceMsg, Ending, Order, Report};
 use flockstep_core::patch::Patches;
 use flockstep_core::time::AwakeTime;
+use flockstep_core::workload::UnitSet;
 use flockstep_core::{Config, Head, Round, SessionId};
 pub(crate) use io::Channel;
 pub use io::{Action, Identity, Input, StoreReply, StoreRequest};
@@ -53,8 +54,8 @@ pub struct Machine {
     /// The requests that the store has yet to answer, in order.
     storing: VecDeque<store::Asked>,
     saving: Option<store::Saving>,
-    /// The round of a restore that is still wanted.
-    restoring: Option<Round>,
+    /// The round of a restore that is still wanted, and the units that it is for.
+    restoring: Option<(Round, Option<UnitSet>)>,
 }
 
 impl Machine {
@@ -67,6 +68,7 @@ impl Machine {
             actions: Vec::new(),
             built: None,
             head: Some(Head::START),
+            held: UnitSet::new(),
             patches: Patches::default(),
             compute: compute::ComputeQueue::starting_with(Instruction::Build),
             session: session::Session::new(SessionId(identity.first_session)),
@@ -147,6 +149,7 @@ impl Machine {
         match order {
             Order::Heartbeat { members } => self.worker.session.members = members,
             Order::Step(_)
+            | Order::Spread(_)
             | Order::Group(_)
             | Order::Windows(_)
             | Order::Merge(_)
@@ -154,6 +157,10 @@ impl Machine {
             | Order::Unmix => {
                 let head = self.head_at(round);
                 self.strategy.obey(&mut self.worker, round, head, order)?;
+            }
+            Order::Hold(units) => {
+                self.worker.held.clone_from(&units);
+                self.worker.compute.push(Instruction::Hold(units));
             }
             Order::Check => {
                 // A check is only ever made between steps, so any attempt has been given up.
@@ -168,9 +175,9 @@ impl Machine {
             Order::Gather { predictions, first, last } => {
                 self.worker.compute.push(Instruction::Gather { round, predictions, first, last })
             }
-            Order::Save { share, constants } => {
+            Order::Save { share, constants, units } => {
                 self.head_at(round)?;
-                self.save(round, share, constants);
+                self.save(round, share, constants, units);
             }
             Order::Write { share } => self.write(round, share),
             Order::Release => self.release(),
@@ -178,10 +185,13 @@ impl Machine {
             Order::Vet(patch) => {
                 self.worker.compute.push(Instruction::Vet { round, patch: Box::new(patch) })
             }
-            Order::Restore => self.restore(round),
+            Order::Restore => self.restore(round, None, u64::MAX),
+            Order::RestoreShare { units, latest } => self.restore(round, Some(units), latest),
             Order::Discard => self.abandon_state(),
             Order::Fetch { head, donors } => self.fetch(round, head, donors),
-            Order::Donate { fetch, to, part, parts } => self.donate(fetch, to, part, parts),
+            Order::Donate { fetch, to, part, parts, units } => {
+                self.donate(fetch, to, part, parts, units)
+            }
             Order::Revoke { fetch } => self.revoke(fetch),
             Order::Probe { peers } => self.probe(round, peers),
             Order::Finish => self.finish(round),
@@ -240,7 +250,8 @@ impl Machine {
         self.strategy.lose_scheduler(&mut self.worker);
         self.restoring = None;
         self.worker.compute.retain(|instruction| {
-            instruction.reaches().is_some() || matches!(instruction, Instruction::Undo { .. })
+            instruction.reaches().is_some()
+                || matches!(instruction, Instruction::Undo { .. } | Instruction::Hold(_))
         });
     }
 

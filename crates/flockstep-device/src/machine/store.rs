@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use flockstep_core::message::checkpoint::{Capture, CheckpointError, Share};
 use flockstep_core::message::control::{Answer, Ending};
+use flockstep_core::workload::{Selection, UnitSet};
 use flockstep_core::{Head, Round};
 
 use super::{Action, Machine, StoreReply, StoreRequest};
-use crate::executor::Instruction;
+use crate::executor::{Instruction, Portion, to_restore};
 
-/// This worker's part in a save. It holds the whole state, so that it can take over any share.
+/// This worker's part in a save. If it holds the whole state, it can take over any share.
 #[derive(Debug)]
 pub(super) struct Saving {
     round: Round,
@@ -33,10 +34,17 @@ impl Machine {
         self.worker.actions.push(Action::Store(round, request));
     }
 
-    pub(super) fn save(&mut self, round: Round, share: Share, constants: bool) {
+    pub(super) fn save(
+        &mut self,
+        round: Round,
+        share: Share,
+        constants: bool,
+        units: Option<UnitSet>,
+    ) {
         self.release();
         self.saving = Some(Saving { round, state: None, shares: vec![(round, share)] });
-        self.worker.compute.push(Instruction::Save { round, constants });
+        let portion = units.map(|units| Portion { units, is_first: share.index == 0 });
+        self.worker.compute.push(Instruction::Save { round, constants, portion });
     }
 
     pub(super) fn write(&mut self, round: Round, share: Share) {
@@ -65,16 +73,24 @@ impl Machine {
         self.worker.compute.retain(|instruction| !matches!(instruction, Instruction::Save { .. }));
     }
 
-    pub(super) fn restore(&mut self, round: Round) {
+    pub(super) fn restore(&mut self, round: Round, units: Option<UnitSet>, latest: u64) {
         self.abandon_state();
-        self.restoring = Some(round);
-        self.ask_store(round, StoreRequest::Restore);
+        self.restoring = Some((round, units.clone()));
+        let request = units.map(|units| StoreRequest::RestorePart(self.needed_for(units), latest));
+        self.ask_store(round, request.unwrap_or(StoreRequest::Restore));
+    }
+
+    /// What the holder of `units` reads of a checkpoint.
+    fn needed_for(&self, units: UnitSet) -> Selection {
+        let built = self.worker.built.as_ref().filter(|_| self.worker.config.is_sharded());
+        built.map(|built| to_restore(&built.roles, units)).unwrap_or_default()
     }
 
     /// Starts to write the final model.
     pub(super) fn finish(&mut self, round: Round) {
         match self.worker.config.keep_best.clone() {
-            Some(by) => self.ask_store(round, StoreRequest::RestoreBest(by)),
+            Some(by) => self
+                .ask_store(round, StoreRequest::RestoreBest(by, self.needed_for(UnitSet::new()))),
             None => self.worker.compute.push(Instruction::Export { round, best: Ok(None) }),
         }
     }
@@ -91,15 +107,16 @@ impl Machine {
             StoreReply::Exported(Err(error)) => {
                 self.worker.answer(round, Answer::Finished(Err(error)))
             }
-            StoreReply::Restored(_) if self.restoring != Some(round) => {}
+            StoreReply::Restored(_) if self.restoring.as_ref().is_none_or(|it| it.0 != round) => {}
             StoreReply::Restored(result) => match *result {
                 Ok(restored) => {
                     self.set_head(Some(
                         restored.as_ref().map_or(Head::START, |r| r.checkpoint.head),
                     ));
-                    self.worker
-                        .compute
-                        .push(Instruction::Restore { round, restored: restored.map(Box::new) });
+                    let (restored, units) =
+                        (restored.map(Box::new), self.restoring.take().and_then(|it| it.1));
+                    self.worker.held = units.clone().unwrap_or_default();
+                    self.worker.compute.push(Instruction::Restore { round, restored, units });
                 }
                 Err(error) => {
                     self.worker.answer(round, Answer::RestoreFailed { cause: error.to_string() })

@@ -5,6 +5,7 @@ use std::time::Duration;
 use flockstep_core::message::comm::{CommError, CommMsg, Tag};
 use flockstep_core::message::control::{Answer, Ending, Report};
 use flockstep_core::patch::Patches;
+use flockstep_core::workload::UnitSet;
 use flockstep_core::{Config, Head, Round};
 
 use super::compute::ComputeQueue;
@@ -23,6 +24,8 @@ pub(crate) struct Worker {
     pub(crate) built: Option<Description>,
     /// The history after every instruction that is queued. It is `None` with no whole state.
     pub(crate) head: Option<Head>,
+    /// The units that it holds then, if the optimizer is shared out.
+    pub(crate) held: UnitSet,
     pub(crate) patches: Patches,
     pub(crate) compute: ComputeQueue,
     pub(super) session: Session,

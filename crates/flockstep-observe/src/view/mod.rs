@@ -95,6 +95,7 @@ impl View {
             | Event::UpdateDropped { .. }
             | Event::StepSkipped { .. }
             | Event::ReplicaDiverged { .. }
+            | Event::WentBack { .. }
             | Event::CheckpointFailed { .. } => (true, words),
             Event::Evaluated { .. } | Event::CheckpointSaved { .. } => return words,
             _ => (false, words),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use flockstep_core::Config;
 use flockstep_core::config::{
     Bandwidth, Best, Compression, Deterministic, Exchange, Interval, Length, MergePolicy, Mode,
-    NonFinite, Placement, Precision, Python, Reconcile, Transport, ValueError,
+    NonFinite, Placement, Precision, Python, Reconcile, Shard, Transport, ValueError,
 };
 use toml::Value;
 
@@ -115,7 +115,7 @@ pub(super) const PYTORCH: &[Setting] = &[
 const RUN: &[Setting] = &[
     setting!("run-dir" "DIR", run_dir, "Where the run keeps its settings, events, checkpoints and result"),
     setting!("workload" "NAME", workload, "Which of this program's workloads to train, if not its first"),
-    setting!("init" "FILE", init, "A safetensors file with the model's first weights"),
+    setting!("init" "FILE", init, "A safetensors file with the model's first weights, or a Hugging Face folder"),
     Setting {
         key: "workers",
         value_name: "N",
@@ -146,6 +146,8 @@ const TRAINING: &[Setting] = &[
     setting!("micro-batches" "N", micro_batches, "The micro-batches in a step, however many workers there are"),
     setting!("micro-batch-size" "N", micro_batch_size, "The samples in a micro-batch"),
     setting!("accumulate" "N", accumulate, "How many of a step's micro-batches one worker adds in place, which saves memory"),
+    setting!("shard" "WHAT", shard, "What the workers share out to save memory: none or optimizer"),
+    setting!("shard-copies" "N", shard_copies, "The workers that hold each part of what is shared out"),
     setting!("seed" "N", seed, "Seeds the model, the order of samples and every micro-batch"),
     setting!("threads" "N", threads, "The compute threads of each worker"),
     setting!("mode" "MODE", mode, "How replicas are kept together: sync, local, diloco, async or gossip"),
@@ -258,6 +260,7 @@ spell_words!(
     NonFinite,
     Placement,
     Precision,
+    Shard,
     Transport
 );
 

@@ -59,12 +59,18 @@ impl Machine {
     pub(super) fn at_boundary(&mut self) -> Option<Phase> {
         let run = &mut self.run;
         transfers::follow_those_on_head(&mut run.cluster, run.history.head());
-        if !run.cluster.members.iter().any(Member::has_state) {
+        if !(run.cluster.members.iter().any(Member::has_state)
+            && run.is_covered_by(Member::has_state))
+        {
             return Some(self.start_over());
         }
-        if run.cluster.members.current_count() == 0 {
-            return Some(Phase::Checking(Check::start(&mut run.cluster, run.history.step())));
+        if run.history.head().is_open {
+            return self.strategy.start(run);
         }
+        if run.cluster.members.current_count() == 0 {
+            return Some(Phase::Checking(Check::start(run)));
+        }
+        run.tend_shares();
         let plans = Plans::of(run, &*self.strategy);
         let relieved = self.strategy.relieve_stuck_workers(run);
         self.first_of(plans).or(relieved.then_some(Phase::Boundary))
@@ -78,7 +84,7 @@ impl Machine {
             return self.when_all_keep_up(Strategy::work_towards_barrier);
         }
         if plans.need_a_check(run) {
-            return Some(Phase::Checking(Check::start(&mut run.cluster, run.history.step())));
+            return Some(Phase::Checking(Check::start(run)));
         }
         if !winding_down {
             run.start_transfers();
@@ -97,6 +103,9 @@ impl Machine {
         let required = must_save || may_be_best;
         if !model_first && run.saves.is_wanted(&run.history, required) {
             match run.saves.obstacle(&run.history, required, winding_down, run.now()) {
+                None if !run.shares_are_checked() => {
+                    return Some(Phase::Checking(Check::start(run)));
+                }
                 None => run.start_save(),
                 Some(Obstacle::Lasting(cause)) => return Some(Phase::Ended(run.fail(cause))),
                 Some(Obstacle::Passing(reason)) => {

@@ -14,10 +14,13 @@ use std::time::Duration;
 
 use flockstep_core::config::Interval;
 use flockstep_core::message::control::Order;
+use flockstep_core::workload::Hashes;
 use flockstep_core::{Config, Digest, Event, Round, WorkerId};
 
 use super::history::History;
 use super::replica::{Cluster, Member, Standing};
+use super::run::Run;
+use super::shares;
 use super::vote::{self, Verdict};
 use crate::cluster::OrderId;
 
@@ -43,6 +46,8 @@ pub(super) struct Checks {
     alignment_cost: Duration,
     /// The first two kinds of device that have joined.
     kinds: Vec<String>,
+    /// How often holders have differed since the run last got past that, and at which step.
+    ruins: (u32, u64),
 }
 
 impl Checks {
@@ -79,7 +84,12 @@ impl Checks {
 
     pub(super) fn adopt(&mut self, now: Duration) {
         let (in_doubt, kinds) = (self.in_doubt, std::mem::take(&mut self.kinds));
-        *self = Self { in_doubt, kinds, last: now, ..Self::default() };
+        *self = Self { in_doubt, kinds, last: now, ruins: self.ruins, ..Self::default() };
+    }
+
+    pub(super) fn count_ruin(&mut self, step: u64) -> u32 {
+        self.ruins = (self.ruins.0 + 1, step);
+        self.ruins.0
     }
 
     pub(super) fn after_commit(&mut self, history: &History, now: Duration) {
@@ -104,6 +114,7 @@ impl Checks {
         started: Duration,
     ) {
         let cost = cluster.now() - started;
+        self.ruins.0 *= u32::from(step < self.ruins.1);
         (self.digest, self.in_doubt, self.last) = (Some(digest), false, cluster.now());
         self.cost = Some(self.cost.map_or(cost, |least| least.min(cost)));
         cluster.record_time("check", started);
@@ -122,11 +133,14 @@ pub(super) struct Check {
     /// Those that were late already. They are waited for only if their votes could matter.
     late: BTreeSet<WorkerId>,
     digests: BTreeMap<WorkerId, Digest>,
+    /// If the optimizer is shared out, its units, and what each holder has of them.
+    units: usize,
+    shares: BTreeMap<WorkerId, Box<Hashes>>,
     /// When to stop waiting for the rest, once there is a vote.
     deadline: Option<Duration>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct CheckResult {
     pub(super) started: Duration,
     /// The workers that were waited for in vain.
@@ -134,6 +148,8 @@ pub(super) struct CheckResult {
     /// The digest that has won, unless nobody has voted.
     pub(super) digest: Option<Digest>,
     pub(super) findings: Vec<(WorkerId, Finding)>,
+    /// Whether the holders of a shared optimizer differ, so that no replica can be trusted.
+    pub(super) is_ruined: bool,
 }
 
 /// What a check has found of one replica.
@@ -153,21 +169,27 @@ pub(super) enum Finding {
 impl Check {
     /// The current members vote. A newcomer must match them and cannot outvote them, so newcomers
     /// vote only when there is nobody else.
-    pub(super) fn start(cluster: &mut Cluster, step: u64) -> Self {
+    pub(super) fn start(run: &mut Run) -> Self {
+        let (units, step, cluster) = (run.units().len(), run.history.step(), &mut run.cluster);
         let mut voters = BTreeSet::from_iter(cluster.members.ids(Member::is_current));
         if voters.is_empty() {
             voters.extend(cluster.members.ids(Member::has_state));
         }
         let mut awaited = voters.clone();
-        awaited.extend(cluster.members.ids(|member| is_ready(member, step)));
+        awaited.extend(cluster.members.ids(|member| is_ready(member, step) || is_holder(member)));
         let (round, started) = (cluster.next_round(), cluster.now());
         awaited.iter().for_each(|&worker| cluster.send(worker, round, Order::Check));
         let late = awaited.extract_if(.., |&worker| cluster.members[worker].late).collect();
-        Self { round, started, voters, awaited, late, digests: BTreeMap::new(), deadline: None }
+        let (digests, shares, deadline) = Default::default();
+        Self { round, started, voters, awaited, late, digests, units, shares, deadline }
     }
 
-    pub(super) fn deadline(&self) -> Option<Duration> {
-        self.deadline
+    pub(super) fn deadline(&self, cluster: &Cluster) -> Option<Duration> {
+        self.deadline.filter(|_| self.is_covered(cluster, self.digests.keys()))
+    }
+
+    fn is_covered<'a>(&self, cluster: &Cluster, by: impl Iterator<Item = &'a WorkerId>) -> bool {
+        self.units == 0 || shares::cover(self.units, by.map(|&worker| &cluster.members[worker]))
     }
 
     pub(super) fn awaited(&self) -> Vec<WorkerId> {
@@ -179,6 +201,7 @@ impl Check {
         self.awaited.remove(&worker);
         self.late.remove(&worker);
         self.digests.remove(&worker);
+        self.shares.remove(&worker);
     }
 
     /// Takes a worker's digest, and says whether the check may have a result now.
@@ -188,12 +211,14 @@ impl Check {
         history: &History,
         from: OrderId,
         digest: Digest,
+        share: Option<Box<Hashes>>,
     ) -> bool {
         let (OrderId { worker, round }, now) = (from, cluster.now());
         if round != self.round || !(self.awaited.remove(&worker) || self.late.remove(&worker)) {
             return false;
         }
         self.digests.insert(worker, digest);
+        self.shares.extend(share.map(|hashes| (worker, hashes)));
         let member = &mut cluster.members[worker];
         (member.progress.applied, member.progress.idle, member.late) =
             (history.step(), true, false);
@@ -201,11 +226,15 @@ impl Check {
             let patience = (4 * (now - self.started)).max(history.config().heartbeat_timeout);
             self.deadline.get_or_insert(now + patience);
         }
-        self.awaited.is_empty()
+        self.awaited.is_empty() || self.units > 0
     }
 
     /// The result, once all have answered who could change it, or the time is up.
     pub(super) fn result(&self, cluster: &Cluster, is_mixed: bool) -> Option<CheckResult> {
+        if !self.is_covered(cluster, self.digests.keys()) {
+            let asked = self.digests.keys().chain(&self.awaited).chain(&self.late);
+            return (!self.is_covered(cluster, asked)).then(CheckResult::default);
+        }
         let votes = self.votes(cluster, |member| self.voters.contains(&member.id()));
         let verdict = vote::count(votes.into_iter(), self.voters.len());
         let settled = self.late.is_empty() || verdict.is_some_and(|verdict| verdict.majority);
@@ -218,7 +247,31 @@ impl Check {
             Some((member.id(), self.finding(cluster, member, verdict?, is_mixed)))
         };
         let (findings, digest) = (replicas.filter_map(find).collect(), verdict.map(|it| it.digest));
-        Some(CheckResult { started: self.started, unanswered: self.awaited(), digest, findings })
+        let (started, unanswered) = (self.started, self.awaited());
+        let mut result = CheckResult { started, unanswered, digest, findings, is_ruined: false };
+        if self.units > 0 && digest.is_some() {
+            result.digest = self.unite(cluster, &result.findings);
+            result.is_ruined = result.digest.is_none();
+        }
+        Some(result)
+    }
+
+    /// The digest of the state that the shares make, unless any two that matter differ.
+    fn unite(&self, cluster: &Cluster, findings: &[(WorkerId, Finding)]) -> Option<Digest> {
+        let mut whole: Option<Hashes> = None;
+        for (worker, finding) in findings {
+            let member = &cluster.members[*worker];
+            match (finding, self.shares.get(worker)) {
+                (Finding::Agrees, Some(share)) => {
+                    whole.get_or_insert_with(|| Hashes::clone(share)).merge(share).then_some(())?;
+                }
+                (Finding::Diverged { .. }, _) if member.is_current() || is_holder(member) => {
+                    return None;
+                }
+                _ => {}
+            }
+        }
+        whole.map(|whole| whole.digest())
     }
 
     /// The rank and the digest of each `wanted` member that has answered.
@@ -251,6 +304,10 @@ impl Check {
             _ => Finding::OtherKind,
         }
     }
+}
+
+fn is_holder(member: &Member) -> bool {
+    member.has_state() && !member.held.is_empty()
 }
 
 fn is_ready(member: &Member, step: u64) -> bool {

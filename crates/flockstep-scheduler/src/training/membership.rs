@@ -10,7 +10,7 @@ use super::checks::{CheckResult, Finding};
 use super::phase::Phase;
 use super::rendezvous::Rendezvous;
 use super::replica::{LinkProbe, Member, Replica, Standing};
-use super::{Machine, checks, links, transfers};
+use super::{Machine, checks, links, shares, transfers};
 use crate::cluster::OrderId;
 use crate::io::Action;
 
@@ -45,6 +45,18 @@ impl Machine {
             if ours.is_some_and(|ours| ours.validation != new.outline.validation) {
                 differences.push("its validation data is not that of the other workers".into());
             }
+            differences.extend(shares::needs(self.run.config(), new).err());
+            let kind = new.probe.as_ref().map_or("", |probe| &probe.kind);
+            let other = self.run.cluster.members.iter().next().filter(|it| it.kind != kind);
+            if let Some(other) = other.filter(|_| self.run.config().is_sharded()) {
+                let theirs = &other.kind;
+                differences.push(format!("--shard needs one kind of device: {theirs}, not {kind}"));
+            }
+            if self.run.config().is_sharded()
+                && self.run.history.patches().switch_for(u64::MAX).is_some()
+            {
+                differences.push("a run that switches its workload cannot have --shard".into());
+            }
             (!differences.is_empty()).then(|| differences.join("; "))
         })
     }
@@ -55,9 +67,12 @@ impl Machine {
         if let Phase::Rendezvous(rendezvous) = &mut self.phase {
             rendezvous.heard_from(&new);
         }
-        let run = &mut self.run;
+        let (needs, run) = (shares::needs(self.run.config(), &new), &mut self.run);
         if run.cluster.admit(session, &new, Replica::new(&new)) {
             run.cluster.emit(Event::RevisionRecorded { revision: new.revision });
+        }
+        if let (None, Ok(bytes @ 1..)) = (run.history.first_outline(), needs) {
+            run.cluster.emit(Event::MemoryPlanned { bytes });
         }
         run.history.describe_model(new.outline);
         run.cluster.order(worker, Order::Patches(run.history.patches().clone()));
@@ -103,7 +118,7 @@ impl Machine {
     }
 
     /// Makes a member a non-follower, and has each part take back what it asked of that worker.
-    fn set_aside(&mut self, worker: WorkerId, standing: Standing) {
+    pub(super) fn set_aside(&mut self, worker: WorkerId, standing: Standing) {
         let run = &mut self.run;
         let followed = run.cluster.members[worker].follows();
         transfers::stop_following(&mut run.cluster, worker, standing);
@@ -115,6 +130,7 @@ impl Machine {
             Phase::Training(attempt) if followed => attempt.retry(run.now()),
             Phase::Checking(check) => check.forget(worker),
             Phase::Evaluating(evaluation) => evaluation.take_back(worker),
+            Phase::RestoringShares(restore) => restore.forget(worker),
             Phase::Restoring(order) if order.worker == worker => {
                 self.phase = Phase::Rendezvous(Rendezvous::after_loss(None));
             }
@@ -132,6 +148,9 @@ impl Machine {
     /// Gives each replica the standing that a check has found for it.
     pub(super) fn act_on_check(&mut self, result: CheckResult) {
         result.unanswered.iter().for_each(|&worker| self.run.mark_late(worker));
+        if result.is_ruined {
+            return self.discard_all();
+        }
         // With no vote, the voters have gone. The boundary starts a check among whoever is left.
         let Some(digest) = result.digest else { return };
         let step = self.run.history.step();
@@ -159,6 +178,22 @@ impl Machine {
             }
         }
         self.run.checks.record(&mut self.run.cluster, step, digest, result.started);
+    }
+
+    /// The holders of a shared optimizer differ, and one may have given all others wrong weights.
+    fn discard_all(&mut self) {
+        for worker in self.run.cluster.members.ids(|_| true) {
+            self.run.cluster.order(worker, Order::Discard);
+            self.set_aside(worker, Standing::Stale { head: None });
+        }
+        let (step, run) = (self.run.history.step(), &mut self.run);
+        run.cluster.emit(Event::WentBack { step, reason: "its holders differ".into() });
+        if run.checks.count_ruin(step) > MOST_HEALS {
+            run.shutdown.drain_and_fail(format!(
+                "the holders of the optimizer differ at step {step} again and again: does its \
+                 step, or after_step, give the same bits on every worker?"
+            ));
+        }
     }
 
     /// A worker lacks the run's state, and gets another transfer unless it has had too many.
@@ -212,8 +247,10 @@ impl Machine {
         let (mut any, head, now) = (false, self.run.history.head(), self.run.now());
         let patience = self.run.config().heartbeat_timeout;
         for worker in transfers::laggards(&self.run.cluster, &self.run.history) {
+            let is_spare = self.run.is_covered_by(|it| it.has_state() && it.id() != worker);
             let members = &mut self.run.cluster.members;
-            let others_can_lead = members.iter().any(|it| it.is_prompt() && it.id() != worker);
+            let others_can_lead =
+                is_spare && members.iter().any(|it| it.is_prompt() && it.id() != worker);
             let member = &mut members[worker];
             let stuck = member.is_stuck(patience, now);
             member.awaited = member.follows();

@@ -8,6 +8,7 @@
 //! | `history` | The latest commit, and the settings and the model that hold there |
 //! | `replica`, `transfers`, `links` | How far each worker is from holding the run's state |
 //! | `attempt`, `strategy` | The step or the merge in flight, as the `--mode` makes it |
+//! | `shares` | Who holds which part of the optimizer, if that is shared out |
 //! | `checks`, `saves` | When each of these is due, and how far it is |
 //! | `evaluation`, `verdicts` | The evaluation under way, and what follows from the head's |
 //! | `patches` | The patch that a worker is trying out |
@@ -39,6 +40,7 @@ mod rendezvous;
 mod replica;
 mod run;
 mod saves;
+mod shares;
 mod shutdown;
 mod stall;
 mod status;
@@ -105,11 +107,16 @@ impl Machine {
                 let retry = self.run.saves.retry_at().filter(|&at| at > now);
                 retry.into_iter().chain(self.strategy.boundary_deadline(now)).min()
             }
-            Phase::Checking(check) => check.deadline(),
+            Phase::Checking(check) => check.deadline(&self.run.cluster),
             Phase::Evaluating(evaluation) => evaluation.deadline(),
-            Phase::Training(attempt) => attempt.retry_at().or(self.strategy.attempt_deadline()),
+            Phase::Training(attempt) => {
+                attempt.retry_at().or(self.strategy.attempt_deadline(&self.run))
+            }
             Phase::Ended(dismissal) => Some(dismissal.deadline),
-            Phase::Restoring(_) | Phase::Finishing(_) | Phase::Stopped => None,
+            Phase::Restoring(_)
+            | Phase::RestoringShares(_)
+            | Phase::Finishing(_)
+            | Phase::Stopped => None,
         })
     }
 
@@ -175,13 +182,23 @@ impl Machine {
     fn answer(&mut self, from: OrderId, answer: Answer) -> bool {
         let Self { run, phase, strategy, .. } = self;
         // These end work that may be long, and that neither a step nor a queue shows.
-        if matches!(answer, Answer::Checked(_) | Answer::Evaluated(_) | Answer::Vetted(_)) {
+        if matches!(
+            answer,
+            Answer::Checked(_)
+                | Answer::CheckedShare(..)
+                | Answer::Evaluated(_)
+                | Answer::Vetted(_)
+        ) {
             run.cluster.members[from.worker].busy_since = None;
         }
         match answer {
             Answer::Computed { node, tally, pace } => phase.attempt(from).is_some_and(|attempt| {
                 strategy.computed(run, attempt, from.worker, node, tally, pace)
             }),
+            Answer::Published(notes) => {
+                phase.attempt(from).inspect(|_| strategy.published(run, from.worker, notes));
+                false
+            }
             Answer::Reduced => {
                 let attempt = phase.attempt(from);
                 let whole = attempt.and_then(|it| it.reduced_by(from.worker).then_some(it));
@@ -195,7 +212,11 @@ impl Machine {
             Answer::Mixed => strategy.mixed(from),
             Answer::Checked(digest) => {
                 let Phase::Checking(check) = phase else { return false };
-                check.answered(&mut run.cluster, &run.history, from, digest)
+                check.answered(&mut run.cluster, &run.history, from, digest, None)
+            }
+            Answer::CheckedShare(digest, hashes) => {
+                let Phase::Checking(check) = phase else { return false };
+                check.answered(&mut run.cluster, &run.history, from, digest, Some(hashes))
             }
             Answer::Evaluated(measure) => {
                 let Phase::Evaluating(evaluation) = phase else { return false };
@@ -278,7 +299,10 @@ impl Machine {
         let run = &mut self.run;
         match &mut self.phase {
             Phase::Rendezvous(_) => self.review_rendezvous(),
-            Phase::Restoring(_) => run.shutdown.is_draining().then(|| Phase::Ended(run.stop())),
+            Phase::Restoring(_) | Phase::RestoringShares(_) if run.shutdown.is_draining() => {
+                Some(Phase::Ended(run.stop()))
+            }
+            Phase::RestoringShares(_) => self.review_shares_restored(),
             Phase::Boundary => self.at_boundary(),
             Phase::Checking(check) => {
                 let result = check.result(&run.cluster, run.checks.is_mixed())?;
@@ -294,7 +318,7 @@ impl Machine {
                 run.cluster.act(Action::Stop);
                 Phase::Stopped
             }),
-            Phase::Finishing(_) | Phase::Stopped => None,
+            Phase::Restoring(_) | Phase::Finishing(_) | Phase::Stopped => None,
         }
     }
 }

@@ -40,8 +40,10 @@ impl Vetting {
         after: Option<u64>,
         reply: Reply,
     ) {
-        if settings.contains_key(WORKLOAD) && !strategy.can_switch_workload() {
-            let reason = "only a run under --mode sync can switch its workload".into();
+        let can_switch = strategy.can_switch_workload() && !run.config().is_sharded();
+        if settings.contains_key(WORKLOAD) && !can_switch {
+            let reason =
+                "only a run under --mode sync can switch its workload, with no --shard".into();
             return run.cluster.reply(reply, Err(Refusal::RequiresRestart(reason)));
         }
         let worker = self.worker_for(run, &settings);

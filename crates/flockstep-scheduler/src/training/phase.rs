@@ -4,6 +4,7 @@ use super::attempt::Attempt;
 use super::checks::Check;
 use super::evaluation::Evaluation;
 use super::rendezvous::Rendezvous;
+use super::shares::Restore;
 use super::shutdown::Dismissal;
 use crate::cluster::OrderId;
 
@@ -22,6 +23,8 @@ pub(super) enum Phase {
     Rendezvous(Rendezvous),
     /// A worker loads the newest checkpoint.
     Restoring(OrderId),
+    /// Each worker loads its share of it.
+    RestoringShares(Restore),
     /// The run is between two steps, and picks what to do next or waits until it can.
     Boundary,
     /// The workers hash their state, to show that they agree.

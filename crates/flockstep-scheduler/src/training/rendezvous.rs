@@ -7,6 +7,7 @@ use std::time::Duration;
 use flockstep_core::Head;
 use flockstep_core::message::control::Registration;
 
+use super::replica::Member;
 use super::run::Run;
 use crate::io::Start;
 
@@ -65,8 +66,7 @@ impl Rendezvous {
 
     pub(super) fn decide(&mut self, run: &Run) -> Decision {
         let (members, now) = (&run.cluster.members, run.now());
-        let histories = members.iter().filter_map(|member| member.history(run.history.head()));
-        let best = histories.max_by_key(|head| (head.term, head.step));
+        let best = self.best_history(run);
         let saved = run.saves.latest().unwrap_or(0);
         // A checkpoint beyond the step that the run had reached is a damaged one, left behind.
         let outranks = |head: &Head| (1..saved).contains(&self.reached) && self.is_recent(head);
@@ -92,6 +92,25 @@ impl Rendezvous {
             return Decision::Wait;
         }
         usable.map_or(Decision::Restore, Decision::Adopt)
+    }
+
+    /// The latest of those whose members have all of its state.
+    fn best_history(&self, run: &Run) -> Option<Head> {
+        let history = |member: &Member| member.history(run.history.head());
+        let mut all = Vec::from_iter(run.cluster.members.iter().filter_map(history));
+        all.sort_by_key(|head| (head.term, head.step, !head.is_open));
+        // To readmit an evicted holder would only lead to its next eviction.
+        let counts = |member: &Member| self.latest.is_none() || !member.is_partitioned();
+        all.into_iter().rfind(|head| {
+            run.is_covered_by(|it| {
+                counts(it) && history(it).is_some_and(|it| it.same_history(head))
+            })
+        })
+    }
+
+    /// The step that the run had reached, if this scheduler has lost its holders.
+    pub(super) fn lost(&self) -> Option<u64> {
+        self.latest.map(|head| head.step)
     }
 
     /// Whether `head` lacks at most the step that was in flight.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use flockstep_core::message::comm::Peer;
 use flockstep_core::message::control::{Ending, Progress, Registration};
 use flockstep_core::message::group::Libraries;
+use flockstep_core::workload::UnitSet;
 use flockstep_core::{Head, Round, WorkerId};
 
 use crate::cluster;
@@ -49,7 +50,12 @@ pub(super) struct Replica {
     pub(super) libraries: Libraries,
     /// Its [kind](flockstep_core::workload::Probe::kind) of device.
     pub(super) kind: String,
+    /// As its [probe](flockstep_core::workload::Probe::memory) says.
+    pub(super) memory: Option<u64>,
+    pub(super) shares_memory: bool,
     pub(super) standing: Standing,
+    /// The units whose state it has at its head, if the optimizer is shared out.
+    pub(super) held: UnitSet,
     pub(super) progress: Progress,
     /// Its compute thread missed a deadline. Nothing more is asked of it until it reports idle.
     pub(super) late: bool,
@@ -80,7 +86,10 @@ impl Replica {
             has_tls: registration.has_tls,
             libraries: probe.map(|probe| probe.libraries.clone()).unwrap_or_default(),
             kind: probe.map(|probe| probe.kind.clone()).unwrap_or_default(),
+            memory: probe.and_then(|probe| probe.memory),
+            shares_memory: probe.is_some_and(|probe| probe.shares_memory),
             standing: Standing::Stale { head: registration.head },
+            held: registration.held.clone(),
             progress: registration.progress,
             late: false,
             awaited: false,

@@ -10,8 +10,9 @@ use flockstep_core::{Config, Event, Head, WorkerId};
 use super::checks::Checks;
 use super::evaluation::Evaluation;
 use super::history::History;
-use super::replica::Cluster;
+use super::replica::{Cluster, Member};
 use super::saves::Saves;
+use super::shares::Plan;
 use super::shutdown::{Dismissal, Shutdown};
 use super::transfers;
 use super::verdicts::{self, Evaluations};
@@ -25,6 +26,7 @@ pub(super) struct Run {
     pub(super) evaluations: Evaluations,
     pub(super) saves: Saves,
     pub(super) shutdown: Shutdown,
+    pub(super) plan: Plan,
     /// Whether all replicas hold the same whole state, so that each can supply a part of it.
     pub(super) equal_replicas: bool,
     /// What the run last said that it waits for, until it trains again.
@@ -42,6 +44,7 @@ impl Run {
             evaluations: Evaluations::default(),
             saves: Saves::new(config.store_location(), start.checkpoint),
             shutdown: Shutdown::default(),
+            plan: Plan::default(),
             equal_replicas,
             waiting_for: None,
             logged: 0,
@@ -56,14 +59,17 @@ impl Run {
         self.history.config()
     }
 
-    /// Whether the run, or every worker that holds its state, has been asked to stop.
+    /// Whether the run, or every worker that holds some part of its state, has been asked to stop.
     pub(super) fn must_wind_down(&self) -> bool {
         let mut current = self.cluster.members.iter().filter(|member| member.is_current());
-        self.shutdown.is_draining() || current.all(|member| member.leaving)
+        self.shutdown.is_draining()
+            || current.all(|member| member.leaving)
+            || !self.is_covered_by(|member| member.has_state() && !member.leaving)
     }
 
     pub(super) fn lacks_workers(&self) -> bool {
         self.cluster.members.current_count() < self.config().min_workers
+            || self.plan.shortage.is_some()
     }
 
     /// Says why the run stands still, unless that was the last thing said.
@@ -75,7 +81,8 @@ impl Run {
 
     pub(super) fn wait_for_workers(&mut self) {
         let (have, need) = (self.cluster.members.current_count(), self.config().min_workers);
-        self.wait_for(format!("workers: {have} of {need} are ready (--min-workers)"));
+        let usual = || format!("workers: {have} of {need} are ready (--min-workers)");
+        self.wait_for(self.plan.shortage.clone().unwrap_or_else(usual));
     }
 
     /// Makes `head` the run's history, though this scheduler did not commit it.
@@ -84,6 +91,7 @@ impl Run {
         self.cluster.set_step(head.step);
         // Its holders may have yet to apply it.
         self.logged = head.step.saturating_sub(1);
+        self.plan = Plan::default();
         let now = self.now();
         self.saves.adopt(&self.history, now);
         self.checks.adopt(now);
@@ -176,7 +184,18 @@ impl Run {
 
     /// Starts a transfer to each worker that waits for one, and says whether there were any.
     pub(super) fn start_transfers(&mut self) -> bool {
-        transfers::start(&mut self.cluster, self.history.head(), self.equal_replicas)
+        let head = self.history.head();
+        if !self.config().is_sharded() {
+            return transfers::start(&mut self.cluster, head, self.equal_replicas);
+        }
+        let joiners = self.cluster.members.ids(Member::awaits_transfer);
+        if joiners.is_empty() || head.is_open || !self.is_covered_by(Member::is_prompt) {
+            return false;
+        }
+        let donors = self.divide_units(Member::is_prompt).into_iter();
+        let donors = Vec::from_iter(donors.map(|(donor, units)| (donor, Some(units))));
+        joiners.iter().for_each(|&it| transfers::start_one(&mut self.cluster, head, it, &donors));
+        true
     }
 
     pub(super) fn start_save(&mut self) {
@@ -188,6 +207,13 @@ impl Run {
             writers.truncate(1);
             digest = None;
         }
+        let writers = match self.config().is_sharded() {
+            true => {
+                let shares = self.divide_units(Member::is_current).into_iter();
+                shares.map(|(writer, units)| (writer, Some(units))).collect()
+            }
+            false => writers.into_iter().map(|writer| (writer, None)).collect(),
+        };
         self.saves.start(&mut self.cluster, &self.history, writers, digest, metrics);
     }
 

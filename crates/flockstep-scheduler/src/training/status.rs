@@ -39,7 +39,7 @@ impl Machine {
                 return format!("waiting for {reason}");
             }
             (Phase::Rendezvous(_), None) => "starting",
-            (Phase::Restoring(_), _) => "restoring",
+            (Phase::Restoring(_) | Phase::RestoringShares(_), _) => "restoring",
             (Phase::Checking(_), _) => "checking replicas",
             (Phase::Evaluating(_), _) => "evaluating",
             (Phase::Training(_), _) => "training",
@@ -75,6 +75,9 @@ impl Machine {
     fn awaited(&self) -> Option<(Vec<WorkerId>, String)> {
         let (step, next) = (self.run.history.step(), self.run.history.step() + 1);
         Some(match &self.phase {
+            Phase::Training(attempt) if self.run.history.head().is_open => {
+                (attempt.unreduced(), format!("to exchange the weights of step {step}"))
+            }
             Phase::Training(attempt) => match self.strategy.computing() {
                 none if none.is_empty() => {
                     (attempt.unreduced(), format!("to exchange the update of step {next}"))
@@ -86,6 +89,7 @@ impl Machine {
                 (evaluation.awaited(), format!("to evaluate step {step}"))
             }
             Phase::Restoring(order) => (vec![order.worker], "to load a checkpoint".into()),
+            Phase::RestoringShares(restore) => (restore.awaited(), "to load a checkpoint".into()),
             Phase::Finishing(order) => (vec![order.worker], "to write the model".into()),
             Phase::Boundary if self.run.waiting_for.is_none() => {
                 if let Some(all) = self.strategy.training_at_boundary().filter(|it| !it.is_empty())

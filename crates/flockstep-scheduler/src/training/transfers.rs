@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use flockstep_core::message::control::Order;
+use flockstep_core::workload::UnitSet;
 use flockstep_core::{Event, Head, Round, WorkerId};
 
 use super::history::History;
@@ -52,12 +53,24 @@ pub(super) fn start(cluster: &mut Cluster, head: Head, equal_replicas: bool) -> 
     for joiner in joiners {
         donors.sort_by_key(|donor| load.get(donor).copied());
         donors[..parts].iter().for_each(|&donor| *load.entry(donor).or_default() += 1);
-        start_one(cluster, head, joiner, donors[..parts].to_vec());
+        start_one(
+            cluster,
+            head,
+            joiner,
+            &Vec::from_iter(donors[..parts].iter().map(|&it| (it, None))),
+        );
     }
     true
 }
 
-fn start_one(cluster: &mut Cluster, head: Head, joiner: WorkerId, donors: Vec<WorkerId>) {
+/// Each donor comes with its units, if the state is shared out.
+pub(super) fn start_one(
+    cluster: &mut Cluster,
+    head: Head,
+    joiner: WorkerId,
+    shares: &[(WorkerId, Option<UnitSet>)],
+) {
+    let donors = Vec::from_iter(shares.iter().map(|share| share.0));
     cluster.emit(Event::TransferStarted {
         worker: joiner,
         step: head.step,
@@ -66,12 +79,13 @@ fn start_one(cluster: &mut Cluster, head: Head, joiner: WorkerId, donors: Vec<Wo
     let peers = donors.iter().map(|&donor| cluster.members[donor].peer).collect();
     let fetch = cluster.order(joiner, Order::Fetch { head, donors: peers }).round;
     let (to, parts) = (cluster.members[joiner].peer, donors.len() as u32);
-    for (part, &donor) in (0..).zip(&donors) {
-        cluster.send(donor, fetch, Order::Donate { fetch, to, part, parts });
+    for (part, (donor, units)) in (0..).zip(shares.iter().cloned()) {
+        cluster.send(donor, fetch, Order::Donate { fetch, to, part, parts, units });
     }
     let member = &mut cluster.members[joiner];
     member.standing = Standing::Fetching { round: fetch, donors };
     member.progress.applied = head.step;
+    member.held.clear();
 }
 
 fn donors_of(member: &Member) -> &[WorkerId] {

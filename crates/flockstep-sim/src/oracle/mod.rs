@@ -149,6 +149,8 @@ pub(crate) struct Oracle<'a> {
     pub(crate) corrupt: BTreeSet<WorkerId>,
     /// The workers that agreed in the latest check.
     pub(crate) agreeing: u32,
+    /// Those that last had two copies of a shared optimizer between them.
+    pub(crate) holders: Vec<WorkerId>,
     /// The term, the step and the digest of every check.
     leading: BTreeSet<(u64, u64, Digest)>,
 }
@@ -167,6 +169,7 @@ impl<'a> Oracle<'a> {
             survivor_step: 0,
             corrupt: BTreeSet::new(),
             agreeing: 0,
+            holders: Vec::new(),
             leading: BTreeSet::new(),
         }
     }
@@ -232,6 +235,16 @@ impl<'a> Oracle<'a> {
                     worker,
                     step,
                     corrupt: false,
+                })
+            }
+            Event::SharesHeld { copies, shares, .. } => {
+                self.holders = shares.iter().filter(|_| *copies > 1).map(|it| it.0).collect();
+                Ok(())
+            }
+            Event::WentBack { reason, .. } if reason.contains("differ") => {
+                self.corrupt.clear();
+                require(self.scenario.kind == Kind::Corruption, || {
+                    Violation::GaveUp(reason.clone())
                 })
             }
             &Event::TrainingStarted { step, .. } => {
@@ -320,9 +333,12 @@ impl<'a> Oracle<'a> {
 
     /// The checkpoint of `step` is about to be read.
     pub(crate) fn restoring(&self, step: u64) -> Result<(), Violation> {
-        require(self.scenario.kind != Kind::Survivor || step > self.survivor_step, || {
-            Violation::LostWork("a checkpoint was read".into())
-        })
+        // That is how a shared optimizer gets its first holders.
+        let is_first = self.scenario.config.is_sharded() && self.survivor_step == 0;
+        require(
+            self.scenario.kind != Kind::Survivor || step > self.survivor_step || is_first,
+            || Violation::LostWork("a checkpoint was read".into()),
+        )
     }
 
     pub(crate) fn backlog(worker: WorkerId, commits: u64) -> Result<(), Violation> {

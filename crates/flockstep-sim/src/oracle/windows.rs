@@ -241,7 +241,7 @@ impl<'a> Histories<'a> {
         let restored = Restored::new(checkpoint.clone());
         let round = Round::default();
         let instructions = [
-            Instruction::Restore { round, restored: Some(Box::new(restored)) },
+            Instruction::Restore { round, restored: Some(Box::new(restored)), units: None },
             Instruction::Check { round },
             Instruction::Evaluate { round, split: 0, start: 0, end: workload::VALIDATION_SAMPLES },
         ];
@@ -249,7 +249,7 @@ impl<'a> Histories<'a> {
         {
             [
                 Ok(_),
-                Ok(Done::Checked(_, digest, _)),
+                Ok(Done::Checked(_, Answer::Checked(digest), _)),
                 Ok(Done::Answered(_, Answer::Evaluated(sums))),
             ] => Ok((digest, sums.loss / sums.count as f64)),
             other => Err(Violation::GaveUp(format!("a checkpoint cannot be loaded: {other:?}"))),

@@ -67,8 +67,18 @@ impl World<'_> {
         let all_sound = self.oracle.agreeing >= 5
             && self.oracle.corrupt.is_empty()
             && self.workers.values().all(|worker| !worker.sabotage.corrupt.load(Ordering::Relaxed));
+        let holders = &self.oracle.holders;
+        let has_copies =
+            !holders.is_empty() && holders.iter().all(|it| self.workers.contains_key(it));
+        let spares_holders =
+            self.scenario.kind == Kind::Survivor && self.scenario.config.is_sharded();
         let Some(worker) = self.workers.get_mut(&id) else { return };
         match fault {
+            Fault::KillWorker if spares_holders && !has_copies => {}
+            Fault::KillWorker if spares_holders => {
+                self.oracle.holders.clear();
+                self.kill_worker(id);
+            }
             Fault::KillWorker => self.kill_worker(id),
             Fault::FreezeWorker(time) => {
                 worker.frozen_until = worker.frozen_until.max(self.now + time)

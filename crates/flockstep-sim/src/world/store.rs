@@ -16,6 +16,8 @@ pub(super) struct Store {
     pub(super) newest: Option<Checkpoint>,
     /// Every state of which a share was written.
     states: BTreeMap<Digest, Snapshot>,
+    /// Every part that a holder has written.
+    parts: Vec<Snapshot>,
     /// The checkpoints that have metrics, by step.
     rated: BTreeMap<u64, BestCheckpoint>,
     /// The next write or commit fails.
@@ -25,6 +27,16 @@ pub(super) struct Store {
 impl Store {
     pub(super) fn newest_step(&self) -> Option<u64> {
         self.newest.as_ref().map(|checkpoint| checkpoint.head.step)
+    }
+
+    fn union(&self, receipts: &[Receipt]) -> Option<Snapshot> {
+        let part = |receipt: &Receipt| {
+            self.parts.get(usize::from_le_bytes(*receipt.contents.first_chunk()?) - 1).cloned()
+        };
+        let mut parts = receipts.iter().map(part);
+        let mut whole = parts.next()??;
+        parts.try_for_each(|part| part.map(|part| whole.merge(part)))?;
+        Some(whole)
     }
 
     fn make_room(&mut self) -> Result<(), CheckpointError> {
@@ -43,6 +55,13 @@ impl World<'_> {
         Ok(match request {
             StoreRequest::Write(state, share) => StoreReply::Written(
                 self.store.make_room().and_then(|()| state.snapshot()).map(|snapshot| {
+                    if state.is_part() {
+                        self.store.parts.push(snapshot.clone());
+                        return Receipt::new(
+                            Digest::of(&[]),
+                            self.store.parts.len().to_le_bytes().into(),
+                        );
+                    }
                     let digest = snapshot.digest();
                     self.store.states.insert(digest, snapshot.clone());
                     Receipt::new(digest, contents(share))
@@ -52,13 +71,21 @@ impl World<'_> {
                 self.oracle.restoring(self.store.newest_step().unwrap_or(0))?;
                 StoreReply::Restored(Box::new(Ok(self.store.newest.clone().map(Restored::new))))
             }
-            StoreRequest::RestoreBest(by) => {
+            StoreRequest::RestorePart(wanted, _) => {
+                self.oracle.restoring(self.store.newest_step().unwrap_or(0))?;
+                let mut newest = self.store.newest.clone();
+                newest.iter_mut().for_each(|checkpoint| checkpoint.snapshot.narrow(&wanted));
+                StoreReply::Restored(Box::new(Ok(newest.map(Restored::new))))
+            }
+            StoreRequest::RestoreBest(by, wanted) => {
                 let rated = self.store.rated.values();
                 let best = rated.reduce(|best, next| {
                     let [old, new] = [best, next].map(|it| by.score(&it.step.evaluation));
                     if new > old { next } else { best }
                 });
-                StoreReply::Best(Ok(best.cloned()))
+                let mut best = best.cloned();
+                best.iter_mut().for_each(|best| best.snapshot.narrow(&wanted));
+                StoreReply::Best(Ok(best))
             }
             StoreRequest::Export(_) => StoreReply::Exported(Ok(())),
         })
@@ -75,7 +102,11 @@ impl World<'_> {
         let whole = (0..count).map(|index| Receipt::new(digest, contents(Share { index, count })));
         let snapshot =
             self.store.states.get(&digest).filter(|_| whole.eq(receipts.iter().cloned()));
-        let snapshot = snapshot.cloned().ok_or(Violation::TornCheckpoint { step: head.step })?;
+        let snapshot = match self.scenario.config.is_sharded() {
+            true => self.store.union(receipts).filter(|whole| whole.digest() == digest),
+            false => snapshot.cloned(),
+        };
+        let snapshot = snapshot.ok_or(Violation::TornCheckpoint { step: head.step })?;
         let checkpoint = Checkpoint::new(head, digest, snapshot);
         self.oracle.saved(term, &checkpoint, &descriptor.patches)?;
         Ok(self.store.make_room().map(|()| {

@@ -244,7 +244,7 @@ impl World<'_> {
             worker.reached = worker.reached.max(head.step);
         }
         match &done {
-            Ok(Done::Answered(round, Answer::Checked(digest))) => {
+            Ok(Done::Checked(round, Answer::Checked(digest), _)) => {
                 worker.checked = Some((*round, *digest))
             }
             Ok(Done::Answered(_, Answer::Fetched | Answer::Restored { .. })) => {

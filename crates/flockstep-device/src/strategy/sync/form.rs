@@ -24,17 +24,13 @@ pub(super) enum Form {
 impl Form {
     /// That of a `reduction` which is not a group's.
     pub(super) fn of(worker: &Worker, reduction: &Reduction, is_trial: bool) -> Self {
-        let Reduction { nodes, roster, owners, .. } = reduction;
+        let Reduction { nodes, roster, .. } = reduction;
         let alone = nodes.len() == 1 && roster.as_ref().is_some_and(|it| it.members.len() == 1);
-        // Only then is the host's memory the scarce kind, and no time is lost by sending late.
-        let shares_memory = worker.built.as_ref().is_some_and(|built| !built.on_device)
-            && worker.config.transport != Transport::Tcp
-            && owners.iter().all(|owner| owner.address.ip() == worker.identity.peer.address.ip());
         if alone && worker.config.exchange != Exchange::Host {
             Self::Alone
         } else if is_trial {
             Self::HostForTrial
-        } else if worker.config.accumulate > 1 && shares_memory {
+        } else if worker.config.accumulate > 1 && shares_memory(worker, reduction) {
             Self::HostInPlace
         } else {
             Self::Host
@@ -48,4 +44,12 @@ impl Form {
     pub(super) fn places(&self) -> Option<&Places> {
         if let Self::Group(places) = self { Some(places) } else { None }
     }
+}
+
+/// Only then is the host's memory the scarce kind, and no time is lost by sending late.
+pub(super) fn shares_memory(worker: &Worker, reduction: &Reduction) -> bool {
+    let host = worker.identity.peer.address.ip();
+    worker.built.as_ref().is_some_and(|built| !built.on_device)
+        && worker.config.transport != Transport::Tcp
+        && reduction.owners.iter().all(|owner| owner.address.ip() == host)
 }

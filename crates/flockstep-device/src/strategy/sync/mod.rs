@@ -7,11 +7,13 @@
 //!    it straight from the device.
 //! 4. `communicated` or `group_news` keeps the sum of the whole step, and tells the scheduler.
 //! 5. `commit` has the compute thread apply that sum (`executor/replica.rs`).
+//! 6. If the optimizer is shared out, `spread` then brings the new weights of the other holders.
 //!
 //! The scheduler's side is `training/strategy/sync/mod.rs` in `flockstep-scheduler`.
 
 mod form;
 mod member;
+mod spread;
 mod step;
 
 use std::sync::Arc;
@@ -30,6 +32,7 @@ use crate::machine::{Action, Worker};
 #[derive(Debug, Default)]
 pub(super) struct Synchronous {
     step: Step,
+    spread: Option<spread::Attempt>,
     member: Option<Member>,
     room: Room,
 }
@@ -61,6 +64,12 @@ impl Strategy for Synchronous {
                     self.member.as_mut().is_some_and(|it| std::mem::take(&mut it.trial_is_next));
                 self.step.begin_attempt(worker, round, head?, reduction, is_trial)
             }
+            Order::Spread(spread) => {
+                head?;
+                self.drop_attempt(worker);
+                self.spread = Some(spread::Attempt::begin(worker, round, spread));
+                Ok(())
+            }
             Order::Group(order) => self.obey_as_member(worker, round, head, order),
             other => Err(wrong_mode(&other)),
         }
@@ -88,6 +97,9 @@ impl Strategy for Synchronous {
     }
 
     fn next_instruction(&mut self, worker: &mut Worker) -> Option<Instruction> {
+        if let Some(spread) = &mut self.spread {
+            return spread.next_instruction();
+        }
         worker.compute.is_able().then(|| self.step.next_micro_batch(worker))?
     }
 
@@ -99,24 +111,33 @@ impl Strategy for Synchronous {
         match done {
             Done::Computed(computed) => wanted && self.step.computed(worker, computed),
             Done::Unloaded(sum) => wanted && self.step.unloaded(worker, sum),
+            Done::Published(publication) => {
+                self.spread.as_mut().map(|it| it.published(worker, publication)).is_some()
+            }
             other => unreachable!("a step does not ask for {other:?}"),
         }
     }
 
     fn awaits(&self, tag: Tag) -> bool {
-        self.step.awaits(tag)
+        self.step.awaits(tag) || self.spread.as_ref().is_some_and(|spread| spread.awaits(tag))
     }
 
     fn communicated(
         &mut self,
         worker: &mut Worker,
-        _: Tag,
+        tag: Tag,
         result: Result<Arc<Buffer>, CommError>,
     ) -> Result<(), Ending> {
-        self.step.reduced(worker, result)
+        match &mut self.spread {
+            Some(spread) => spread.communicated(worker, tag, result),
+            None => self.step.reduced(worker, result),
+        }
     }
 
     fn commit(&mut self, worker: &mut Worker, commit: Arc<Commit>) -> Option<Instruction> {
+        if commit.settles.is_some() {
+            return self.spread.as_mut()?.commit(worker, commit);
+        }
         if let Some((member, (subtrees, sum))) = self.member.as_ref().zip(self.step.trial()) {
             member.try_out(worker, subtrees, sum);
         }
@@ -129,6 +150,7 @@ impl Strategy for Synchronous {
 
     fn drop_attempt(&mut self, worker: &mut Worker) {
         self.step.drop_attempt(worker);
+        self.spread.take().into_iter().for_each(|spread| spread.end(worker));
     }
 
     fn lose_scheduler(&mut self, worker: &mut Worker) {
@@ -141,6 +163,7 @@ impl Strategy for Synchronous {
 
     fn backlog(&self) -> Backlog {
         let (micro_batches, tasks) = self.step.in_hand();
+        let tasks = tasks + self.spread.as_ref().map_or(0, spread::Attempt::tasks);
         let answers_soon = self.step.unfinished().is_some();
         Backlog { micro_batches, tasks, answers_soon, trains_alone: false }
     }

@@ -36,6 +36,8 @@ class Plan:
         """The user's `own` settings come before the `defaults` from the trainer's arguments."""
         if taken := [name for name in _FIXED if given(own, name) is not None]:
             raise UsageError(f"Flockstep's {taken[0]} cannot be set here: the trainer decides it")
+        if given(own, "shard") not in (None, "none"):
+            raise UsageError("shard cannot be set here: the trainer saves all of its optimizer")
         defaults = {"compute_timeout": _COMPUTE_TIMEOUT, **defaults}
         self._settings = {k: v for k, v in defaults.items() if given(own, k) is None} | dict(own)
         runs = folder / "flockstep"

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from flockstep._worker.codec import Decoder, Encoder, raw
+from flockstep._worker.shares import is_hollow
 from flockstep._workload import Stateful
 
 _FILE = "state.safetensors"
@@ -22,6 +23,8 @@ def save(export: Path, parts: Mapping[str, Stateful]) -> None:
         name: {key: value for key, value in part.state_dict().items() if not callable(value)}
         for name, part in parts.items()
     }
+    # No process has all of an optimizer that is shared out.
+    states = {name: state for name, state in states.items() if not is_hollow(state)}
     form = json.dumps(encoder.encode(states, "state"))
     tensors = {name: t.to("cpu", copy=True).contiguous() for name, t in encoder.tensors.items()}
     save_file(
@@ -35,8 +38,8 @@ def load(run_dir: Path, parts: Mapping[str, Stateful]) -> None:
 
     tensors = load_file(run_dir / "export" / _FILE)
     states = Decoder(tensors.__getitem__).decode(json.loads(bytes(raw(tensors[""]))))
-    for name, part in parts.items():
-        part.load_state_dict(states[name])
+    for name in (name for name in parts if name in states):
+        parts[name].load_state_dict(states[name])
 
 
 def load_weights(model: nn.Module, run_dir: Path) -> None:

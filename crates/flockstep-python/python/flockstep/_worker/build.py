@@ -12,7 +12,7 @@ from flockstep import _context
 from flockstep._config import Config, Run
 from flockstep._errors import UsageError
 from flockstep._optimizers import members
-from flockstep._worker import compiler, identity, modes, rules
+from flockstep._worker import compiler, identity, modes, rules, separable
 from flockstep._worker.attributes import Attributes
 from flockstep._worker.backend import Backend
 from flockstep._worker.buffers import is_expanded
@@ -24,6 +24,7 @@ from flockstep._worker.feed.source import Collate, Order, Setting, Source, valid
 from flockstep._worker.inventory import Inventory
 from flockstep._worker.masters import Masters
 from flockstep._worker.objective import Objective
+from flockstep._worker.shares import Shares
 from flockstep._worker.state import State
 from flockstep._worker.stepper import Stepper
 from flockstep._worker.target import Target
@@ -83,12 +84,24 @@ class Built:
         self.inventory = inventory = Inventory(workload, edition)
         self.rules = rules.known(inventory, workload.buffers)
         own = [p for name, p in inventory.parameters.items() if name not in inventory.outside]
-        self.masters, self.attributes = Masters(own if edition > 1 else []), Attributes(workload)
+        if settings["sharded"]:
+            separable.check(workload, inventory)
+        # `--init` may bring weights that only their masters have room for.
+        made = self.has_init or not settings["sharded"]
+        self.masters = Masters(own if edition > 1 else [], made=made)
+        self.attributes = Attributes(workload)
+        self.shares = Shares(workload.optimizer, inventory, self.masters)
         self.stepper = Stepper(workload, inventory, self.masters, self.config._value_read("lr"))
         if edition > 1:
             self.stepper.schedule.check(steps)
         self.state = State(
-            workload, inventory, self.stepper, self.masters, self.attributes, self.train
+            workload,
+            inventory,
+            self.stepper,
+            self.masters,
+            self.attributes,
+            self.train,
+            self.shares,
         )
         # State that cannot be stored is refused now, and not at the first checkpoint.
         self.state.snapshot()
@@ -123,6 +136,9 @@ class Built:
             "takes_rate": self.stepper.base_rate is not None,
             "coupled": self.objective.is_coupled and not self.is_whole,
             "reads": ([] if metric is None else [metric]) if decides else None,
+            "units": self.shares.describe(),
+            "base_bytes": sum(p.nbytes for p in inventory.frozen.values())
+            + sum(p.nbytes + 4 * p.numel() for p in inventory.parameters.values()),
             "loader_workers": self._loaders,
             "observes": workload.on_event is not None,
         }

@@ -9,7 +9,7 @@ import ctypes
 import json
 import sys
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,11 @@ def raw(tensor: Tensor) -> memoryview:
     array = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     array.owner = tensor  # type: ignore[attr-defined]
     return memoryview(array)
+
+
+def absent(dtype: str, shape: Sequence[int]) -> Tensor:
+    """Stands for a tensor that another worker holds."""
+    return torch.empty(tuple(shape), dtype=NAMED_DTYPES[dtype], device="meta")
 
 
 class Encoder:

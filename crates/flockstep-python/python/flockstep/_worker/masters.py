@@ -12,16 +12,34 @@ from torch.optim import Optimizer
 
 
 class Masters:
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        narrow = (p for p in parameters if p.dtype in (torch.float16, torch.bfloat16))
-        self._of = {parameter: parameter.detach().float() for parameter in narrow}
+    def __init__(self, parameters: Iterable[Tensor], *, made: bool = True) -> None:
+        """Unless they are `made` now, there are none until it is told which to `keep`."""
+        self._narrow = {p for p in parameters if p.dtype in (torch.float16, torch.bfloat16)}
+        self._kept = self._narrow
+        self._of = {parameter: parameter.detach().float() for parameter in self._narrow if made}
+
+    def is_narrow(self, parameter: Tensor) -> bool:
+        return parameter in self._narrow
+
+    def keep(self, parameters: set[Tensor]) -> None:
+        """The others' masters are with other workers."""
+        self._kept = self._narrow & parameters
+        self._of = {parameter: self.of(parameter).detach().float() for parameter in self._kept}
+
+    def load(self, parameter: Tensor, saved: Tensor) -> None:
+        """`saved` is its master, or else has its own type."""
+        if parameter in self._kept and saved.dtype != parameter.dtype:
+            self._of[parameter] = self.of(parameter).detach().float().copy_(saved)
+        else:
+            self._of.pop(parameter, None)
+        parameter.detach().copy_(saved)
 
     def of(self, parameter: Tensor) -> Tensor:
         return self._of.get(parameter, parameter)
 
     def widen(self, optimizer: Optimizer) -> None:
         """For the state that an optimizer has made at its construction."""
-        for parameter in self._of:
+        for parameter in self._narrow:
             for key, value in (state := optimizer.state.get(parameter, {})).items():
                 if isinstance(value, Tensor) and value.dtype == parameter.dtype:
                     state[key] = value.float()

@@ -1,7 +1,7 @@
 """One replica of a workload, on its device.
 
 Invariants:
-- Only `step`, `evaluated` and `load` change the state.
+- Only `step`, `settle`, `evaluated` and `load` change the state.
 - The user's code always starts from generators that were seeded for that very piece of work.
 """
 
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -52,6 +53,8 @@ class Replica:
         self._copies = copies.find(self._workload) if built.has_init else []
         self._first_seconds = 0.0
         self._untried: list[Order] = []
+        self._unsettled: Callable[[], None] | None = None
+        """The rest of an update that waits for the weights of the other holders."""
         self._gatherer, self._logs = predictions.Gatherer(), _no_logs()
         built.attributes.commit()
 
@@ -162,30 +165,48 @@ class Replica:
     def _update(
         self, gradients: dict[Tensor, Tensor], update: Message, norm: float, own_notes: list[object]
     ) -> None:
-        built, step, loss = self._built, update["step"], float(update["loss"])
+        built, idle = self._built, []
+        if built.shares.is_partial:
+            idle, gradients = built.shares.idle(gradients), built.shares.begin(gradients)
         self._backend.seed(update["seed"])
+        with built.stepper.stepped(update, gradients, idle):
+            self.state.step, self.state.epoch = update["step"], update["epoch"]
+            if built.shares.is_partial:
+                self._unsettled = partial(self._conclude, update, norm, own_notes)
+            else:
+                if self._workload.after_step is not None:
+                    built.stepper.show(gradients)
+                self._conclude(update, norm, own_notes)
+
+    def _conclude(self, update: Message, norm: float, own_notes: list[object]) -> None:
+        built, step, loss = self._built, update["step"], float(update["loss"])
         self._logs = logs = _no_logs()
-        with built.stepper.stepped(update, gradients):
-            self.state.step, self.state.epoch = step, update["epoch"]
-            rates = built.stepper.rates
-            logs["logs"] |= {f"lr/{n}": rate for n, rate in enumerate(rates) if rate != rates[0]}
-            logs["logs"] |= {"grad_norm": norm} | ({"lr": rates[0]} if rates else {})
-            if (turns := len(built.objective.turns)) > 1:
-                logs["logs"][f"loss/{(step - 1) % turns}"] = loss
-            if self._workload.after_step is not None:
-                built.stepper.show(gradients)
-                told = _context.Update(
-                    loss=loss,
-                    metrics=_context.numbers("metrics", update["metrics"]),
-                    notes=own_notes,
-                    rate=rates[0] if rates else None,
-                    grad_norm=norm,
-                    ends_epoch=update["ends_epoch"],
-                    _logs=logs if built.is_synchronous else None,
-                )
-                with self._altering(), _context.at(step, update["epoch"], update=told):
-                    self._workload.after_step(self._workload.model, step)
+        rates = built.stepper.rates
+        logs["logs"] |= {f"lr/{n}": rate for n, rate in enumerate(rates) if rate != rates[0]}
+        logs["logs"] |= {"grad_norm": norm} | ({"lr": rates[0]} if rates else {})
+        if (turns := len(built.objective.turns)) > 1:
+            logs["logs"][f"loss/{(step - 1) % turns}"] = loss
+        if self._workload.after_step is not None:
+            told = _context.Update(
+                loss=loss,
+                metrics=_context.numbers("metrics", update["metrics"]),
+                notes=own_notes,
+                rate=rates[0] if rates else None,
+                grad_norm=norm,
+                ends_epoch=update["ends_epoch"],
+                _logs=logs if built.is_synchronous else None,
+            )
+            with self._altering(), _context.at(step, update["epoch"], update=told):
+                self._workload.after_step(self._workload.model, step)
         self._commit()
+
+    def settle(self, weights: Buffer | None) -> None:
+        """Takes the `weights` that the holders have published, and ends the update."""
+        conclude, self._unsettled = self._unsettled, None
+        if conclude is not None:
+            if weights is not None:
+                self._built.shares.adopt(self.packing.places(weights))
+            conclude()
 
     def evaluated(self, metrics: Mapping[str, float], seed: int) -> None:
         self._built.stepper.evaluated(metrics)
@@ -212,12 +233,14 @@ class Replica:
     def remarks(self) -> Message:
         """As `Remarked` in `protocol.rs`."""
         logs, self._logs = self._logs, _no_logs()
+        ask = None if self._unsettled else self._workload.should_stop
         with _context.at(self.state.step, self.state.epoch):
-            stop = self._workload.should_stop and self._workload.should_stop()
+            stop = ask and ask()
         reason = stop if isinstance(stop, str) else "the workload's should_stop said so"
         return {k: as_text(v) for k, v in logs.items()} | {"stop": reason if stop else None}
 
     def load(self, snapshot: Snapshot) -> None:
+        self._unsettled = None
         self.state.load(snapshot)
         self._commit()
 

@@ -25,6 +25,7 @@ from flockstep._worker.state import Snapshot
 
 # Evaluation is among them because some modules merge weights in `eval()`.
 _MAY_CHANGE_STATE = {"step", "evaluated", "load", "load_frozen", "evaluate", "finish"}
+_MAY_CHANGE_STATE |= {"hold", "follow", "take", "settle"}
 
 
 def serve(connection: socket.socket) -> None:
@@ -146,6 +147,26 @@ class Server:
         finite = self._replica.step(update, means, buffer, named)
         return {"finite": finite, "remarks": self._replica.remarks()}
 
+    def hold(self, units: list[int]) -> None:
+        # The state that it was built with is moved to the device first.
+        _ = self._replica
+        self._built.shares.hold(units)
+        process.return_freed_memory()
+
+    def publish(self, units: list[int], buffer: Buffer) -> str:
+        self._replica.device.pin(buffer)
+        return self._built.shares.publish(set(units), self._replica.packing.places(buffer))
+
+    def follow(self, notes: str) -> None:
+        self._built.shares.follow(notes)
+
+    def take(self, units: list[int], contents: Message, offsets: list[int], buffer: Buffer) -> None:
+        self._built.state.take(set(units), _borrowed(contents, offsets, buffer))
+
+    def settle(self, buffer: Buffer | None = None) -> Message:
+        self._replica.settle(buffer)
+        return self._replica.remarks()
+
     def evaluate(self, split: int, seed: int, samples: list[int]) -> Message:
         return self._replica.evaluate(split, seed, samples)
 
@@ -170,12 +191,20 @@ class Server:
         self._listed = [*snapshot.model.values(), *snapshot.state.values()]
         model, others = (
             [
-                {"name": name, "dtype": codec.DTYPES[tensor.dtype], "shape": tensor.shape}
-                for name, tensor in tensors.items()
+                {
+                    "name": name,
+                    "dtype": codec.DTYPES[t.dtype],
+                    "shape": t.shape,
+                    "absent": t.is_meta,
+                }
+                for name, t in tensors.items()
             ]
             for tensors in (snapshot.model, snapshot.state)
         )
         return {"model": model, "state": others, "values": snapshot.values}
+
+    def narrow(self, kept: list[int]) -> None:
+        self._listed = [self._listed[number] for number in kept]
 
     def read(self, first: int, offsets: list[int], buffer: Buffer) -> None:
         for index, offset in enumerate(offsets, first):
@@ -237,7 +266,9 @@ def _borrowed(contents: Message, offsets: list[int], buffer: Buffer) -> Snapshot
     dtypes = codec.NAMED_DTYPES
     model, state = (
         {
-            t["name"]: memory.view(buffer.bytes, next(places), dtypes[t["dtype"]], t["shape"])
+            t["name"]: codec.absent(t["dtype"], t["shape"])
+            if t["absent"]
+            else memory.view(buffer.bytes, next(places), dtypes[t["dtype"]], t["shape"])
             for t in contents[part]
         }
         for part in ("model", "state")

@@ -14,6 +14,7 @@ from flockstep._worker.codec import Decoder, Encoder
 from flockstep._worker.feed.source import Source
 from flockstep._worker.inventory import Inventory, place, saved_tensors
 from flockstep._worker.masters import Masters
+from flockstep._worker.shares import Shares
 from flockstep._worker.stepper import Stepper
 from flockstep._workload import Workload
 
@@ -40,7 +41,9 @@ class State:
         masters: Masters,
         attributes: Attributes,
         train: Source,
+        shares: Shares,
     ) -> None:
+        self._shares = shares
         self._workload, self._inventory, self._stepper = workload, inventory, stepper
         self._masters, self._attributes, self._train = masters, attributes, train
         self.step = self.epoch = 0
@@ -82,33 +85,50 @@ class State:
         own = self.snapshot()
         _check_names("state", own.values.keys() - _OPTIONAL, saved.values.keys() - _OPTIONAL)
         _check_names("model", own.model, saved.model)
+        narrow = {name: p for name, p in self._own().items() if self._masters.is_narrow(p)}
         for name, tensor in own.model.items():
             found = saved.model[name]
-            if (found.dtype, found.shape) != (tensor.dtype, tensor.shape):
+            dtypes = (torch.float32, narrow[name].dtype) if name in narrow else (tensor.dtype,)
+            if found.dtype not in dtypes or found.shape != tensor.shape:
                 raise UsageError(
                     f"{name} was saved as {found.dtype} {tuple(found.shape)}, "
                     f"but the model has {tensor.dtype} {tuple(tensor.shape)}"
                 )
         # An object may keep the tensors that it is given, so each goes where its forerunner was.
-        devices = {name: tensor.device for name, tensor in own.state.items()}
-        decoder = Decoder(lambda name: saved.state[name].to(devices.get(name, "cpu"), copy=True))
+        devices = {name: tensor.device for name, tensor in own.state.items() if not tensor.is_meta}
+        decoder = Decoder(lambda name: _copy(saved.state[name], devices.get(name)))
+        del own
         parts = {name: decoder.decode(json.loads(text)) for name, text in saved.values.items()}
 
         for tensor, value in zip(self._outside(), parts["optimized"], strict=True):
             tensor.copy_(value)
         for name, module in self._inventory.extras.items():
             module.set_extra_state(parts["extra"][name])
-        self._stepper.load_state_dict(parts)
+        with self._shares.loading(parts["optimizer"]):
+            self._stepper.load_state_dict(parts)
         for name, held in self._workload.state.items():
             held.load_state_dict(parts[f"state.{name}"])
         # Last, because under `--init` only these are new, and `state` may hold some of them too.
-        for name, tensor in self._model().items():
-            tensor.copy_(saved.model[name])
-        self._masters.round()
+        for name, tensor in self._own().items():
+            self._masters.load(tensor, saved.model[name])
         device = next(iter(self._inventory.parameters.values())).device
         self._attributes.load_state_dict(parts.get("altered", {}), device)
         self.step, self.epoch = parts["progress"]
         self._train.load_state_dict(parts.get("stream"), self.step)
+
+    @torch.no_grad()
+    def take(self, units: Collection[int], given: Snapshot) -> None:
+        """Holds further `units`, whose state and masters are the tensors of `given` that it has."""
+        self._shares.gain(units)
+        encoder = Encoder()
+        form = encoder.encode(self._workload.optimizer.state_dict(), "optimizer")
+        tensors = encoder.tensors | {n: _copy(t) for n, t in given.state.items() if not t.is_meta}
+        whole = Decoder(tensors.__getitem__).decode(form)
+        with self._shares.loading(whole):
+            self._stepper.reload(whole)
+        for name, parameter in self._own().items():
+            if not given.model[name].is_meta and self._masters.is_narrow(parameter):
+                self._masters.load(parameter, given.model[name])
 
     def weights(self) -> Snapshot:
         """With a tied tensor under its first name only, as safetensors has it."""
@@ -156,6 +176,10 @@ class State:
 
     def _outside(self) -> list[Tensor]:
         return list(self._inventory.outside.values())
+
+
+def _copy(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    return tensor if tensor.is_meta else tensor.to(device or "cpu", copy=True)
 
 
 def _check_names(part: str, own: Collection[str], saved: Collection[str]) -> None:

@@ -8,12 +8,13 @@ Invariants:
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from flockstep._errors import UsageError
 from flockstep._optimizers import Optimizers, members
@@ -66,9 +67,12 @@ class Stepper:
     def settle(self) -> None:
         """Moves the state that an optimizer made at its construction to its parameters' device."""
         self._masters.settle()
-        hidden = self._hidden.state_dict()
-        if hidden or self._optimizer.state:
-            self._hidden.load(self._optimizer.state_dict(), hidden)
+        if self._hidden.state_dict() or self._optimizer.state:
+            self.reload(self._optimizer.state_dict())
+
+    def reload(self, saved: Mapping[str, Any]) -> None:
+        """Loads the optimizer's `state_dict`, and keeps the rest of its state."""
+        self._hidden.load(saved, self._hidden.state_dict())
 
     def evaluated(self, metrics: Mapping[str, float]) -> None:
         if self.schedule.metric is not None:
@@ -80,9 +84,15 @@ class Stepper:
 
     @contextmanager
     def stepped(
-        self, update: Mapping[str, Any], gradients: Mapping[Tensor, Tensor]
+        self,
+        update: Mapping[str, Any],
+        gradients: Mapping[Tensor, Tensor],
+        idle: Iterable[Optimizer],
     ) -> Iterator[None]:
-        """Applies `gradients`, which may be borrowed. Within it they are still each `.grad`."""
+        """Applies `gradients`, which may be borrowed. Within it they are still each `.grad`.
+
+        The `idle` members of `flockstep.Optimizers` are stepped though they have none.
+        """
         self._rebase()
         self._tells_hidden, schedule = True, self.schedule
         schedule.advance(update["epoch"] if schedule.by_epoch else update["step"] - 1)
@@ -91,7 +101,8 @@ class Stepper:
             groups = self._optimizer.param_groups
             self.rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
             self._lend(gradients)
-            self._optimizer.step()
+            for optimizer in (self._optimizer, *idle):
+                optimizer.step()
         for optimizer in self._hidden.optimizers:
             if type(optimizer).__module__.partition(".")[0] != "torch":
                 for parameter, gradient in gradients.items():

@@ -12,6 +12,7 @@ use std::time::Duration;
 use flockstep_core::config::Interval;
 use flockstep_core::message::admin::{SaveState, SaveStatus};
 use flockstep_core::message::checkpoint::{CheckpointError, Receipt};
+use flockstep_core::workload::UnitSet;
 use flockstep_core::{Digest, Event, Port, Round, WorkerId};
 use save::Save;
 
@@ -217,7 +218,7 @@ impl Saves {
         &mut self,
         cluster: &mut Cluster,
         history: &History,
-        writers: Vec<WorkerId>,
+        writers: Vec<(WorkerId, Option<UnitSet>)>,
         checked: Option<Digest>,
         metrics: BTreeMap<String, f64>,
     ) {
@@ -256,7 +257,7 @@ impl Saves {
     pub(super) fn relieve(&mut self, cluster: &mut Cluster, worker: WorkerId) {
         if self.under_way.as_mut().is_some_and(|save| !save.relieve(cluster, worker)) {
             self.due = true;
-            self.abort(cluster, "all who held its state are gone".into());
+            self.abort(cluster, "all who held some of its state are gone".into());
         }
     }
 

@@ -1,5 +1,5 @@
-//! One checkpoint on its way to the store. Every writer holds the whole state until the end, so a
-//! share whose writer is lost can go to any other.
+//! One checkpoint on its way to the store. Unless the state is shared out, every writer holds all
+//! of it until the end, so a share whose writer is lost can go to any other.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -7,6 +7,7 @@ use std::time::Duration;
 use flockstep_core::message::admin::{SaveState, SaveStatus, ShareStatus};
 use flockstep_core::message::checkpoint::{Descriptor, Receipt, Share};
 use flockstep_core::message::control::Order;
+use flockstep_core::workload::UnitSet;
 use flockstep_core::{Digest, Event, Head, Round, WorkerId};
 
 use crate::cluster::OrderId;
@@ -29,6 +30,8 @@ pub(super) struct Save {
     /// The shares that have no receipt yet.
     awaited: BTreeMap<OrderId, Share>,
     committing: bool,
+    /// Whether each writer has only its own share.
+    is_union: bool,
 }
 
 impl Save {
@@ -36,10 +39,11 @@ impl Save {
     pub(super) fn start(
         cluster: &mut Cluster,
         head: Head,
-        writers: Vec<WorkerId>,
+        writers: Vec<(WorkerId, Option<UnitSet>)>,
         checked: Option<Digest>,
         constants: bool,
     ) -> Self {
+        let (writers, mut units): (Vec<_>, Vec<_>) = writers.into_iter().unzip();
         let (id, count) = (cluster.next_round(), writers.len() as u32);
         let share = |(index, &worker)| (OrderId { worker, round: id }, Share { index, count });
         let save = Self {
@@ -52,6 +56,7 @@ impl Save {
             shares: writers.iter().map(|&worker| (worker, None)).collect(),
             awaited: (0..).zip(&writers).map(share).collect(),
             committing: false,
+            is_union: units.iter().any(Option::is_some),
         };
         cluster.act(Action::Store(StoreRequest::Begin));
         cluster.emit(Event::CheckpointStarted {
@@ -60,7 +65,9 @@ impl Save {
             workers: writers,
         });
         for (order, &share) in &save.awaited {
-            cluster.send(order.worker, id, Order::Save { share, constants });
+            let units = units[share.index as usize].take();
+            let constants = constants && (share.index == 0 || !save.is_union);
+            cluster.send(order.worker, id, Order::Save { share, constants, units });
         }
         save
     }
@@ -94,7 +101,7 @@ impl Save {
     }
 
     pub(super) fn has_other_holders(&self) -> bool {
-        self.holders.len() > 1
+        self.holders.len() > 1 && !self.is_union
     }
 
     /// Whether every share is durable, and the store has yet to be asked to commit them.
@@ -119,7 +126,8 @@ impl Save {
         for (_, share) in Vec::from_iter(self.awaited.extract_if(.., |it, _| it.worker == worker)) {
             let mut load = BTreeMap::from_iter(self.holders.iter().map(|&id| (id, 0)));
             self.awaited.keys().for_each(|order| *load.entry(order.worker).or_default() += 1);
-            let Some((to, _)) = load.into_iter().min_by_key(|&(_, load)| load) else {
+            let heirs = load.into_iter().filter(|_| !self.is_union);
+            let Some((to, _)) = heirs.min_by_key(|&(_, load)| load) else {
                 return false;
             };
             cluster.emit(Event::ShareMoved { step: self.head.step, from: worker, to });
@@ -144,7 +152,8 @@ impl Save {
     pub(super) fn commit(&mut self, cluster: &mut Cluster, history: &History) -> bool {
         let receipts = Vec::from_iter(self.shares.iter().filter_map(|share| share.1.clone()));
         let digest = self.checked.unwrap_or(receipts[0].digest);
-        if receipts.iter().any(|receipt| receipt.digest != digest) {
+        // The store compares a union with the digest of its check.
+        if !self.is_union && receipts.iter().any(|receipt| receipt.digest != digest) {
             return false;
         }
         let (mut descriptor, config) =

@@ -53,7 +53,7 @@ pub(super) trait Strategy: Debug + Send {
     /// Takes back what it has asked of a worker that is no longer current.
     fn set_aside(&mut self, run: &mut Run, worker: WorkerId);
 
-    // The next four are for a strategy whose workers compute within an attempt.
+    // The next five are for a strategy whose workers compute within an attempt.
 
     fn computed(
         &mut self,
@@ -67,6 +67,8 @@ pub(super) trait Strategy: Debug + Send {
         false
     }
 
+    fn published(&mut self, _run: &mut Run, _worker: WorkerId, _notes: String) {}
+
     fn group_news(&mut self, _run: &mut Run, _from: OrderId, _news: News) -> bool {
         false
     }
@@ -77,7 +79,7 @@ pub(super) trait Strategy: Debug + Send {
     }
 
     /// When the attempt needs a review, though nothing has changed.
-    fn attempt_deadline(&self) -> Option<Duration> {
+    fn attempt_deadline(&self, _run: &Run) -> Option<Duration> {
         None
     }
 

@@ -5,6 +5,7 @@
 //!    in the form that `exchange` picks.
 //! 3. `review` makes another attempt if a worker is lost, late or new.
 //! 4. `commit` runs once every follower holds the sum. The commit is sent with the next lease.
+//! 5. If the optimizer is shared out, that leaves the head open, and the next attempt is a `spread`.
 //!
 //! The worker's side is `strategy/sync/mod.rs` in `flockstep-device`.
 
@@ -15,6 +16,7 @@ mod habit;
 mod leases;
 mod orders;
 mod plan;
+mod spread;
 mod stragglers;
 mod switch;
 mod totals;
@@ -28,10 +30,12 @@ use flockstep_core::message::group::News;
 use flockstep_core::tree::Node;
 use flockstep_core::{Event, Tally, WorkerId};
 use leases::Leases;
+use spread::Spreading;
 use stragglers::Stragglers;
 
 use super::{Attempt, Phase, Run, Strategy};
 use crate::cluster::OrderId;
+use crate::training::replica::Member;
 use crate::training::transfers;
 
 #[derive(Debug, Default)]
@@ -39,12 +43,16 @@ pub(super) struct Synchronous {
     leases: Leases,
     stragglers: Stragglers,
     exchange: Exchange,
+    spreading: Spreading,
     /// The number of workers that were left without a lease, as the user was last told.
     spares: u32,
 }
 
 impl Strategy for Synchronous {
     fn start(&mut self, run: &mut Run) -> Option<Phase> {
+        if run.history.head().is_open {
+            return Some(Phase::Training(self.spreading.attempt(run, run.now())));
+        }
         self.note_spares(run);
         if run.history.switch_is_next() {
             switch::commit(run);
@@ -79,6 +87,13 @@ impl Strategy for Synchronous {
     }
 
     fn review(&mut self, run: &mut Run, attempt: &mut Attempt) -> Option<Phase> {
+        if run.history.head().is_open && run.is_covered_by(Member::has_state) {
+            let joined = transfers::follow_those_on_head(&mut run.cluster, run.history.head());
+            if self.spreading.finds_late(run) || joined || attempt.retry_is_due(run.now()) {
+                *attempt = self.spreading.attempt(run, attempt.started());
+            }
+            return None;
+        }
         if run.must_wind_down() || run.lacks_workers() || run.history.end().is_some() {
             self.exchange.give_up(run);
             return Some(Phase::Boundary);
@@ -94,6 +109,10 @@ impl Strategy for Synchronous {
     }
 
     fn commit(&mut self, run: &mut Run, attempt: &Attempt) -> Phase {
+        if run.history.head().is_open {
+            self.spreading.commit(run, attempt);
+            return Phase::Boundary;
+        }
         self.leases.time_reduction(&run.cluster, attempt.started());
         let tally = match totals::of_step(run, &mut self.leases) {
             Ok(tally) => tally,
@@ -106,6 +125,7 @@ impl Strategy for Synchronous {
         head.reproducible &= run.config().compression == Compression::None
             && !run.checks.is_mixed()
             && tally.as_ref().is_none_or(|tally| tally.outcome.reproducible);
+        head.is_open = run.config().is_sharded() && tally.is_some();
         head.lead = run.evaluations.lead(&run.history);
         let evaluation = run.evaluations.for_workload(&run.history);
         run.commit(head, |_| false);
@@ -120,6 +140,10 @@ impl Strategy for Synchronous {
         Phase::Boundary
     }
 
+    fn published(&mut self, run: &mut Run, worker: WorkerId, notes: String) {
+        self.spreading.published(run, worker, notes);
+    }
+
     fn group_news(&mut self, run: &mut Run, from: OrderId, news: News) -> bool {
         self.exchange.hear(run, from, news)
     }
@@ -132,8 +156,12 @@ impl Strategy for Synchronous {
         self.leases.unfinished().map(|(worker, _)| worker).collect()
     }
 
-    fn attempt_deadline(&self) -> Option<Duration> {
-        self.stragglers.review_at()
+    fn attempt_deadline(&self, run: &Run) -> Option<Duration> {
+        if run.history.head().is_open {
+            self.spreading.review_at
+        } else {
+            self.stragglers.review_at()
+        }
     }
 
     fn total_steps(&self, run: &Run) -> u64 {

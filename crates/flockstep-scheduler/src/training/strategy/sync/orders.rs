@@ -10,6 +10,7 @@ use std::time::Duration;
 use flockstep_core::WorkerId;
 use flockstep_core::message::comm::{Peer, Reduction, Roster};
 use flockstep_core::message::control::Order;
+use flockstep_core::tree::Node;
 
 use super::{Attempt, Leases, Run};
 
@@ -23,7 +24,23 @@ pub(super) fn send(
     able: &[WorkerId],
     started: Duration,
 ) -> Attempt {
-    let (elements, cluster) = (run.history.model().outline.elements, &mut run.cluster);
+    let reductions = reductions(run, leases.cover(), leases.leaves().count(), able);
+    let (round, followers) = (run.cluster.next_round(), run.cluster.members.followers());
+    let attempt = Attempt::new(round, started, &Vec::from_iter(followers));
+    for (worker, reduction) in reductions {
+        run.cluster.send(worker, round, Order::Step(reduction));
+    }
+    attempt
+}
+
+/// Each follower's part in adding up the `cover` of a tree of so many `leaves`.
+pub(super) fn reductions(
+    run: &Run,
+    cover: Vec<(Node, WorkerId)>,
+    leaves: u32,
+    able: &[WorkerId],
+) -> Vec<(WorkerId, Reduction)> {
+    let (elements, cluster) = (run.history.model().outline.elements, &run.cluster);
     let owners = (elements * size_of::<f32>() / BYTES_PER_OWNER).clamp(1, able.len());
     let mut owners = Vec::from_iter(able[..owners].iter().map(|&it| cluster.members[it].peer));
     // Each host's members take turns to deal with the owners, and so share those of another.
@@ -31,20 +48,21 @@ pub(super) fn send(
     let owning = BTreeSet::from_iter(owners.iter().map(|peer| peer.id));
     let owners = Arc::<[Peer]>::from(owners);
 
-    let mut roster = Roster::new(cluster.members.followers().collect(), leases.cover());
+    let mut nodes = BTreeMap::<_, Vec<_>>::new();
+    cover.iter().for_each(|&(node, worker)| nodes.entry(worker).or_default().push(node));
+    let mut roster = Roster::new(cluster.members.followers().collect(), cover);
     roster.has_neighbours = true;
     let roster = Arc::new(roster);
     let is_shared = |host: &Roster| (2..roster.members.len()).contains(&host.members.len());
     let hosts = roster.by_host().into_iter().filter(|(_, host)| is_shared(host));
     let hosts = BTreeMap::from_iter(hosts.map(|(address, host)| (address, Arc::new(host))));
 
-    let round = cluster.next_round();
-    for Peer { id, address } in &roster.members {
-        let mut reduction = Reduction::new(elements, leases.leaves().count(), Arc::clone(&owners));
+    let part = |Peer { id, address }: &Peer| {
+        let mut reduction = Reduction::new(elements, leaves, Arc::clone(&owners));
         reduction.neighbours = hosts.get(&address.ip()).cloned();
-        reduction.nodes = leases.nodes_of(*id).collect();
+        reduction.nodes = nodes.remove(id).unwrap_or_default();
         reduction.roster = owning.contains(id).then(|| Arc::clone(&roster));
-        cluster.send(*id, round, Order::Step(reduction));
-    }
-    Attempt::new(round, started, &roster.members)
+        (*id, reduction)
+    };
+    roster.members.iter().map(part).collect()
 }

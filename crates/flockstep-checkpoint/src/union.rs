@@ -1,0 +1,58 @@
+//! A save in which each writer has only its own tensors, as under `--shard optimizer`.
+
+use std::collections::BTreeMap;
+
+use flockstep_core::message::checkpoint::{Capture, CheckpointError, Receipt, Share};
+use flockstep_core::{Digest, Tensor, Tensors, codec};
+
+use crate::backend::Files;
+use crate::error::{Damage, Result, refused};
+use crate::manifest::{Entries, Sections};
+use crate::share::{self, Contents, Outline};
+use crate::{layout, parallel, weights};
+
+/// Stores every tensor of `state` that is not absent.
+pub(crate) fn write(files: &dyn Files, state: &Capture, share: Share) -> Result<Receipt> {
+    let wanted = || if state.is_abandoned() { Err(CheckpointError::Abandoned) } else { Ok(()) };
+    let (snapshot, none) = (state.snapshot()?, Tensors::new());
+    let frozen = state.constants().map_or(&none, |constants| &constants.frozen);
+    let sections = [&snapshot.model, &snapshot.state, frozen]
+        .map(|all| Vec::from_iter(all.iter().filter(|(_, tensor)| !tensor.is_absent())));
+    sections.iter().flatten().try_for_each(|(name, tensor)| weights::check(name, tensor))?;
+    let tensors = Vec::from_iter(sections.iter().flatten().map(|own| own.1));
+    let sizes = |own: &Vec<(_, &Tensor)>| own.iter().map(|(_, it)| it.bytes.len()).collect();
+    let cuts = layout::cut(sections.each_ref().map(sizes));
+
+    let entries = |section: usize| {
+        let entry = |&(name, tensor): &(&String, _)| {
+            (name.clone(), share::entry(name, tensor, section < 2))
+        };
+        Entries::from_iter(sections[section].iter().map(entry))
+    };
+    let (chunks, mut tensors) = parallel::map_beside(
+        &cuts,
+        |cut| wanted().and_then(|()| share::store(files, &share::gather(cut, &tensors))),
+        || Sections { model: entries(0), state: entries(1), frozen: entries(2) },
+    );
+    share::place(&mut tensors, &cuts, &chunks?);
+    let aliases = state.constants().map(|constants| constants.aliases.clone());
+    let values = if share.index == 0 { snapshot.values.clone() } else { BTreeMap::new() };
+    let contents = codec::encode(&Contents::Part(Outline { tensors, values, aliases }))
+        .map_err(|error| refused(format_args!("the state has too many tensors: {error}")))?;
+    Ok(Receipt::new(Digest::of(&[]), contents))
+}
+
+/// The state that has the tensors of all `parts`. Its digest shows whether any is missing.
+pub(crate) fn assemble(parts: Vec<Outline>) -> Result<Outline, Damage> {
+    let mut whole =
+        Outline { tensors: Sections::default(), values: BTreeMap::new(), aliases: None };
+    for mut part in parts {
+        for (all, own) in whole.tensors.each_mut().into_iter().zip(part.tensors.each_mut()) {
+            own.values().try_for_each(|entry| entry.check())?;
+            all.append(own);
+        }
+        whole.values.append(&mut part.values);
+        whole.aliases = whole.aliases.or(part.aliases);
+    }
+    Ok(whole)
+}

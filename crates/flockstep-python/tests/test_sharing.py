@@ -1,0 +1,143 @@
+"""`--shard optimizer`: among replicas in this process, and under real clusters."""
+
+import functools
+import json
+
+import pytest
+import torch
+
+import flockstep
+import sharing
+from cluster import HERE, Cluster, assert_one_worker_was_replaced, train
+from local import Local, assert_same, build, regression
+
+WORKLOAD = f"{HERE / 'sharing.py'}:workload"
+SHAPE = "--micro-batches 4 --micro-batch-size 4 --schedule-length 60steps"
+
+
+def step_all(holders, step, shares):
+    """Each computes the whole step, and the first holder of each unit publishes it."""
+    published, notes, left = [], "", set().union(*shares)
+    for holder, share in zip(holders, shares, strict=True):
+        holder.train([step])
+        places = holder.replica.packing.places(buffer := holder.buffer())
+        notes += holder.built.shares.publish(share & left, places)
+        published.append(buffer)
+        left -= share
+    for other in published[1:]:
+        published[0].bytes.view(torch.float32).add_(other.bytes.view(torch.float32))
+    for holder in holders:
+        holder.built.shares.follow(notes)
+    return published[0]
+
+
+def union(holders):
+    first, *others = (holder.snapshot() for holder in holders)
+    for other in others:
+        assert other.values == first.values
+        first.state |= {name: t for name, t in other.state.items() if not t.is_meta}
+        first.model |= {name: t for name, t in other.model.items() if t.dtype == torch.float32}
+    return first
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("optimizer", sharing.OPTIMIZERS)
+def test_holders_that_hand_units_over_end_as_one_worker_does(optimizer, dtype):
+    def workload(_):
+        return sharing.make(optimizer, dtype)
+
+    holders = [Local(workload, sharded=True) for _ in range(3)]
+    units = range(len(holders[0].description["units"]))
+    shares = [set(units[::2]), set(units[1::2]), set()]
+    for holder, share in zip(holders, shares, strict=True):
+        holder.built.shares.hold(share)
+    for step in range(1, 8):
+        weights = step_all(holders, step, shares)
+        if step == 4:
+            holders[2].replica.state.take(shares[0], holders[0].snapshot())
+        for holder in holders:
+            holder.replica.settle(weights)
+        if step == 4:
+            shares = [set(), shares[1], shares[0]]
+            holders[0].built.shares.hold(set())
+    expected = Local(workload).train(range(1, 8)).snapshot()
+    assert_same(union(holders), expected)
+
+    left = holders[0].snapshot()
+    own = tuple(unit["prefix"] for unit in holders[0].description["units"])
+    assert {t.is_meta for name, t in left.state.items() if name.startswith(own)} == {True}
+    assert left.model["layers.0.weight"].dtype == getattr(torch, dtype)
+    for holder in holders:
+        holder.replica.load(expected)
+    assert_same(union(holders), expected)
+
+
+class Coupled(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        held = [p for p in self.param_groups[0]["params"] if p.grad is not None]
+        for parameter in held:
+            parameter -= parameter.grad / sum(p.grad.norm() for p in held)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"optimizer": Coupled}, "Coupled, in which one parameter's update depends on the others"),
+        ({"after_step": lambda model, _: print(model.bias.grad)}, r"reads \.grad"),
+        ({"model": torch.nn.Linear(3, 3).double()}, "weight, which is torch.float64"),
+    ],
+)
+def test_what_cannot_be_shared_out_is_refused_by_name(changes, cause):
+    with pytest.raises(flockstep.UsageError, match=cause):
+        build(lambda _: regression(**changes), sharded=True)
+
+
+@pytest.fixture(scope="module")
+def digest_of_one(tmp_path_factory):
+    @functools.cache
+    def digest(flags):
+        return train(tmp_path_factory.mktemp("one"), WORKLOAD, flags).summary["digest"]
+
+    return digest
+
+
+@pytest.mark.parametrize(
+    ("kind", "cluster"),
+    [
+        ("", "--workers 3 --exchange gloo"),
+        ("--set optimizer=muon --set dtype=bfloat16 --accumulate 2", "--workers 3"),
+    ],
+)
+def test_a_holder_is_killed_and_no_checkpoint_is_read(tmp_path, digest_of_one, kind, cluster):
+    flags = f"{SHAPE} --steps 60 {kind}"
+    sharded = "--shard optimizer --min-workers 3 --set trap=20 --checkpoint-every 15"
+    run = train(tmp_path, WORKLOAD, f"{flags} {cluster} {sharded}")
+    assert_one_worker_was_replaced(run.dir)
+    assert run.summary["digest"] == digest_of_one(flags)
+    assert [event["step"] for event in run.events("step_committed")] == list(range(1, 61))
+    before, *_, after = run.events("shares_held")
+    assert after["step"] >= 20
+    assert (len(after["shares"]), after["copies"]) == (len(before["shares"]), 2) == (3, 2)
+
+
+def test_a_run_goes_back_for_a_lost_share_and_resumes_with_or_without(tmp_path, digest_of_one):
+    train(tmp_path, WORKLOAD, f"{SHAPE} --steps 10")
+    flags = "--workers 2 --shard optimizer --shard-copies 1 --checkpoint-every 15 --set trap=25"
+    run = train(tmp_path, WORKLOAD, f"{SHAPE} --steps 40 {flags} --min-workers 2")
+    assert [event["step"] for event in run.events("checkpoint_restored")] == [10, 15]
+    assert "going back from step 24" in run.output
+    run = train(tmp_path, WORKLOAD, f"{SHAPE} --steps 60")
+    assert run.summary["digest"] == digest_of_one(f"{SHAPE} --steps 60 ")
+
+
+def test_a_damaged_share_takes_every_worker_to_an_older_checkpoint(tmp_path, digest_of_one):
+    flags = f"{SHAPE} --workers 2 --min-workers 2 --shard optimizer --shard-copies 1"
+    train(tmp_path, WORKLOAD, f"{flags} --steps 20 --checkpoint-every 10")
+    store = tmp_path / "run/checkpoints"
+    state = json.loads((store / "step-0000000020.json").read_text())["tensors"]["state"]
+    (store / "chunks" / state["optimizer.state.0.exp_avg"]["pieces"][0]["chunk"]).unlink()
+    with Cluster(tmp_path, WORKLOAD, f"{flags} --steps 60 --keep-best max:loss") as run:
+        [restored] = run.finish().events("checkpoint_restored")
+    assert (restored["step"], len(restored["skipped"]) > 0) == (10, True)
+    assert run.summary["digest"] == digest_of_one(f"{SHAPE} --steps 60 ")

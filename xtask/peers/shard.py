@@ -1,0 +1,71 @@
+"""Measures an optimizer that is shared out among eight workers, and prints one JSON object.
+
+    shard.py FLOCKSTEP
+
+For each side it has the bytes that each further parameter costs a worker, and the smaller model's
+seconds for a step in each round.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+
+import train
+
+WORKERS, EACH, ROUNDS = 8, 2, 3
+MODELS = ("layers-512", "layers-1024")
+OURS, KILLED = "ours", "ours, after a kill"
+
+
+@contextlib.contextmanager
+def warm(side: str, model: str) -> Iterator[train.Job]:
+    if side == OURS:
+        flags = f"--accumulate {EACH} --shard optimizer --heartbeat-timeout 5m"
+        line = [*train.command(sys.argv[1], model, WORKERS, EACH), *flags.split()]
+    else:
+        line = train.torchrun(WORKERS, "train_ddp.py", side, model, EACH)
+    with train.launch(line, peer=side != OURS) as job:
+        job.steps(3, 0, 0)
+        yield job
+
+
+def peak(job: train.Job) -> float:
+    return max(job.peak_pss(WORKERS) for _ in range(3))
+
+
+def replace_a_worker(job: train.Job) -> None:
+    os.kill(int(job.events("worker_joined")[-1]["pid"]), signal.SIGKILL)
+    while len(job.events("shares_held")) < 2:
+        time.sleep(0.25)
+    job.steps(len(job.events("step_committed")), 1, 0)
+
+
+def main() -> None:
+    peaks: dict[str, list[float]] = {side: [] for side in (OURS, KILLED, "zero", "fsdp")}
+    parameters = []
+    for model in MODELS:
+        for side in ("zero", "fsdp", OURS):
+            with warm(side, model) as job:
+                peaks[side].append(peak(job))
+                if side == OURS:
+                    parameters.append(job.gradient_bytes() // 4)
+                    replace_a_worker(job)
+                    peaks[KILLED].append(peak(job))
+    with contextlib.ExitStack() as stack:
+        jobs = {}
+        for side in ("zero", OURS):
+            jobs[side] = stack.enter_context(warm(side, MODELS[0]))
+            jobs[side].signal(signal.SIGSTOP)
+        steps = [[statistics.mean(job.take_turn()) for job in jobs.values()] for _ in range(ROUNDS)]
+    more = parameters[1] - parameters[0]
+    slopes = {side: (large - small) / more for side, (small, large) in peaks.items()}
+    print(json.dumps({"slopes": slopes, "steps": [(ours, zero) for zero, ours in steps]}))
+
+
+if __name__ == "__main__":
+    main()

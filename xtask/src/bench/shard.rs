@@ -1,0 +1,42 @@
+//! An optimizer that is shared out, beside PyTorch's two ways to do that.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use super::{Bar, Better, Row};
+use crate::{peers, shell};
+
+pub(super) const METHOD: &str = "Eight workers with AdamW, each with 2 micro-batches that it adds \
+    in place. Ours keeps two copies of the state, and the peers one. Memory is the slope of a \
+    worker's peak PSS between 32 layers of width 512 and of width 1024, while it trains; after a \
+    kill, that is once the replacement has its share. Steps are those of the smaller model, in \
+    turns as in `train`.";
+
+const BYTES_A_PARAMETER: f64 = 11.5;
+
+#[derive(Deserialize)]
+struct Measured {
+    slopes: BTreeMap<String, f64>,
+    /// Ours and the peer's, in seconds.
+    steps: Vec<(f64, f64)>,
+}
+
+pub(super) fn run() -> Result<Vec<Row>> {
+    let flockstep = shell::build_release(&["flockstep"])?.join("flockstep");
+    let Measured { slopes, steps } = peers::measure("shard.py", flockstep.as_ref(), "")?;
+    let memory = |name: &str, ours: &str, peer: &str, bar| {
+        let name = format!("peak bytes a parameter{name}");
+        Row::new(name, slopes[ours], slopes[peer], "B", bar).against_rival(Better::Lower)
+    };
+    let bar = Bar::AtMost(BYTES_A_PARAMETER / slopes["zero"]);
+    let steps = steps.into_iter().map(|(ours, peer)| (1e3 * ours, 1e3 * peer));
+    let step = Row::of_rounds("a step, beside ZeRO", steps, "ms", Bar::AtMost(1.1));
+    Ok(vec![
+        memory(", beside ZeRO", "ours", "zero", bar),
+        memory(", beside FSDP2", "ours", "fsdp", Bar::None),
+        memory(" after a kill, beside ZeRO with none", "ours, after a kill", "zero", Bar::None),
+        step.against_rival(Better::Lower),
+    ])
+}
