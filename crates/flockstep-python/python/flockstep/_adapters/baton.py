@@ -27,7 +27,9 @@ from flockstep._worker import codec
 from flockstep._workload import Stateful
 
 # A holder that takes longer is taken to be frozen.
-_PATIENCE_SECONDS, _POLL_SECONDS = 600, 0.0005
+_PATIENCE_SECONDS = 600
+# Most hold it for a line of a log, and some for a checkpoint.
+_PAUSE_SECONDS = 0.0001, 0.01
 
 
 class Baton:
@@ -130,7 +132,7 @@ class Baton:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, _PAUSE_SECONDS[0]
         while True:
             with self._lock.open("a") as lock:
                 try:
@@ -147,4 +149,5 @@ class Baton:
             if time.monotonic() > deadline:
                 self._lock.unlink(missing_ok=True)
                 deadline += _PATIENCE_SECONDS
-            time.sleep(_POLL_SECONDS)
+            time.sleep(pause)
+            pause = min(1.1 * pause, _PAUSE_SECONDS[1])

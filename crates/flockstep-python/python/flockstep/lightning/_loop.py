@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 
 import flockstep
 
@@ -13,6 +14,17 @@ _CONNECTOR = ["_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "
 _CONNECTOR += ["_first_loop_iter"]
 _RESULT = ["has_reset", "_forward_cache", "_computed", "_update_count"]
 _OPTIONS = ["fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "metric_attribute"]
+_move = _ResultMetric.to
+
+
+def keep_results_in_place() -> None:
+    """Each `log` walks all that its name has so far, to move it to where it is already."""
+
+    def move(result: Any, *args: Any, **options: Any) -> Any:
+        is_there = args == (getattr(vars(result).get("value"), "device", None),)
+        return result if is_there else _move(result, *args, **options)
+
+    _ResultMetric.to = move
 
 
 class Loop:
@@ -137,7 +149,7 @@ class Loop:
             epoch._results.log(value=value, batch_size=1, sync_dist_fn=reduce, **options)
             result = next(reversed(epoch._results.values()))
             vars(result).update(values)
-            result.to(module.device)
+            _move(result, module.device)
 
 
 def _stored(result: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -19,7 +19,7 @@ from flockstep._fit import result
 from flockstep._worker import codec
 from flockstep.lightning._effects import Effects
 from flockstep.lightning._loggers import Description, StandIn
-from flockstep.lightning._loop import Loop
+from flockstep.lightning._loop import Loop, keep_results_in_place
 from flockstep.lightning._refusals import STEP_HOOKS, acts_alone
 
 _UNFREEZING = {"requires_grad", "requires_grad_", "unfreeze", "add_param_group"}
@@ -97,6 +97,7 @@ class Replica:
         """Makes the trainer a lone process's, on this worker's device."""
         trainer, module = self.trainer, self.trainer.lightning_module
         plan.leave_job()
+        keep_results_in_place()
         module.trainer = trainer
         trainer.strategy._root_device, trainer.precision_plugin.device = device, device.type
         self._baton = baton = Baton(self.run_dir, kept(trainer, alone=True), module)
