@@ -111,7 +111,7 @@ impl Workload for PythonWorkload {
         let time = probed.seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let mut probe = Probe::new(probed.device, &self.name, time);
         (probe.kind, probe.memory) = (probed.kind, probed.memory.or_else(host_memory));
-        (probe.shares_memory, probe.libraries) = (probed.memory.is_none(), probed.libraries);
+        probe.libraries = probed.libraries;
         Ok(Some(probe))
     }
 

@@ -72,18 +72,40 @@ def test_holders_that_hand_units_over_end_as_one_worker_does(optimizer, dtype):
     assert_same(union(holders), expected)
 
 
+def test_a_worker_is_charged_only_for_the_state_that_it_is_sure_to_have():
+    def charged(optimizer):
+        units = build(lambda _: regression(optimizer=optimizer)).describe()["units"]
+        return [unit["bytes"] for unit in units]
+
+    assert charged(torch.optim.AdamW) == [8 * 9, 8 * 3]
+    assert charged(torch.optim.SGD) == charged(type("AdamW", (torch.optim.AdamW,), {})) == [0, 0]
+
+
 class Coupled(torch.optim.SGD):
     @torch.no_grad()
     def step(self):
         held = [p for p in self.param_groups[0]["params"] if p.grad is not None]
         for parameter in held:
-            parameter -= parameter.grad / sum(p.grad.norm() for p in held)
+            parameter -= (
+                self.param_groups[0]["lr"] * parameter.grad / sum(p.grad.norm() for p in held)
+            )
+
+
+def hooked(parameters):
+    optimizer = torch.optim.SGD(parameters)
+    optimizer.register_step_post_hook(lambda *_: pytest.fail("the user's hook has run"))
+    return optimizer
+
+
+def warm_up(optimizer):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"optimizer": Coupled}, "Coupled, in which one parameter's update depends on the others"),
+        ({"optimizer": hooked}, "a hook on the step of SGD"),
+        ({"optimizer": Coupled, "lr_scheduler": warm_up}, "Coupled, in which one"),
         ({"after_step": lambda model, _: print(model.bias.grad)}, r"reads \.grad"),
         ({"model": torch.nn.Linear(3, 3).double()}, "weight, which is torch.float64"),
     ],

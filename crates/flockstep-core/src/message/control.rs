@@ -314,8 +314,8 @@ pub struct Registration {
     pub round: Round,
     /// Its history, counting commits that it has yet to apply. `None` if it has no whole state.
     pub head: Option<Head>,
-    /// The units whose state it holds at that head, if the state is shared out.
-    pub held: UnitSet,
+    /// Under `--shard`, the units whose state it holds at that head.
+    pub held: Option<UnitSet>,
     /// How far its compute thread is.
     pub progress: Progress,
     /// The members that its last scheduler had, so that a new one knows how many to expect.
@@ -336,7 +336,7 @@ impl Registration {
             revision,
             round: Round::default(),
             head: Some(Head::START),
-            held: UnitSet::new(),
+            held: None,
             progress: Progress::default(),
             members: 0,
         }

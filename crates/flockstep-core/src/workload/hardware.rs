@@ -65,8 +65,6 @@ pub struct Probe {
     pub kind: String,
     /// The bytes of memory that the device has, if it says.
     pub memory: Option<u64>,
-    /// Whether that is the memory of the host, which its other workers use too.
-    pub shares_memory: bool,
     /// The workload's name.
     pub workload: String,
     /// The measured time of one micro-batch, unless that failed.
@@ -84,7 +82,7 @@ impl Probe {
     ) -> Self {
         let micro_batch_time = micro_batch_time.into();
         let (device, workload) = (device.into(), workload.into());
-        let (kind, memory, shares_memory, libraries) = Default::default();
-        Self { device, kind, memory, shares_memory, workload, micro_batch_time, libraries }
+        let (kind, memory, libraries) = Default::default();
+        Self { device, kind, memory, workload, micro_batch_time, libraries }
     }
 }

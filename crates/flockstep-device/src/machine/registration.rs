@@ -32,7 +32,8 @@ impl Machine {
         let Identity { run, peer, pid, has_run_dir, has_tls, .. } = self.worker.identity;
         let mut registration = Registration::new(run, peer, pid, outline, revision);
         (registration.has_run_dir, registration.probe) = (has_run_dir, probe);
-        (registration.has_tls, registration.held) = (has_tls, self.worker.held.clone());
+        registration.has_tls = has_tls;
+        registration.held = self.worker.config.is_sharded().then(|| self.worker.held.clone());
         (registration.round, registration.head) = (self.round, self.worker.head);
         (registration.progress, registration.members) =
             (self.progress(), self.worker.session.members);

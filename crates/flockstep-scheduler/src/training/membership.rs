@@ -45,18 +45,8 @@ impl Machine {
             if ours.is_some_and(|ours| ours.validation != new.outline.validation) {
                 differences.push("its validation data is not that of the other workers".into());
             }
+            differences.extend(self.run.objection_to_holder(new));
             differences.extend(shares::needs(self.run.config(), new).err());
-            let kind = new.probe.as_ref().map_or("", |probe| &probe.kind);
-            let other = self.run.cluster.members.iter().next().filter(|it| it.kind != kind);
-            if let Some(other) = other.filter(|_| self.run.config().is_sharded()) {
-                let theirs = &other.kind;
-                differences.push(format!("--shard needs one kind of device: {theirs}, not {kind}"));
-            }
-            if self.run.config().is_sharded()
-                && self.run.history.patches().switch_for(u64::MAX).is_some()
-            {
-                differences.push("a run that switches its workload cannot have --shard".into());
-            }
             (!differences.is_empty()).then(|| differences.join("; "))
         })
     }

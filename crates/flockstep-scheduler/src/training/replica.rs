@@ -52,7 +52,6 @@ pub(super) struct Replica {
     pub(super) kind: String,
     /// As its [probe](flockstep_core::workload::Probe::memory) says.
     pub(super) memory: Option<u64>,
-    pub(super) shares_memory: bool,
     pub(super) standing: Standing,
     /// The units whose state it has at its head, if the optimizer is shared out.
     pub(super) held: UnitSet,
@@ -87,9 +86,8 @@ impl Replica {
             libraries: probe.map(|probe| probe.libraries.clone()).unwrap_or_default(),
             kind: probe.map(|probe| probe.kind.clone()).unwrap_or_default(),
             memory: probe.and_then(|probe| probe.memory),
-            shares_memory: probe.is_some_and(|probe| probe.shares_memory),
             standing: Standing::Stale { head: registration.head },
-            held: registration.held.clone(),
+            held: registration.held.clone().unwrap_or_default(),
             progress: registration.progress,
             late: false,
             awaited: false,

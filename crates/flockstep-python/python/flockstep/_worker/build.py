@@ -88,7 +88,7 @@ class Built:
             separable.check(workload, inventory)
         # `--init` may bring weights that only their masters have room for.
         made = self.has_init or not settings["sharded"]
-        self.masters = Masters(own if edition > 1 else [], made=made)
+        self.masters = Masters(own if edition > 1 else [], made=made, is_shared=settings["sharded"])
         self.attributes = Attributes(workload)
         self.shares = Shares(workload.optimizer, inventory, self.masters)
         self.stepper = Stepper(workload, inventory, self.masters, self.config._value_read("lr"))
@@ -136,9 +136,11 @@ class Built:
             "takes_rate": self.stepper.base_rate is not None,
             "coupled": self.objective.is_coupled and not self.is_whole,
             "reads": ([] if metric is None else [metric]) if decides else None,
-            "units": self.shares.describe(),
+            "units": self.shares.describe(is_sharded=self._settings["sharded"]),
             "base_bytes": sum(p.nbytes for p in inventory.frozen.values())
-            + sum(p.nbytes + 4 * p.numel() for p in inventory.parameters.values()),
+            + sum(
+                p.nbytes + 4 * p.numel() * p.requires_grad for p in inventory.parameters.values()
+            ),
             "loader_workers": self._loaders,
             "observes": workload.on_event is not None,
         }

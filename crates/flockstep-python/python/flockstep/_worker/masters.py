@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 
 class Masters:
-    def __init__(self, parameters: Iterable[Tensor], *, made: bool = True) -> None:
+    def __init__(self, parameters: Iterable[Tensor], *, made: bool, is_shared: bool) -> None:
         """Unless they are `made` now, there are none until it is told which to `keep`."""
         self._narrow = {p for p in parameters if p.dtype in (torch.float16, torch.bfloat16)}
-        self._kept = self._narrow
+        self._kept, self._is_shared = self._narrow, is_shared
         self._of = {parameter: parameter.detach().float() for parameter in self._narrow if made}
 
     def is_narrow(self, parameter: Tensor) -> bool:
@@ -24,7 +24,7 @@ class Masters:
     def keep(self, parameters: set[Tensor]) -> None:
         """The others' masters are with other workers."""
         self._kept = self._narrow & parameters
-        self._of = {parameter: self.of(parameter).detach().float() for parameter in self._kept}
+        self._of = {p: self.of(p).detach().to(p.device, torch.float32) for p in self._kept}
 
     def load(self, parameter: Tensor, saved: Tensor) -> None:
         """`saved` is its master, or else has its own type."""
@@ -45,8 +45,9 @@ class Masters:
                     state[key] = value.float()
 
     def settle(self) -> None:
-        """Moves them to their parameters' device."""
-        self._of = {parameter: own.to(parameter.device) for parameter, own in self._of.items()}
+        """Moves them to their parameters' device. Of shared ones, only those that it keeps go."""
+        if not self._is_shared:
+            self.keep(self._narrow)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

@@ -15,7 +15,8 @@ from flockstep._worker.inventory import Inventory
 from flockstep._worker.optimizers import Hidden
 from flockstep._workload import Workload
 
-_STEPS, _SIDE = 3, 3
+# Those of the gradients in each step, as a limit on the norm may act only on large ones.
+_SCALES, _SIDE = (1, 1e-4, 1e4), 3
 
 
 def check(workload: Workload, inventory: Inventory) -> None:
@@ -33,6 +34,8 @@ def check(workload: Workload, inventory: Inventory) -> None:
         name = type(optimizer).__name__
         if callable(getattr(optimizer, "eval", None)):
             raise refuse(f"{name}, which needs all of its state to evaluate")
+        if any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")):
+            raise refuse(f"a hook on the step of {name}, which would see one share: use after_step")
         try:
             is_separable = _is_separable(optimizer)
         except Exception as error:
@@ -58,9 +61,9 @@ def _stepped(original: Optimizer, held: range) -> tuple[list[str], str]:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     hidden, draw = Hidden(optimizer), torch.Generator().manual_seed(0)
     with own_randomness(0):
-        for _ in range(_STEPS):
+        for scale in _SCALES:
             for number, parameter in enumerate(parameters):
-                gradient = torch.randn(parameter.shape, generator=draw).to(parameter.device)
+                gradient = scale * torch.randn(parameter.shape, generator=draw).to(parameter.device)
                 parameter.grad = gradient if number in held else None
             optimizer.step()
     own = [codec.dumps((p, optimizer.state.get(p)), "its state") for p in parameters]
@@ -82,4 +85,7 @@ def _small_copy(optimizer: Optimizer) -> Optimizer:
     # A schedule puts a `step` there, which is bound to the original.
     own = {name: value for name, value in vars(optimizer).items() if name != "step"}
     vars(copied).update(copy.deepcopy(own, memo))
+    # A warm-up starts from 0, where nothing would move.
+    for group in (group for group in copied.param_groups if group.get("lr") == 0):
+        group["lr"] += 0.01
     return copied

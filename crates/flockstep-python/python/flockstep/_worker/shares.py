@@ -36,18 +36,22 @@ class Shares:
         self._known: list[int] = []
         self._unstepped: set[Tensor] = set()
 
-    def describe(self) -> list[Message]:
-        """As `Unit` in `sharing.rs`."""
+    def describe(self, *, is_sharded: bool) -> list[Message]:
+        """As `Unit` in `sharing.rs`. A worker may be refused by these sizes, so none is a guess."""
         numbers = {p: number for number, p in enumerate(_parameters(self._optimizer))}
-        return [
-            {
+
+        def unit(parameter: Tensor) -> Message:
+            has_master = self._masters.is_narrow(parameter)
+            slots = _slots(self._owners.get(parameter)) if parameter.requires_grad else 0
+            return {
                 # One that joins the optimizer later has no number yet, and is never shared out.
-                "prefix": f"optimizer.state.{numbers.get(p, 'later')}.",
-                "has_master": (has_master := self._masters.is_narrow(p)),
-                "bytes": p.numel() * max(4 * (_slots(self._owners.get(p)) + has_master), 1),
+                "prefix": f"optimizer.state.{numbers.get(parameter, 'later')}.",
+                "has_master": has_master,
+                # The shares of an unknown optimizer must be even too.
+                "bytes": parameter.numel() * max(4 * (slots + has_master), int(is_sharded)),
             }
-            for p in self._units
-        ]
+
+        return list(map(unit, self._units))
 
     def hold(self, units: Collection[int]) -> None:
         held = {self._units[unit] for unit in units}
@@ -160,4 +164,5 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 def _slots(optimizer: Optimizer | None) -> int:
     if isinstance(optimizer, torch.optim.SGD):
         return bool(optimizer.defaults["momentum"])
-    return _SLOTS.get(type(optimizer).__name__, 0)
+    kind = type(optimizer)
+    return _SLOTS.get(kind.__name__, 0) if kind.__module__.startswith("torch.") else 0

@@ -15,7 +15,7 @@ mod restore;
 
 use std::collections::BTreeMap;
 
-use flockstep_core::config::Bytes;
+use flockstep_core::config::{Bytes, Mode};
 use flockstep_core::message::control::{Order, Registration};
 use flockstep_core::message::spread::Handover;
 use flockstep_core::workload::UnitSet;
@@ -44,13 +44,9 @@ pub(super) struct Plan {
 impl Plan {
     fn new(run: &Run, members: &[&Member]) -> Self {
         let (sizes, base) = (run.units(), run.history.model().outline.base_bytes);
-        let mut crowds = BTreeMap::<_, u64>::new();
-        members.iter().for_each(|it| *crowds.entry(it.peer.address.ip()).or_default() += 1);
         let holders = Vec::from_iter(members.iter().map(|member| {
-            let host = member.peer.address.ip();
-            let crowd = if member.shares_memory { crowds[&host] } else { 1 };
-            let room = member.memory.map_or(u64::MAX, |it| (it / crowd).saturating_sub(base));
-            Holder { host, room, held: &member.held }
+            let room = member.memory.map_or(u64::MAX, |memory| memory.saturating_sub(base));
+            Holder { host: member.peer.address.ip(), room, held: &member.held }
         }));
         let shares = placement::plan(sizes, &holders, run.config().shard_copies as usize);
         let mut loads = shares.iter().map(|share| bytes(sizes, share)).zip(&holders);
@@ -97,13 +93,13 @@ pub(super) fn needs(config: &Config, new: &Registration) -> Result<u64, String> 
     let memory = new.probe.as_ref().and_then(|probe| probe.memory);
     let Some(memory) = memory.filter(|&memory| memory < needed) else { return Ok(needed) };
     let advice = match (memory.checked_sub(least), config.shard_copies) {
-        (None, _) => "No sharing makes it fit: use 16-bit weights, or freeze a part".into(),
-        (Some(_), copies) => {
+        (Some(_), copies) if config.mode == Mode::Sync => {
             let workers = (u64::from(copies) * (whole - base)).div_ceil((memory - base).max(1));
             format!(
                 "Give --shard optimizer, and at least {workers} workers on devices of their own"
             )
         }
+        _ => "Use 16-bit weights, or freeze a part".into(),
     };
     Err(format!("it needs {} of memory, and has {}. {advice}", Bytes(needed), Bytes(memory)))
 }
@@ -113,6 +109,24 @@ impl Run {
     pub(super) fn units(&self) -> &[u64] {
         let outline = self.history.first_outline().filter(|_| self.config().is_sharded());
         outline.map_or(&[], |outline| &outline.units)
+    }
+
+    /// Why `--shard` keeps `new` out of the run, if it does.
+    pub(super) fn objection_to_holder(&self, new: &Registration) -> Option<String> {
+        let kind = new.probe.as_ref().map_or("", |probe| &probe.kind);
+        let other = self.cluster.members.iter().next().map(|it| &it.kind).filter(|it| *it != kind);
+        match (self.config().is_sharded(), other) {
+            (is_sharded, _) if is_sharded != new.held.is_some() => {
+                Some("it was started under another --shard: start it again".into())
+            }
+            (true, Some(other)) => {
+                Some(format!("--shard needs one kind of device: {other}, and not {kind}"))
+            }
+            (true, None) if self.history.patches().switch_for(u64::MAX).is_some() => {
+                Some("a run that switches its workload cannot have --shard".into())
+            }
+            _ => None,
+        }
     }
 
     pub(super) fn is_covered_by(&self, wanted: impl Fn(&Member) -> bool) -> bool {
@@ -205,5 +219,33 @@ impl Run {
             Handover { number, from, to, units }
         };
         pairs.into_iter().zip(0..).map(handover).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use flockstep_core::config::Shard;
+    use flockstep_core::message::comm::Peer;
+    use flockstep_core::workload::{Dataset, Layout, Probe, Spec};
+    use flockstep_core::{Revision, RunId};
+
+    use super::*;
+
+    #[test]
+    fn a_worker_that_cannot_fit_is_told_what_would() {
+        let needs = |shard, memory: u64| {
+            let mut outline = Spec::new(Layout::new([], []), Dataset::new(1, "")).outline();
+            (outline.units, outline.base_bytes) = (vec![1 << 30; 8], 8 << 30);
+            let peer = Peer { id: WorkerId(0), address: ([127, 0, 0, 1], 1).into() };
+            let mut new = Registration::new(RunId(1), peer, 1, outline, Revision::default());
+            new.probe.insert(Probe::new("", "", None)).memory = Some(memory << 30);
+            let mut config = Config::default();
+            config.shard = shard;
+            needs(&config, &new)
+        };
+        assert_eq!(needs(Shard::None, 16), Ok(16 << 30));
+        assert!(needs(Shard::None, 12).unwrap_err().contains("optimizer, and at least 4 workers"));
+        assert_eq!(needs(Shard::Optimizer, 12), Ok(9 << 30));
+        assert!(needs(Shard::Optimizer, 8).unwrap_err().contains("16-bit"));
     }
 }
