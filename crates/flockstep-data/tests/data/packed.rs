@@ -62,7 +62,7 @@ fn a_file_that_is_cut_or_damaged_is_never_read_as_a_shorter_one() {
     for end in (256..=4096).step_by(256) {
         assert_says(read(&whole[..end], Format::WebDataset), &["file"]);
     }
-    assert_says(read([&whole[..2048], &[0; 100_000]].concat(), Format::WebDataset), &["zeros"]);
+    assert_says(read([&whole[..2048], &[0; 102_400]].concat(), Format::WebDataset), &["zeros"]);
     let mut whole = gzip(&numbered_file());
     for end in (4..whole.len()).step_by(97) {
         assert_says(read(&whole[..end], Format::Lines), &["file", "cut short"]);

@@ -21,7 +21,8 @@ pub(super) struct Holder<'a> {
 pub(super) fn plan(sizes: &[u64], holders: &[Holder<'_>], copies: usize) -> Vec<UnitSet> {
     let most = Table::new(sizes, holders, copies).filled().loads.into_iter().max().unwrap_or(0);
     let mut table = Table::new(sizes, holders, copies);
-    table.keep((most as f64 * SLACK) as u64);
+    // One copy at a time, so that a unit loses as few as can be.
+    (1..=table.copies).for_each(|copies| table.keep(copies, (most as f64 * SLACK) as u64));
     let mut shares = vec![UnitSet::new(); holders.len()];
     for (chosen, unit) in table.filled().chosen.into_iter().zip(0..) {
         chosen.into_iter().for_each(|holder| _ = shares[holder].insert(unit));
@@ -68,14 +69,15 @@ impl<'a> Table<'a> {
         self.holders[holder].held.contains(&(unit as u32))
     }
 
-    fn keep(&mut self, limit: u64) {
+    fn keep(&mut self, copies: usize, limit: u64) {
         for unit in self.largest_first() {
             let mut present =
                 Vec::from_iter((0..self.loads.len()).filter(|&it| self.has(unit, it)));
             present.sort_by_key(|&holder| self.loads[holder]);
             for holder in present {
                 let fits = self.loads[holder] + self.sizes[unit] <= limit;
-                let is_wanted = self.chosen[unit].len() < self.copies;
+                let is_wanted =
+                    self.chosen[unit].len() < copies && !self.chosen[unit].contains(&holder);
                 if fits && is_wanted && self.objections(unit, holder) == [false; 2] {
                     self.choose(unit, holder);
                 }
