@@ -36,7 +36,7 @@ await() {
 
 corpus() {
   mkdir corpus tokens
-  echo '{"text": "to be"}' | tee corpus/train-0.jsonl >corpus/train-1.jsonl
+  seq -f '{"text": "to be %g"}' 200 | tee corpus/train-0.jsonl >corpus/train-1.jsonl
   python -c 'import numpy; numpy.save("tokens/0.npy", numpy.arange(5000, dtype="u2"))'
 }
 
