@@ -1,8 +1,8 @@
 //! The model's optimizer: a moment for each parameter, of which a worker may hold only some.
 
 use bytes::Bytes;
-use flockstep_core::workload::{Selection, Settlement, Sharing, UnitSet};
-use flockstep_core::{Buffer, Pool, Snapshot, Tensor, Tensors, Workload, WorkloadError};
+use flockstep_core::workload::{Settlement, Sharing, UnitSet};
+use flockstep_core::{Buffer, Pool, Snapshot, Tensor, Tensors, WorkloadError};
 
 use crate::workload::{Model, PARAMETERS, Values};
 
@@ -53,12 +53,6 @@ impl Sharing for Model {
             *moment = units.contains(&unit).then(|| moment.unwrap_or(f32::NAN));
         }
         Ok(())
-    }
-
-    fn part(&mut self, wanted: &Selection) -> Result<Snapshot, WorkloadError> {
-        let mut snapshot = self.snapshot()?;
-        snapshot.narrow(wanted);
-        Ok(snapshot)
     }
 
     fn publish(&mut self, units: &UnitSet, pool: &Pool) -> Result<(Buffer, String), WorkloadError> {

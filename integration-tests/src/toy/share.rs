@@ -1,7 +1,7 @@
 //! The toy as the holder of some of its momentum.
 
-use flockstep::workload::{Selection, Settlement, Sharing, UnitSet};
-use flockstep::{Buffer, Pool, Snapshot, Workload, WorkloadError};
+use flockstep::workload::{Settlement, Sharing, UnitSet};
+use flockstep::{Buffer, Pool, WorkloadError};
 
 use super::model::Toy;
 
@@ -13,12 +13,6 @@ impl Sharing for Toy {
             self.momentum[self.spec.layout.span(entry..entry + 1)].fill(f32::NAN);
         }
         Ok(())
-    }
-
-    fn part(&mut self, wanted: &Selection) -> Result<Snapshot, WorkloadError> {
-        let mut snapshot = self.snapshot()?;
-        snapshot.narrow(wanted);
-        Ok(snapshot)
     }
 
     fn publish(&mut self, units: &UnitSet, pool: &Pool) -> Result<(Buffer, String), WorkloadError> {

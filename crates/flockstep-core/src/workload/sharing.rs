@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{PendingSnapshot, WorkloadError};
+use super::{PendingSnapshot, Workload, WorkloadError};
 use crate::{Buffer, Digest, Pool, Snapshot};
 
 /// Units, by their places in the layout.
@@ -21,13 +21,17 @@ pub type UnitSet = BTreeSet<u32>;
 /// An update leaves it *open*, with its hooks yet to run, until it is [settled](Self::settle). Its
 /// snapshots list the state of other units as [absent](crate::Tensor::is_absent), and have their
 /// weights as the model does, with no master.
-pub trait Sharing {
+pub trait Sharing: Workload {
     /// Drops the state of all but these units. One that is new to it has the state that it was
     /// built with, until a snapshot is loaded.
     fn hold(&mut self, units: &UnitSet) -> Result<(), WorkloadError>;
 
     /// A snapshot in which all but the `wanted` tensors are absent.
-    fn part(&mut self, wanted: &Selection) -> Result<Snapshot, WorkloadError>;
+    fn part(&mut self, wanted: &Selection) -> Result<Snapshot, WorkloadError> {
+        let mut snapshot = self.snapshot()?;
+        snapshot.narrow(wanted);
+        Ok(snapshot)
+    }
 
     /// The same for a checkpoint, as [`Storage::begin_snapshot`](super::Storage::begin_snapshot).
     fn begin_part(&mut self, wanted: &Selection) -> Result<PendingSnapshot, WorkloadError> {
