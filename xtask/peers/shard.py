@@ -3,7 +3,8 @@
     shard.py FLOCKSTEP
 
 For each side it has the bytes that each further parameter costs a worker, and the smaller model's
-seconds for a step in each round.
+seconds for a step in each round. `gaps` has our seconds from commit to commit across a kill, each
+with those of a usual step.
 """
 
 import contextlib
@@ -23,9 +24,9 @@ OURS, KILLED = "ours", "ours, after a kill"
 
 
 @contextlib.contextmanager
-def warm(side: str, model: str) -> Iterator[train.Job]:
+def warm(side: str, model: str, more: str = "") -> Iterator[train.Job]:
     if side == OURS:
-        flags = f"--accumulate {EACH} --shard optimizer --heartbeat-timeout 5m"
+        flags = f"--accumulate {EACH} --shard optimizer --heartbeat-timeout 5m {more}"
         line = [*train.command(sys.argv[1], model, WORKERS, EACH), *flags.split()]
     else:
         line = train.torchrun(WORKERS, "train_ddp.py", side, model, EACH)
@@ -43,6 +44,23 @@ def replace_a_worker(job: train.Job) -> None:
     while len(job.events("shares_held")) < 2:
         time.sleep(0.25)
     job.steps(len(job.events("step_committed")), 1, 0)
+
+
+def gaps() -> Iterator[tuple[float, float]]:
+    """Kills a holder in the middle of a step, each time once all eight have their shares."""
+    with warm(OURS, MODELS[0], "--min-workers 1") as job:
+        for _ in range(ROUNDS):
+            while len(job.events("shares_held")[-1]["shares"]) < WORKERS:  # type: ignore[arg-type]
+                time.sleep(0.25)
+            usual = statistics.median(job.steps(len(job.events("step_committed")), 4, 0, 0.01))
+            done, told = len(job.events("step_committed")), len(job.events("shares_held"))
+            time.sleep(usual / 2)
+            os.kill(int(job.events("worker_joined")[-1]["pid"]), signal.SIGKILL)
+            yield max(job.steps(done - 1, 2, 0)[:2]), usual
+            while len(job.events("shares_held")) == told:
+                time.sleep(0.25)
+        if job.events("went_back"):
+            sys.exit("a checkpoint was read")
 
 
 def main() -> None:
@@ -64,7 +82,8 @@ def main() -> None:
         steps = [[statistics.mean(job.take_turn()) for job in jobs.values()] for _ in range(ROUNDS)]
     more = parameters[1] - parameters[0]
     slopes = {side: (large - small) / more for side, (small, large) in peaks.items()}
-    print(json.dumps({"slopes": slopes, "steps": [(ours, zero) for zero, ours in steps]}))
+    pairs = [(ours, zero) for zero, ours in steps]
+    print(json.dumps({"slopes": slopes, "steps": pairs, "gaps": list(gaps())}))
 
 
 if __name__ == "__main__":

@@ -114,8 +114,8 @@ const MUTANTS: [Mutant; 20] = [
     Mutant {
         name: "a checkpoint is made of states that differ",
         file: "scheduler/src/training/saves/save.rs",
-        correct: "receipt.digest != digest",
-        wrong: "false",
+        correct: "receipt.digest == receipts[0].digest",
+        wrong: "true",
     },
     Mutant {
         name: "a patch holds for a step that has begun",

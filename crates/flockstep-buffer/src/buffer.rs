@@ -64,6 +64,25 @@ impl Buffer {
         bytemuck::cast_slice_mut(&mut self[..whole])
     }
 
+    /// Copies each of the `pieces` to its offset. They are taken in the order of their addresses and
+    /// dropped one by one, so that memory which several share is freed before the next is read.
+    pub fn absorb<T: AsRef<[u8]>>(&mut self, pieces: impl IntoIterator<Item = (T, usize)>) {
+        let mut pieces = Vec::from_iter(pieces);
+        pieces.sort_by_key(|(piece, _)| piece.as_ref().as_ptr());
+        for (piece, offset) in pieces {
+            self[offset..][..piece.as_ref().len()].copy_from_slice(piece.as_ref());
+        }
+    }
+
+    /// Has its memory freed when it is dropped, as suits a size that no later request will have.
+    pub fn leave_pool(&mut self) {
+        if let Memory::Pooled { block, home } = &mut self.memory
+            && let Some(shelf) = std::mem::take(home).upgrade()
+        {
+            shelf.lock().write_off(block.map.len());
+        }
+    }
+
     /// The segment through which another process can read this buffer. A buffer of 32 KiB or less
     /// has none, and nor has one that was made while the process had 256 segments.
     pub fn segment(&self) -> Option<&Arc<Segment>> {

@@ -14,7 +14,7 @@ pub fn free_memory() -> Option<u64> {
         let stat = fs::read_to_string(group.join("memory.stat")).unwrap_or_default();
         // The rest of its use is the page cache, which gives way.
         let held = stat.lines().filter_map(|line| line.split_once(' '));
-        let held = held.filter(|(name, _)| ["anon", "shmem"].contains(name));
+        let held = held.filter(|(name, _)| ["anon", "rss", "shmem"].contains(name));
         limit.saturating_sub(held.filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum())
     });
     left.chain(field("/proc/meminfo", "MemAvailable:")).min()
@@ -34,10 +34,14 @@ fn field(file: &str, name: &str) -> Option<u64> {
 /// The limit of each control group that this process is in, such as a container's or a job's.
 fn limits() -> impl Iterator<Item = (u64, PathBuf)> {
     let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
-    let groups = Path::new(own).ancestors().map(|group| Path::new("/sys/fs/cgroup").join(group));
-    Vec::from_iter(groups).into_iter().filter_map(|group| {
-        // It reads `max` where there is no limit.
-        Some((fs::read_to_string(group.join("memory.max")).ok()?.trim().parse().ok()?, group))
+    let versions = [("::/", "", "memory.max"), (":memory:/", "memory", "memory.limit_in_bytes")];
+    let files = versions.into_iter().flat_map(|(mark, mount, file)| {
+        let own = own.lines().find_map(|line| Some(line.split_once(mark)?.1)).unwrap_or_default();
+        let mount = Path::new("/sys/fs/cgroup").join(mount);
+        Path::new(own).ancestors().map(move |group| (mount.join(group), file))
+    });
+    Vec::from_iter(files).into_iter().filter_map(|(group, file)| {
+        // Where there is no limit, it reads `max`, or more than any host has.
+        Some((fs::read_to_string(group.join(file)).ok()?.trim().parse().ok()?, group))
     })
 }

@@ -112,6 +112,10 @@ impl Shelf {
         self.stats.peak_bytes = self.stats.peak_bytes.max(self.stats.live_bytes);
     }
 
+    pub(crate) fn write_off(&mut self, size: usize) {
+        self.stats.live_bytes -= size;
+    }
+
     /// Takes a block back, and returns those that the invariants leave no room for.
     pub(crate) fn put(&mut self, block: Block) -> Vec<Block> {
         let takes = self.stats.allocated + self.stats.reused;

@@ -15,7 +15,7 @@ use crate::{parallel, union, weights};
 
 /// What a receipt holds.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Contents {
+enum Contents {
     Chunks(Chunks),
     /// Whole tensors, with their pieces.
     Part(Outline),
@@ -23,7 +23,7 @@ pub(crate) enum Contents {
 
 /// One share of a state of which its writer has all.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Chunks {
+struct Chunks {
     share: Share,
     /// The hash of the outline, on which all writers must agree.
     outline_hash: Digest,
@@ -48,12 +48,19 @@ pub(crate) fn write(files: &dyn Files, state: &Capture, share: Share) -> Result<
         return Err(refused(format_args!("there is no share {} of {}", share.index, share.count)));
     }
     wanted()?;
-    if state.is_part() {
-        return union::write(files, state, share);
-    }
     let (snapshot, none) = (state.snapshot()?, Tensors::new());
     let frozen = state.constants().map_or(&none, |constants| &constants.frozen);
     let sections = [&snapshot.model, &snapshot.state, frozen];
+    let aliases = state.constants().map(|constants| constants.aliases.clone());
+    if let Some(checksum) = state.checksum() {
+        let tensors = union::write(files, sections, &wanted)?;
+        let part = tensors.hashes(&snapshot.values);
+        let values = if share.index == 0 { snapshot.values.clone() } else { BTreeMap::new() };
+        let contents = encode(&Contents::Part(Outline { tensors, values, aliases }))?;
+        let mut receipt = Receipt::new(checksum, contents);
+        receipt.part = Some(part);
+        return Ok(receipt);
+    }
     sections.into_iter().flatten().try_for_each(|(name, tensor)| weights::check(name, tensor))?;
     let tensors: Vec<_> = sections.into_iter().flat_map(Tensors::values).collect();
     let cuts = layout::cut(sections.map(|all| all.values().map(|t| t.bytes.len()).collect()));
@@ -76,14 +83,16 @@ pub(crate) fn write(files: &dyn Files, state: &Capture, share: Share) -> Result<
     let (chunks, tensors): (_, Sections<Entries>) = (chunks?, entries?);
 
     let (digest, values) = (tensors.digest(&snapshot.values), snapshot.values.clone());
-    let aliases = state.constants().map(|constants| constants.aliases.clone());
     let outline = Outline { tensors, values, aliases };
-    let too_much =
-        |error| refused(format_args!("the state has too many tensors or values: {error}"));
-    let outline_hash = Digest::of(&codec::encode(&outline).map_err(too_much)?);
+    let outline_hash = Digest::of(&encode(&outline)?);
     let outline = (share.index == 0).then_some(outline);
     let contents = Contents::Chunks(Chunks { share, outline_hash, outline, chunks });
-    Ok(Receipt::new(digest, codec::encode(&contents).map_err(too_much)?))
+    Ok(Receipt::new(digest, encode(&contents)?))
+}
+
+fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    codec::encode(value)
+        .map_err(|error| refused(format_args!("the state has too many tensors or values: {error}")))
 }
 
 /// As yet with no pieces.

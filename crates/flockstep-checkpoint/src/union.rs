@@ -1,23 +1,23 @@
-//! A save in which each writer has only its own tensors, as under `--shard optimizer`.
+//! A save in which each writer has only its own tensors.
 
 use std::collections::BTreeMap;
 
-use flockstep_core::message::checkpoint::{Capture, CheckpointError, Receipt, Share};
-use flockstep_core::{Digest, Tensor, Tensors, codec};
+use flockstep_core::{Tensor, Tensors};
 
 use crate::backend::Files;
-use crate::error::{Damage, Result, refused};
+use crate::error::{Damage, Result};
 use crate::manifest::{Entries, Sections};
-use crate::share::{self, Contents, Outline};
+use crate::share::{self, Outline};
 use crate::{layout, parallel, weights};
 
-/// Stores every tensor of `state` that is not absent.
-pub(crate) fn write(files: &dyn Files, state: &Capture, share: Share) -> Result<Receipt> {
-    let wanted = || if state.is_abandoned() { Err(CheckpointError::Abandoned) } else { Ok(()) };
-    let (snapshot, none) = (state.snapshot()?, Tensors::new());
-    let frozen = state.constants().map_or(&none, |constants| &constants.frozen);
-    let sections = [&snapshot.model, &snapshot.state, frozen]
-        .map(|all| Vec::from_iter(all.iter().filter(|(_, tensor)| !tensor.is_absent())));
+/// Stores every tensor of the `sections` that is not absent, for as long as that is `wanted`.
+pub(crate) fn write(
+    files: &dyn Files,
+    sections: [&Tensors; 3],
+    wanted: &(impl Fn() -> Result<()> + Sync),
+) -> Result<Sections<Entries>> {
+    let sections =
+        sections.map(|all| Vec::from_iter(all.iter().filter(|(_, tensor)| !tensor.is_absent())));
     sections.iter().flatten().try_for_each(|(name, tensor)| weights::check(name, tensor))?;
     let tensors = Vec::from_iter(sections.iter().flatten().map(|own| own.1));
     let sizes = |own: &Vec<(_, &Tensor)>| own.iter().map(|(_, it)| it.bytes.len()).collect();
@@ -35,11 +35,7 @@ pub(crate) fn write(files: &dyn Files, state: &Capture, share: Share) -> Result<
         || Sections { model: entries(0), state: entries(1), frozen: entries(2) },
     );
     share::place(&mut tensors, &cuts, &chunks?);
-    let aliases = state.constants().map(|constants| constants.aliases.clone());
-    let values = if share.index == 0 { snapshot.values.clone() } else { BTreeMap::new() };
-    let contents = codec::encode(&Contents::Part(Outline { tensors, values, aliases }))
-        .map_err(|error| refused(format_args!("the state has too many tensors: {error}")))?;
-    Ok(Receipt::new(Digest::of(&[]), contents))
+    Ok(tensors)
 }
 
 /// The state that has the tensors of all `parts`. Its digest shows whether any is missing.

@@ -1,5 +1,6 @@
 //! `--init`: a run's first weights, from a safetensors file.
 
+use flockstep_core::workload::{Role, Section};
 use flockstep_core::{Context, DType, Snapshot, Tensors, Workload, WorkloadError};
 
 /// The names that a message lists before it says how many more there are.
@@ -25,6 +26,13 @@ pub fn load(workload: &mut dyn Workload, context: &Context) -> Result<(), Worklo
         // A tied tensor may be exported in a second layout too, which is no alias.
         let exported = workload.weights()?;
         given.retain(|name, _| is_held(name) || !exported.contains_key(name));
+    }
+    let roles = workload.spec().roles();
+    for (name, own) in &mut snapshot.model {
+        // Masters that are shared out do not exist yet, and the file may have their precision.
+        if matches!(roles.of(Section::Model, name), Role::Master(_)) {
+            own.dtype = DType::F32;
+        }
     }
     fill([&mut snapshot.model, &mut constants.frozen], given).map_err(unfit)?;
 

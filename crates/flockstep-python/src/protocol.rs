@@ -112,8 +112,9 @@ pub(crate) enum Request<'a> {
     /// Writes tensors that were just described to the buffer, starting with number `first`.
     Read { first: usize, offsets: &'a [usize] },
     /// Starts to write all the tensors that were just described. It comes with a channel of its
-    /// own, which brings the file to write to and takes the outcome.
-    Copy { offsets: &'a [usize] },
+    /// own, which brings the file to write to and takes the outcome. If replicas are to be
+    /// `compared`, that is a checksum of all that was described, even what was left out.
+    Copy { offsets: &'a [usize], compared: bool },
     /// Replaces the frozen parameters with the tensors in the buffer, and answers with their hash.
     LoadFrozen { contents: &'a Contents, offsets: &'a [usize] },
     /// Replaces the state with the tensors in the buffer, and answers with [`Remarked`].

@@ -1,7 +1,7 @@
 //! A share of the optimizer, as requests to Python's `shares.py`.
 
-use flockstep_core::workload::{Hashes, PendingSnapshot, Selection, Settlement, Sharing, UnitSet};
-use flockstep_core::{Buffer, Pool, Snapshot, WorkloadError};
+use flockstep_core::workload::{Hashes, PendingPart, Selection, Settlement, Sharing, UnitSet};
+use flockstep_core::{Buffer, Constants, Pool, Snapshot, WorkloadError};
 
 use crate::lending::{self, Term};
 use crate::protocol::{Part, Remarked, Request};
@@ -10,16 +10,28 @@ use crate::workload::PythonWorkload;
 
 impl Sharing for PythonWorkload {
     fn hold(&mut self, units: &UnitSet) -> Result<(), WorkloadError> {
+        self.is_holder = true;
         Ok(self.python.call(&Request::Hold { units }, None)?)
     }
 
     fn part(&mut self, wanted: &Selection) -> Result<Snapshot, WorkloadError> {
+        // What is kept for the next save makes room for this copy.
+        self.copies = state::Copies::default();
         Ok(state::snapshot(&mut self.python, Part::State, wanted)?)
     }
 
-    fn begin_part(&mut self, wanted: &Selection) -> Result<PendingSnapshot, WorkloadError> {
-        // Shares change their sizes, so a lasting pool would keep copies that fit none.
-        Ok(state::begin_snapshot(&mut self.python, &Pool::new(), wanted)?)
+    fn begin_part(&mut self, wanted: &Selection) -> Result<PendingPart, WorkloadError> {
+        // A holder is short of memory, so it keeps none between saves.
+        let copies = if self.is_holder { &mut state::Copies::default() } else { &mut self.copies };
+        Ok(state::begin_snapshot(&mut self.python, copies, wanted, !self.is_holder)?)
+    }
+
+    fn part_of_constants(&mut self, wanted: &Selection) -> Result<Constants, WorkloadError> {
+        let Snapshot { model, values, .. } =
+            state::snapshot(&mut self.python, Part::Constants, wanted)?;
+        let mut constants = Constants::default();
+        (constants.frozen, constants.aliases) = (model, values);
+        Ok(constants)
     }
 
     fn hash(&mut self, wanted: &Selection) -> Result<Hashes, WorkloadError> {

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use bytes::Bytes;
-use flockstep_core::workload::{Hashes, PendingSnapshot, Section, Selection, UnitSet};
+use flockstep_core::workload::{Hashes, PendingPart, Section, Selection, UnitSet};
 use flockstep_core::{Buffer, Digest, Pool, Snapshot, Tensor, Tensors};
 
 use crate::channel::{Channel, TICK};
@@ -21,6 +21,8 @@ const PAGE: usize = 4096;
 const LARGE: usize = 1 << 20;
 /// The most bytes that a digest reads at a time, unless one tensor is larger.
 const WINDOW_BYTES: usize = 4 << 20;
+/// A large snapshot has about so many buffers, which its reader can free one by one.
+const PIECES: usize = 16;
 
 /// What `part` has, with all but the `wanted` tensors absent. Python then lists only the others.
 fn describe(
@@ -50,40 +52,71 @@ pub(crate) fn snapshot(
     wanted: &Selection,
 ) -> Result<Snapshot, BridgeError> {
     let contents = describe(python, part, wanted)?;
-    // A pool of its own frees the copy with the snapshot, where a lasting one would keep it.
-    let tensors = read(python, 0, &contents.headers(), (&Pool::new(), 0), Term::Once)?;
+    let (headers, mut tensors) = (contents.headers(), Vec::new());
+    let total: usize = headers.iter().copied().map(bytes).sum();
+    for piece in pieces(&headers, WINDOW_BYTES.max(total / PIECES)) {
+        // A pool of its own frees the copy with the snapshot, where a lasting one would keep it.
+        tensors.extend(read(python, tensors.len(), piece, (&Pool::new(), 0), Term::Once)?);
+    }
     Ok(assemble(contents, tensors))
+}
+
+/// Runs of `headers` that have at most `window` bytes, unless one tensor is larger.
+fn pieces<'a>(
+    mut headers: &'a [&'a Header],
+    window: usize,
+) -> impl Iterator<Item = &'a [&'a Header]> {
+    std::iter::from_fn(move || {
+        let mut room = window;
+        let fits = |header: &&&Header| room.checked_sub(bytes(header)).map(|r| room = r).is_some();
+        let count = headers.iter().take_while(fits).count().max(1);
+        headers.split_off(..count)
+    })
+}
+
+/// Keeps the memory of a checkpoint's copy for the next of its size, as fresh pages cost more than
+/// the copy.
+#[derive(Default)]
+pub(crate) struct Copies {
+    pool: Pool,
+    size: usize,
 }
 
 /// Has Python copy the state on a thread of its own. If the result is dropped, that thread stops.
 ///
-/// It may still write to its buffer until then, so nothing else may use `pool`. The next copy is
+/// It may still write to its buffer until then, so nothing else uses its pool. The next copy is
 /// safe, because Python describes its state only once the last has ended.
 pub(crate) fn begin_snapshot(
     python: &mut Interpreter,
-    pool: &Pool,
+    Copies { pool, size }: &mut Copies,
     wanted: &Selection,
-) -> Result<PendingSnapshot, BridgeError> {
+    compared: bool,
+) -> Result<PendingPart, BridgeError> {
     let contents = describe(python, Part::State, wanted)?;
     let (offsets, total) = place(contents.headers().into_iter().map(bytes));
+    if std::mem::replace(size, total) != total {
+        *pool = Pool::new();
+    }
     let buffer = lending::take(pool, total)?;
     let file = buffer.segment().ok_or(BridgeError::NotShared)?.as_fd();
     let (report, theirs) = Channel::pair()?;
     report.send(b"{}", Some(file), &mut || Ok(()))?;
-    let request = Request::Copy { offsets: &offsets };
+    let request = Request::Copy { offsets: &offsets, compared };
     python.request_with(&request, theirs.as_fd())?;
     drop(theirs);
     python.answer::<()>()?.done()?;
 
     let timeout = python.timeout();
     Ok(Box::new(move || {
-        await_copy(&report, timeout)?;
+        let sum = await_copy(&report, timeout)?;
+        let values = Hashes::new(&contents.values).values;
         let tensors = cut(buffer, &contents.headers(), offsets);
-        Ok(assemble(contents, tensors))
+        Ok((assemble(contents, tensors), Digest::of_parts([sum.as_bytes(), values.as_bytes()])))
     }))
 }
 
-fn await_copy(report: &Channel, timeout: Duration) -> Result<(), BridgeError> {
+/// Gives the checksum that Python has made of all its tensors, if they are to be compared.
+fn await_copy(report: &Channel, timeout: Duration) -> Result<String, BridgeError> {
     let mut waited = Duration::ZERO;
     let answer = report.receive(&mut || {
         waited += TICK;
@@ -91,7 +124,7 @@ fn await_copy(report: &Channel, timeout: Duration) -> Result<(), BridgeError> {
     });
     match answer {
         Err(BridgeError::Io(_)) => Err(BridgeError::CopyLost),
-        answer => serde_json::from_slice::<Answer<()>>(&answer?)?.done(),
+        answer => serde_json::from_slice::<Answer<String>>(&answer?)?.done(),
     }
 }
 
@@ -118,10 +151,7 @@ pub(crate) fn hash(
 ) -> Result<Hashes, BridgeError> {
     let contents = describe(python, Part::State, wanted)?;
     let (headers, mut digests) = (contents.headers(), Vec::new());
-    while let rest @ [_, ..] = &headers[digests.len()..] {
-        let mut room = WINDOW_BYTES;
-        let fits = |header: &&&Header| room.checked_sub(bytes(header)).map(|r| room = r).is_some();
-        let piece = &rest[..rest.iter().take_while(fits).count().max(1)];
+    for piece in pieces(&headers, WINDOW_BYTES) {
         let tensors = read(python, digests.len(), piece, pool, Term::Lasting)?;
         digests.extend(piece.iter().zip(tensors).map(|(header, it)| it.digest(&header.name)));
     }
@@ -176,9 +206,7 @@ fn pack(snapshot: Snapshot) -> Result<(Contents, Vec<usize>, Buffer), BridgeErro
         model.into_values().chain(state.into_values()).filter(|it| !it.is_absent()).collect();
     let (offsets, total) = place(tensors.iter().map(|tensor| tensor.bytes.len()));
     let mut buffer = lending::take(&Pool::new(), total)?;
-    for (tensor, &offset) in tensors.into_iter().zip(&offsets) {
-        buffer[offset..][..tensor.bytes.len()].copy_from_slice(&tensor.bytes);
-    }
+    buffer.absorb(tensors.into_iter().map(|tensor| tensor.bytes).zip(offsets.iter().copied()));
     Ok((contents, offsets, buffer))
 }
 

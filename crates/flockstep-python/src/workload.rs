@@ -44,8 +44,9 @@ pub(crate) struct PythonWorkload {
     pub(crate) remarks: Remarks,
     /// The runtime's own, once a sum has been exported to it.
     pub(crate) pool: Pool,
-    /// Keeps the memory of a checkpoint's copy for the next, as fresh pages cost more than the copy.
-    copies: Pool,
+    pub(crate) copies: state::Copies,
+    /// Whether it has been told which units to hold.
+    pub(crate) is_holder: bool,
     /// Where the subtree in progress will be exported to.
     pub(crate) filler: Option<Filler>,
     /// Where on the device it is being added up, even if the group that wanted it there has ended.
@@ -73,7 +74,8 @@ impl PythonWorkload {
             whole: Vec::new(),
             remarks: Remarks::default(),
             pool: Pool::new(),
-            copies: Pool::new(),
+            copies: state::Copies::default(),
+            is_holder: false,
             filler: None,
             target: None,
             sums: groups::Sums::default(),
@@ -167,15 +169,13 @@ impl Prefetch for PythonWorkload {
 
 impl Storage for PythonWorkload {
     fn begin_snapshot(&mut self) -> Result<PendingSnapshot, WorkloadError> {
-        Ok(state::begin_snapshot(&mut self.python, &self.copies, &Selection::default())?)
+        let all = Selection::default();
+        let pending = state::begin_snapshot(&mut self.python, &mut self.copies, &all, false)?;
+        Ok(Box::new(|| pending().map(|(snapshot, _)| snapshot)))
     }
 
     fn constants(&mut self) -> Result<Constants, WorkloadError> {
-        let Snapshot { model, values, .. } =
-            state::snapshot(&mut self.python, Part::Constants, &Selection::default())?;
-        let mut constants = Constants::default();
-        (constants.frozen, constants.aliases) = (model, values);
-        Ok(constants)
+        self.part_of_constants(&Selection::default())
     }
 
     fn load_frozen(&mut self, frozen: Tensors) -> Result<(), WorkloadError> {

@@ -1,5 +1,8 @@
 """A model with tied weights, a frozen part and a buffer, under each kind of optimizer."""
 
+import contextlib
+from pathlib import Path
+
 import torch
 from torch import nn, optim
 
@@ -38,7 +41,7 @@ OPTIMIZERS = {
 }
 
 
-def make(optimizer="adamw", dtype="float32", width=8, trap=0):
+def make(optimizer="adamw", dtype="float32", width=8, trap=0, damage=0):
     model = Tied(width).to(getattr(torch, dtype))
     optimizer = OPTIMIZERS[optimizer](list(model.parameters()))
     average, tokens = optim.swa_utils.AveragedModel(model), torch.randint(11, (64,))
@@ -49,7 +52,11 @@ def make(optimizer="adamw", dtype="float32", width=8, trap=0):
         return nn.functional.cross_entropy(model(batch[0]).float(), batch[1])
 
     @torch.no_grad()
-    def after_step(model, _):
+    def after_step(model, step):
+        if step == damage:
+            with contextlib.suppress(FileExistsError):
+                Path("damaged").touch(exist_ok=False)
+                average.module.late.weight[3, 3] += 1
         model.layers[0].weight.clamp_(-0.3, 0.3)
         average.update_parameters(model)
 
@@ -69,4 +76,4 @@ def make(optimizer="adamw", dtype="float32", width=8, trap=0):
 
 def workload(config):
     kind, dtype = config.get("optimizer", "adamw"), config.get("dtype", "float32")
-    return make(kind, dtype, 96, config.operational("trap", 0))
+    return make(kind, dtype, 96, config.operational("trap", 0), config.operational("damage", 0))

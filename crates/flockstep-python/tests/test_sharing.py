@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+import capped
 import flockstep
 import sharing
 from cluster import HERE, Cluster, assert_one_worker_was_replaced, train
@@ -128,7 +129,7 @@ def digest_of_one(tmp_path_factory):
     ("kind", "cluster"),
     [
         ("", "--workers 3 --exchange gloo"),
-        ("--set optimizer=muon --set dtype=bfloat16 --accumulate 2", "--workers 3"),
+        ("--set optimizer=muon --precision bf16-weights --accumulate 2", "--workers 3"),
     ],
 )
 def test_a_holder_is_killed_and_no_checkpoint_is_read(tmp_path, digest_of_one, kind, cluster):
@@ -141,6 +142,50 @@ def test_a_holder_is_killed_and_no_checkpoint_is_read(tmp_path, digest_of_one, k
     before, *_, after = run.events("shares_held")
     assert after["step"] >= 20
     assert (len(after["shares"]), after["copies"]) == (len(before["shares"]), 2) == (3, 2)
+
+
+@pytest.mark.parametrize(("optimizer", "workers"), [("sgd", 4), ("adafactor", 5)])
+def test_more_holders_give_the_digest_of_one(tmp_path, digest_of_one, optimizer, workers):
+    flags = f"{SHAPE} --steps 12 --set optimizer={optimizer}"
+    cluster = f"--workers {workers} --min-workers {workers} --shard optimizer"
+    assert train(tmp_path, WORKLOAD, f"{flags} {cluster}").summary["digest"] == digest_of_one(flags)
+
+
+def test_writers_that_copy_only_their_shares_still_find_a_difference(tmp_path, digest_of_one):
+    flags = "--workers 3 --min-workers 3 --checkpoint-every 30 --check-every 1000 --set damage=28"
+    run = train(tmp_path, WORKLOAD, f"{SHAPE} --steps 60 {flags}")
+    assert run.events("checkpoint_failed", step=30, cause="its writers' states differ")
+    assert run.summary["digest"] == digest_of_one(f"{SHAPE} --steps 60 ")
+
+
+def test_bf16_weights_round_the_matrices_and_a_shared_master_waits_for_its_holder():
+    local = Local(lambda _: regression(), precision="bf16-weights", sharded=True)
+    assert (local.model.weight.dtype, local.model.bias.dtype) == (torch.bfloat16, torch.float32)
+    given = local.snapshot()
+    given.model["weight"] = given.model["weight"].float()
+    local.replica.load(given)
+    assert local.snapshot().model["weight"].dtype == torch.bfloat16
+    given.model["weight"] += 1e-5
+    local.replica.load(given)
+    local.built.shares.hold([0])
+    assert_same(local.snapshot(), given)
+
+
+@pytest.mark.namespaces
+def test_a_model_that_fails_under_a_memory_cap_trains_sharded_through_a_kill(tmp_path):
+    target, (whole, shared) = f"{HERE / 'capped.py'}:workload", (tmp_path / "a", tmp_path / "b")
+    flags = "--steps 4 --micro-batches 5 --micro-batch-size 1 --precision bf16-weights"
+    expected = train(tmp_path, target, flags).summary["digest"]
+    with capped.groups() as group:
+        flags += f" --workers 5 --min-workers 5 --heartbeat-timeout 1m --set group={group}"
+        for folder in (whole, shared):
+            folder.mkdir()
+        with Cluster(whole, target, flags) as run:
+            run.wait_for("worker_left")
+            assert not run.events("checkpoint_saved")
+        run = train(shared, target, f"{flags} --shard optimizer --set trap=3")
+    assert_one_worker_was_replaced(run.dir)
+    assert (run.summary["digest"], run.events("checkpoint_restored")) == (expected, [])
 
 
 def test_a_run_goes_back_for_a_lost_share_and_resumes_with_or_without(tmp_path, digest_of_one):

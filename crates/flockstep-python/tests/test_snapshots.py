@@ -3,14 +3,18 @@
 import os
 import socket
 import threading
+import weakref
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from flockstep._worker import copier, memory
 from flockstep._worker.channel import Channel
-from local import Local, regression
+from flockstep._worker.checksum import Checksum
+from flockstep._worker.server import Server
+from local import Local, build, regression
 
 
 class Mixed(nn.Sequential):
@@ -74,8 +78,40 @@ def test_a_copy_is_of_its_own_step_while_forward_passes_change_the_buffers(monke
     go.set()
     copy.wait()
 
-    assert ours.receive()[0] == {"done": None}
+    assert ours.receive()[0].keys() == {"done"}
     data = memory.map_file(file)
     places = zip(tensors.items(), offsets, strict=True)
     copied = {name: memory.view(data, offset, t.dtype, t.shape) for (name, t), offset in places}
     torch.testing.assert_close(copied, expected.model | expected.state, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("length", [1, 3, 4084, 50_001])
+def test_the_checksum_shows_a_bit_anywhere_and_not_the_layout(length):
+    def checksum(*tensors):
+        total = Checksum()
+        for tensor in (torch.tensor(True), torch.empty(0), *tensors):
+            total.add(tensor)
+        return total.text()
+
+    spread = torch.randn(2 * length + 1).bfloat16()
+    values, other = spread[1::2], spread[1:]
+    expected = checksum(values, other)
+    assert checksum(values.contiguous(), other.clone()) == expected
+    for place in (0, length // 2, length - 1):
+        changed = values.clone()
+        changed.view(torch.int16)[place] ^= 1
+        assert checksum(changed, other) != expected
+
+
+@pytest.mark.parametrize("uses_model", [False, True])
+def test_the_process_of_on_event_keeps_the_model_only_if_that_uses_it(uses_model):
+    def workload(_):
+        model = nn.Linear(3, 3)
+        return regression(model=model, on_event=(lambda _: model) if uses_model else print)
+
+    server = Server(None)
+    server._built = build(workload)
+    server.describe("state")
+    weight = weakref.ref(server._built.workload.model.weight.untyped_storage())
+    server.observe("events.jsonl", 0)
+    assert (weight() is not None) == uses_model

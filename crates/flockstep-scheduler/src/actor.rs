@@ -37,6 +37,10 @@ pub struct SchedulerArgs {
     pub events: Port<Event>,
     /// The checkpoint actor that completes saves. It must have the store that the workers write to.
     pub store: Port<CheckpointMsg>,
+    /// Whether that store makes one checkpoint of its writers'
+    /// [parts](flockstep_core::message::checkpoint::Capture::part), as `CheckpointActor` does. A
+    /// PyTorch worker then copies only its own share for a save.
+    pub store_takes_parts: bool,
     /// The patches of every earlier [`Event::Patched`], which must be durable when `events` returns.
     pub patches: Patches,
     /// The revision that workers must have. With `None`, the first worker sets it.
@@ -68,6 +72,7 @@ impl SchedulerArgs {
             term,
             events,
             store,
+            store_takes_parts: false,
             patches: Patches::default(),
             revision: None,
             checkpoint: None,
@@ -150,6 +155,7 @@ impl Actor for SchedulerActor {
             term,
             events,
             store,
+            store_takes_parts,
             patches,
             revision,
             checkpoint,
@@ -159,7 +165,16 @@ impl Actor for SchedulerActor {
         } = args;
         config.validate()?;
         let alarm = Alarm::default();
-        let start = Start { run, term, revision, patches, checkpoint, committed, expected_workers };
+        let start = Start {
+            run,
+            term,
+            revision,
+            patches,
+            checkpoint,
+            committed,
+            expected_workers,
+            store_takes_parts,
+        };
         let machine = match jobs {
             None => Role::Training(Box::new(Machine::new(&config, start, alarm.now()))),
             Some(limits) => {
@@ -295,10 +310,7 @@ mod tests {
 
     #[test]
     fn a_scheduler_that_trains_refuses_jobs() {
-        let (revision, patches, checkpoint, committed, expected_workers) = Default::default();
-        let (run, term) = (RunId(1), 1);
-        let start = Start { run, term, revision, patches, checkpoint, committed, expected_workers };
-        let machine = Machine::new(&Config::default(), start, Duration::ZERO);
+        let machine = Machine::new(&Config::default(), Start::new(RunId(1), 1), Duration::ZERO);
         let (answer, answered) = std::sync::mpsc::channel();
         let reply = Port::new(move |value| answer.send(value).unwrap());
         let request = Input::Request(Request::Job(JobRequest::Devices { reply }));

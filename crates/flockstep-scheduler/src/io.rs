@@ -19,6 +19,25 @@ pub struct Start {
     pub checkpoint: Option<u64>,
     pub committed: u64,
     pub expected_workers: u32,
+    pub store_takes_parts: bool,
+}
+
+impl Start {
+    /// That of a run with no history.
+    pub fn new(run: RunId, term: u64) -> Self {
+        let (revision, patches, checkpoint, committed, expected_workers, store_takes_parts) =
+            Default::default();
+        Self {
+            run,
+            term,
+            revision,
+            patches,
+            checkpoint,
+            committed,
+            expected_workers,
+            store_takes_parts,
+        }
+    }
 }
 
 /// Something that happened.

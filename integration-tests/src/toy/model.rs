@@ -237,7 +237,7 @@ impl Workload for Toy {
         snapshot.values.insert("seeds".into(), self.seeds.to_string());
         let away = self.away.clone();
         let is_away = move |role| matches!(role, Role::State(it) if away.contains(&(it as usize)));
-        snapshot.narrow(&self.spec.roles().select(move |role| !is_away(role)));
+        snapshot.narrow(&self.spec.roles().select(move |role, _| !is_away(role)));
         Ok(snapshot)
     }
 

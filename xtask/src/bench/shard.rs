@@ -12,7 +12,8 @@ pub(super) const METHOD: &str = "Eight workers with AdamW, each with 2 micro-bat
     in place. Ours keeps two copies of the state, and the peers one. Memory is the slope of a \
     worker's peak PSS between 32 layers of width 512 and of width 1024, while it trains; after a \
     kill, that is once the replacement has its share. Steps are those of the smaller model, in \
-    turns as in `train`.";
+    turns as in `train`. The gap is the time from commit to commit when a holder is killed in the \
+    middle of a step, and no checkpoint is read.";
 
 const BYTES_A_PARAMETER: f64 = 11.5;
 
@@ -21,22 +22,27 @@ struct Measured {
     slopes: BTreeMap<String, f64>,
     /// Ours and the peer's, in seconds.
     steps: Vec<(f64, f64)>,
+    /// Across a kill, and in a usual step.
+    gaps: Vec<(f64, f64)>,
 }
 
 pub(super) fn run() -> Result<Vec<Row>> {
     let flockstep = shell::build_release(&["flockstep"])?.join("flockstep");
-    let Measured { slopes, steps } = peers::measure("shard.py", flockstep.as_ref(), "")?;
+    let Measured { slopes, steps, gaps } = peers::measure("shard.py", flockstep.as_ref(), "")?;
     let memory = |name: &str, ours: &str, peer: &str, bar| {
         let name = format!("peak bytes a parameter{name}");
         Row::new(name, slopes[ours], slopes[peer], "B", bar).against_rival(Better::Lower)
     };
     let bar = Bar::AtMost(BYTES_A_PARAMETER / slopes["zero"]);
-    let steps = steps.into_iter().map(|(ours, peer)| (1e3 * ours, 1e3 * peer));
-    let step = Row::of_rounds("a step, beside ZeRO", steps, "ms", Bar::AtMost(1.1));
+    let timed = |name, rounds: Vec<(f64, f64)>, bar| {
+        let rounds = rounds.into_iter().map(|(ours, peer)| (1e3 * ours, 1e3 * peer));
+        Row::of_rounds(name, rounds, "ms", Bar::AtMost(bar))
+    };
     Ok(vec![
         memory(", beside ZeRO", "ours", "zero", bar),
         memory(", beside FSDP2", "ours", "fsdp", Bar::None),
         memory(" after a kill, beside ZeRO with none", "ours, after a kill", "zero", Bar::None),
-        step.against_rival(Better::Lower),
+        timed("a step, beside ZeRO", steps, 1.1).against_rival(Better::Lower),
+        timed("the gap when a holder is killed, beside a step", gaps, 2.0),
     ])
 }

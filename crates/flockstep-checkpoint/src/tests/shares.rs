@@ -147,14 +147,15 @@ fn parts_that_cover_a_state_make_its_checkpoint_and_each_reads_back_alone() {
     let unit = Unit { prefix: "moment".into(), has_master: false, bytes: 1 };
     let roles = Roles::new([&"weight".into()], &[unit]);
     let [rest, own] =
-        [true, false].map(|it| roles.select(move |role| (role == Role::Common) == it));
+        [true, false].map(|it| roles.select(move |role, _| (role == Role::Common) == it));
     let part = |wanted: &Selection| {
         let mut snapshot = whole.snapshot.clone();
         snapshot.narrow(wanted);
         snapshot
     };
     let write = |index, snapshot: Snapshot| {
-        let state = Capture::part(|| Ok(snapshot), (index == 0).then(constants));
+        let state =
+            Capture::part(move || Ok((snapshot, Some(whole.digest))), (index == 0).then(constants));
         run.store.write(&state, Share { index, count: 2 }).unwrap()
     };
     let descriptor = Descriptor::new(whole.head, whole.digest);

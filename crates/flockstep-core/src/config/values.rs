@@ -138,12 +138,14 @@ choice! {
 }
 
 choice! {
-    /// The type that a PyTorch workload's forward pass computes in. Weights keep their own.
+    /// The type that a workload's forward pass computes in.
     Precision {
         /// The model's own types.
         F32 = "f32",
-        /// Autocast to bfloat16.
+        /// Autocast to bfloat16. Weights keep their own types.
         Bf16 = "bf16",
+        /// The same, and PyTorch's matrices are held in bfloat16, with `f32` masters.
+        Bf16Weights = "bf16-weights",
     }
 }
 

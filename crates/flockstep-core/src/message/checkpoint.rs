@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Best, Length};
 use crate::patch::Patches;
-use crate::workload::Selection;
+use crate::workload::{Hashes, Selection, UnitSet};
 use crate::{BestStep, Constants, Digest, Head, Port, Revision, Snapshot, Tensors, WorkerId};
 
 /// The version of the stored format that this release writes.
@@ -96,13 +96,26 @@ pub struct Share {
     pub count: u32,
 }
 
+/// What a worker copies of its state, for its share of a save or of a transfer.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Portion {
+    /// All of it, so that it could supply any other share too.
+    Whole,
+    /// An even part, which equal replicas work out alike.
+    Even,
+    /// These units, which it holds, and an even part of what belongs to no unit.
+    Units(UnitSet),
+}
+
 /// A share is durable.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Receipt {
-    /// The digest of the writer's whole snapshot, so that every save compares the replicas. That of
-    /// a [part](Capture::part) means nothing.
+    /// The digest of the writer's whole snapshot, so that every save compares the replicas. For a
+    /// [part](Capture::part), it is the [checksum](Capture::checksum).
     pub digest: Digest,
+    /// The hashes of the tensors that a part has.
+    pub part: Option<Hashes>,
     /// What the store must know of the share at the commit, in its own encoding.
     pub contents: Vec<u8>,
 }
@@ -110,7 +123,7 @@ pub struct Receipt {
 impl Receipt {
     /// A receipt for a share of the state that has `digest`.
     pub fn new(digest: Digest, contents: Vec<u8>) -> Self {
-        Self { digest, contents }
+        Self { digest, part: None, contents }
     }
 }
 
@@ -156,13 +169,13 @@ impl Descriptor {
 #[derive(Clone)]
 pub struct Capture(Arc<Captured>);
 
-type Copying = Box<dyn FnOnce() -> Result<Snapshot, CheckpointError> + Send>;
+/// A snapshot, with the checksum of the whole state if it is only a part of that.
+type Copied = Result<(Snapshot, Option<Digest>), CheckpointError>;
 
 struct Captured {
-    snapshot: LazyLock<Result<Snapshot, CheckpointError>, Copying>,
+    copied: LazyLock<Copied, Box<dyn FnOnce() -> Copied + Send>>,
     constants: Option<Constants>,
     abandoned: AtomicBool,
-    is_part: bool,
 }
 
 impl Capture {
@@ -171,30 +184,28 @@ impl Capture {
         snapshot: impl FnOnce() -> Result<Snapshot, CheckpointError> + Send + 'static,
         constants: Option<Constants>,
     ) -> Self {
-        Self::of(Box::new(snapshot), constants, false)
+        Self::part(|| Ok((snapshot()?, None)), constants)
     }
 
-    /// The same for a writer that has only its own share, which is every tensor that is not absent.
+    /// The same for a writer that may have only its own share, which is every tensor that is not
+    /// absent. Such a share comes with a [checksum](Self::checksum).
     pub fn part(
-        snapshot: impl FnOnce() -> Result<Snapshot, CheckpointError> + Send + 'static,
+        copy: impl FnOnce() -> Result<(Snapshot, Option<Digest>), CheckpointError> + Send + 'static,
         constants: Option<Constants>,
     ) -> Self {
-        Self::of(Box::new(snapshot), constants, true)
-    }
-
-    fn of(snapshot: Copying, constants: Option<Constants>, is_part: bool) -> Self {
-        let (snapshot, abandoned) = (LazyLock::new(snapshot), AtomicBool::new(false));
-        Self(Arc::new(Captured { snapshot, constants, abandoned, is_part }))
-    }
-
-    /// Whether it was made by [`part`](Self::part).
-    pub fn is_part(&self) -> bool {
-        self.0.is_part
+        let copied = LazyLock::new(Box::new(copy) as Box<_>);
+        Self(Arc::new(Captured { copied, constants, abandoned: AtomicBool::new(false) }))
     }
 
     /// Blocks until the copy is whole.
     pub fn snapshot(&self) -> Result<&Snapshot, CheckpointError> {
-        self.0.snapshot.as_ref().map_err(Clone::clone)
+        self.0.copied.as_ref().map(|copied| &copied.0).map_err(Clone::clone)
+    }
+
+    /// If the snapshot is a part, something of the writer's whole state on which equal replicas
+    /// agree. It blocks too.
+    pub fn checksum(&self) -> Option<Digest> {
+        self.0.copied.as_ref().ok()?.1
     }
 
     /// The rest of the model. `None` means that it is as in the last save that this scheduler

@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::admin::{PatchKind, Queues, Refusal, Request};
-use super::checkpoint::{CheckpointError, Receipt, Share};
+use super::checkpoint::{CheckpointError, Portion, Receipt, Share};
 use super::comm::{Peer, Reduction};
 use super::group::{GroupOrder, News};
 use super::job::Processed;
@@ -146,9 +146,9 @@ pub enum Order {
     Evaluate { split: u32, start: u64, end: u64 },
     /// Take part of a validation set's predictions. The answer to the `last` has their metrics.
     Gather { predictions: String, first: bool, last: bool },
-    /// Hold the state for a checkpoint, with the model's `constants` if asked, and write one
-    /// `share` of it behind further training. If the state is shared out, the share is these `units`.
-    Save { share: Share, constants: bool, units: Option<UnitSet> },
+    /// Hold a `portion` of the state for a checkpoint, with the model's `constants` if asked, and
+    /// write one `share` behind further training.
+    Save { share: Share, portion: Portion, constants: bool },
     /// Write another share of the state that is held.
     Write { share: Share },
     /// Let go of the state that is held.
@@ -166,9 +166,8 @@ pub enum Order {
     /// Load the state at `head`, one part from each of the `donors`. Later commits wait for it.
     /// The old state is kept until then, in case the donors die.
     Fetch { head: Head, donors: Vec<Peer> },
-    /// Send part `part` of `parts` of the state to the worker that fetches in round `fetch`. If the
-    /// state is shared out, the part is the weights of `units`.
-    Donate { fetch: Round, to: Peer, part: u32, parts: u32, units: Option<UnitSet> },
+    /// Send one `share` of what the worker needs that fetches in round `fetch`.
+    Donate { fetch: Round, to: Peer, share: Share, portion: Portion },
     /// Give up the donation to the fetch of round `fetch`.
     Revoke { fetch: Round },
     /// Try to reach each of `peers`.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::{Context, Hardware, Live, Spec, Workload, WorkloadError};
-use crate::config::{Length, MergePolicy, Placement};
+use crate::config::{Length, MergePolicy, Placement, Precision};
 use crate::message::checkpoint::FORMAT;
 use crate::window::{CustomMerge, Delta};
 use crate::{Batching, Config, Revision};
@@ -219,6 +219,9 @@ fn check(spec: &Spec, config: &Config) -> Result<(), String> {
     }
     if config.is_sharded() && spec.units.is_empty() {
         return Err("--shard optimizer needs a PyTorch workload".into());
+    }
+    if config.precision == Precision::Bf16Weights && spec.units.is_empty() {
+        return Err("--precision bf16-weights needs a PyTorch workload".into());
     }
     if let Some(limit) = spec.clip_norm.filter(|limit| limit.is_nan() || *limit <= 0.0) {
         return Err(format!("the clipping norm is {limit}, but must be above 0"));

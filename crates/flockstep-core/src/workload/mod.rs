@@ -42,7 +42,9 @@ pub use hardware::{Accelerator, Hardware, Probe};
 pub use live::{Hot, Live};
 pub use parts::{Hooks, PendingSnapshot, Prefetch, Storage};
 pub use shards::Shards;
-pub use sharing::{Hashes, Role, Roles, Section, Selection, Settlement, Sharing, Unit, UnitSet};
+pub use sharing::{
+    Hashes, PendingPart, Role, Roles, Section, Selection, Settlement, Sharing, Unit, UnitSet,
+};
 pub use spec::{Dataset, Entry, Layout, Outline, Spec, Split};
 
 use crate::job::JobBatch;

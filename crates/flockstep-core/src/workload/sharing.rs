@@ -10,13 +10,16 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{PendingSnapshot, Workload, WorkloadError};
-use crate::{Buffer, Digest, Pool, Snapshot};
+use super::{Storage, Workload, WorkloadError};
+use crate::{Buffer, Constants, Digest, Pool, Snapshot};
 
 /// Units, by their places in the layout.
 pub type UnitSet = BTreeSet<u32>;
 
-/// Steps only some of its parameters.
+/// Waits, on any thread, for a part that is being copied, and for a checksum of the whole state.
+pub type PendingPart = Box<dyn FnOnce() -> Result<(Snapshot, Digest), WorkloadError> + Send>;
+
+/// Reads only some of its state, and steps only some of its parameters.
 ///
 /// An update leaves it *open*, with its hooks yet to run, until it is [settled](Self::settle). Its
 /// snapshots list the state of other units as [absent](crate::Tensor::is_absent), and have their
@@ -33,9 +36,18 @@ pub trait Sharing: Workload {
         Ok(snapshot)
     }
 
-    /// The same for a checkpoint, as [`Storage::begin_snapshot`](super::Storage::begin_snapshot).
-    fn begin_part(&mut self, wanted: &Selection) -> Result<PendingSnapshot, WorkloadError> {
-        self.part(wanted).map(|part| Box::new(|| Ok(part)) as PendingSnapshot)
+    /// The same for a checkpoint, as [`Storage::begin_snapshot`]. The checksum shows whether
+    /// replicas differ, and matters only until the workload is told what to [hold](Self::hold).
+    fn begin_part(&mut self, wanted: &Selection) -> Result<PendingPart, WorkloadError> {
+        let part = (self.part(wanted)?, self.snapshot()?.digest());
+        Ok(Box::new(|| Ok(part)))
+    }
+
+    /// Its constants, with all but the `wanted` ones left out or absent.
+    fn part_of_constants(&mut self, wanted: &Selection) -> Result<Constants, WorkloadError> {
+        let mut constants = self.storage().map_or(Ok(Constants::default()), Storage::constants)?;
+        constants.frozen.retain(|name, _| wanted.has(Section::Model, name));
+        Ok(constants)
     }
 
     /// The hashes of such a part.
@@ -124,10 +136,10 @@ impl Roles {
         found.copied().unwrap_or(Role::Common)
     }
 
-    /// The tensors whose roles are `wanted`.
-    pub fn select(&self, wanted: impl Fn(Role) -> bool + Send + Sync + 'static) -> Selection {
+    /// The tensors that are `wanted`, by their roles and names.
+    pub fn select(&self, wanted: impl Fn(Role, &str) -> bool + Send + Sync + 'static) -> Selection {
         let roles = self.clone();
-        Selection(Some(Arc::new(move |section, name| wanted(roles.of(section, name)))))
+        Selection(Some(Arc::new(move |section, name| wanted(roles.of(section, name), name))))
     }
 }
 
@@ -182,6 +194,16 @@ impl Hashes {
                 hash.take_if(|_| !wanted.has(section, name));
             }
         }
+    }
+
+    /// Those of the state that `parts` make together.
+    pub fn union<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
+        parts.into_iter().cloned().reduce(|mut whole, part| {
+            whole.tensors.iter_mut().zip(part.tensors).for_each(|(all, own)| {
+                all.extend(own.into_iter().filter(|(_, hash)| hash.is_some()));
+            });
+            whole
+        })
     }
 
     /// Takes what it lacks from `other`, and says whether they agree on what both have.

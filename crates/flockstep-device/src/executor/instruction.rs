@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use flockstep_core::job::JobBatch;
-use flockstep_core::message::checkpoint::{BestCheckpoint, Capture, CheckpointError, Restored};
+use flockstep_core::message::checkpoint::{
+    BestCheckpoint, Capture, CheckpointError, Portion, Restored, Share,
+};
 use flockstep_core::message::comm::{Peer, Tag};
 use flockstep_core::message::control::{Answer, Commit};
 use flockstep_core::patch::Patch;
@@ -12,7 +14,7 @@ use flockstep_core::window::{Lease, WindowReport};
 use flockstep_core::workload::{DeviceSum, Outline, Probe, Remarks, Roles, Sum, UnitSet};
 use flockstep_core::{Buffer, Head, Revision, Round, Tally, Tensors};
 
-use super::{LeasedMicroBatch, Portion, Publication};
+use super::{LeasedMicroBatch, Publication};
 use crate::strategy::windows::Slices;
 
 /// One piece of work. A `round` is the order that it answers.
@@ -51,13 +53,13 @@ pub enum Instruction {
     /// Take part of a validation set's predictions.
     Gather { round: Round, predictions: String, first: bool, last: bool },
     /// Start the snapshot for a checkpoint.
-    Save { round: Round, constants: bool, portion: Option<Portion> },
+    Save { round: Round, part: (Share, Portion), constants: bool },
     /// Try a patch out.
     Vet { round: Round, patch: Box<Patch> },
     /// Load a checkpoint, or go back to the factory's state, perhaps as the holder of `units`.
     Restore { round: Round, restored: Option<Box<Restored>>, units: Option<UnitSet> },
     /// Encode one part of the state for a joiner.
-    Donate { tag: Tag, to: Peer, part: u32, parts: u32, portion: Option<Portion> },
+    Donate { tag: Tag, to: Peer, part: (Share, Portion) },
     /// Load the state of `step` from its parts.
     Assemble { round: Round, step: u64, parts: Vec<Arc<Buffer>> },
     /// Read the final weights: those of the `best` checkpoint, if the store has given one.

@@ -7,6 +7,7 @@ mod link;
 mod lookahead;
 mod patching;
 mod plain;
+mod portions;
 mod process;
 mod replica;
 mod sharing;
@@ -28,7 +29,7 @@ pub use instruction::{Done, Instruction};
 pub use link::GroupLink;
 use patching::Builder;
 pub(crate) use replica::Replica;
-pub(crate) use sharing::{Portion, Publication, to_restore};
+pub(crate) use sharing::{Publication, to_restore};
 pub(crate) use subtree::LeasedMicroBatch;
 
 use crate::strategy::{self, RunState};
@@ -155,12 +156,8 @@ impl Executor {
                 let measure = evaluation::gather(workload, &predictions, first, last)?;
                 Done::Answered(round, Answer::Evaluated(measure))
             }
-            Instruction::Save { round, constants, portion } => {
-                let pending = match portion {
-                    Some(portion) => replica.begin_saving(portion)?,
-                    None => run_state.begin_snapshot(replica)?,
-                };
-                Done::Captured(round, replica.capture(pending, round.step, constants)?)
+            Instruction::Save { round, part, constants } => {
+                Done::Captured(round, replica.capture(run_state, round.step, part, constants)?)
             }
             Instruction::Vet { round, patch } => {
                 Done::Answered(round, Answer::Vetted(self.builder.vet(replica, patches, *patch)))
@@ -175,20 +172,14 @@ impl Executor {
                 };
                 Done::Answered(round, answer)
             }
-            Instruction::Donate { tag, to, part, parts, portion } => {
-                let data = match portion {
-                    Some(portion) => replica.donation(portion)?,
-                    None => transfer::encode(&run_state.state(replica)?, part, parts, pool)?,
-                };
-                Done::Donation { tag, to, data: Arc::new(data) }
+            Instruction::Donate { tag, to, part } => {
+                Done::Donation { tag, to, data: Arc::new(replica.donation(run_state, part)?) }
             }
             Instruction::Assemble { round, parts, .. } => {
-                match config.is_sharded() {
-                    true => replica.take_donations(parts)?,
-                    false => {
-                        run_state.load(Tools { replica, config, pool }, transfer::decode(parts)?)?
-                    }
+                if config.is_sharded() {
+                    replica.hold(UnitSet::new())?;
                 }
+                run_state.load(Tools { replica, config, pool }, transfer::decode(parts)?)?;
                 Done::Answered(round, Answer::Fetched)
             }
             Instruction::Export { round, best } => {

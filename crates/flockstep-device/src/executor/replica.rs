@@ -3,12 +3,10 @@
 use std::sync::Arc;
 
 use flockstep_core::config::NonFinite;
-use flockstep_core::message::checkpoint::{Capture, CheckpointError};
 use flockstep_core::message::control::Commit;
 use flockstep_core::patch::{InForce, Settings};
 use flockstep_core::workload::{
-    Built, Means, Measure, MicroBatch, Outbox, PendingSnapshot, Remarks, Roles, Sum, UnitSet,
-    Update,
+    Built, Means, Measure, MicroBatch, Outbox, Remarks, Roles, Sum, UnitSet, Update,
 };
 use flockstep_core::{
     Batching, Buffer, Config, Head, Pool, Snapshot, Tally, Tensors, WorkloadError,
@@ -17,7 +15,7 @@ use flockstep_data::SampleOrder;
 
 use super::plain::{Partial, with_gradients};
 use super::subtree::Passes;
-use super::{Computed, LeasedMicroBatch, Subtree, lookahead, soundness};
+use super::{Computed, LeasedMicroBatch, Subtree, lookahead};
 
 /// The micro-batches that a workload may prepare for: so many of each of so many first steps.
 const PREPARED: (u32, usize) = (4, 2);
@@ -183,28 +181,6 @@ impl Replica {
         update.notes.clone_from(&tally.notes);
         self.pristine = false;
         with_gradients(&mut self.built, &mut self.partial, pool, |it| it.step(sum, means, &update))
-    }
-
-    /// Makes the `pending` snapshot that of the checkpoint of `step`. The store's thread waits for
-    /// it and checks it.
-    pub(crate) fn capture(
-        &mut self,
-        pending: PendingSnapshot,
-        step: u64,
-        constants: bool,
-    ) -> Result<Capture, WorkloadError> {
-        let Built { workload, spec, .. } = &mut self.built;
-        let (constants, layout) =
-            (constants.then(|| workload.constants()).transpose()?, spec.layout.clone());
-        let snapshot = move || {
-            pending()
-                .and_then(|snapshot| soundness::check(&snapshot, &layout, step).map(|()| snapshot))
-                .map_err(|error| CheckpointError::Snapshot { cause: error.to_string() })
-        };
-        Ok(match self.held {
-            Some(_) => Capture::part(snapshot, constants),
-            None => Capture::new(snapshot, constants),
-        })
     }
 
     pub(super) fn remarks(&mut self) -> Remarks {

@@ -1,4 +1,4 @@
-//! A snapshot as one stream of bytes, of which each donor sends an equal part.
+//! Some of a snapshot's tensors as one stream of bytes.
 //!
 //! The stream is the header's length as a little-endian `u64`, the header, and the raw tensors.
 
@@ -24,13 +24,8 @@ struct Entry {
     bytes: usize,
 }
 
-/// Part `part` of `parts` of the stream.
-pub(super) fn encode(
-    snapshot: &Snapshot,
-    part: u32,
-    parts: u32,
-    pool: &Pool,
-) -> Result<Buffer, WorkloadError> {
+/// The stream of `snapshot`, whose tensors are freed as they are copied.
+pub(super) fn encode(snapshot: Snapshot) -> Result<Buffer, WorkloadError> {
     let entries = |tensors: &Tensors| {
         let entry = |(name, Tensor { dtype, shape, bytes }): (&String, &Tensor)| Entry {
             name: name.clone(),
@@ -47,37 +42,42 @@ pub(super) fn encode(
     };
     let header = codec::encode(&header).map_err(WorkloadError::failed)?;
     let length = (header.len() as u64).to_le_bytes();
-    let tensors = snapshot.model.values().chain(snapshot.state.values());
-    let pieces: Vec<&[u8]> =
-        [&length[..], &header].into_iter().chain(tensors.map(|t| &t.bytes[..])).collect();
-
-    let total: usize = pieces.iter().map(|piece| piece.len()).sum();
-    let [mut skip, end] = [part, part + 1].map(|edge| total * edge as usize / parts as usize);
-    let mut buffer = pool.take(end - skip)?;
-    let mut room = &mut buffer[..];
-    for piece in pieces {
-        let wanted = &piece[skip.min(piece.len())..];
-        skip = skip.saturating_sub(piece.len());
-        let (filled, rest) = room.split_at_mut(wanted.len().min(room.len()));
-        filled.copy_from_slice(&wanted[..filled.len()]);
-        room = rest;
-    }
+    let tensors = snapshot.model.into_values().chain(snapshot.state.into_values());
+    let starts = [Bytes::copy_from_slice(&length), header.into()];
+    let mut end = 0;
+    let place = |piece: Bytes| {
+        let offset = end;
+        end += piece.len();
+        (piece, offset)
+    };
+    let pieces = Vec::from_iter(starts.into_iter().chain(tensors.map(|it| it.bytes)).map(place));
+    // It is rare and has no usual size, so no lasting pool is made to keep its memory.
+    let mut buffer = Pool::new().take(end)?;
+    buffer.absorb(pieces);
     Ok(buffer)
 }
 
-/// The snapshot whose stream is `parts`, in order.
-pub(super) fn decode(parts: Vec<Arc<Buffer>>) -> Result<Snapshot, WorkloadError> {
-    let stream = match <[_; 1]>::try_from(parts) {
-        Ok([whole]) => {
-            Arc::try_unwrap(whole).map_or_else(|it| it.to_vec().into(), Bytes::from_owner)
+/// The snapshot that the streams of its `parts` make together.
+pub(super) fn decode(
+    parts: impl IntoIterator<Item = Arc<Buffer>>,
+) -> Result<Snapshot, WorkloadError> {
+    let mut whole: Option<Snapshot> = None;
+    for part in parts {
+        let stream = Arc::try_unwrap(part).map_or_else(
+            |shared| shared.to_vec().into(),
+            |mut own| {
+                own.leave_pool();
+                Bytes::from_owner(own)
+            },
+        );
+        let part =
+            parse(stream).ok_or_else(|| WorkloadError::failed("a donor's part is malformed"))?;
+        match &mut whole {
+            Some(whole) => whole.merge(part),
+            None => whole = Some(part),
         }
-        Err(parts) => {
-            let mut stream = Vec::with_capacity(parts.iter().map(|part| part.len()).sum());
-            parts.into_iter().for_each(|part| stream.extend_from_slice(&part));
-            stream.into()
-        }
-    };
-    parse(stream).ok_or_else(|| WorkloadError::failed("the donors' parts do not make one state"))
+    }
+    Ok(whole.unwrap_or_default())
 }
 
 fn parse(mut stream: Bytes) -> Option<Snapshot> {
@@ -97,12 +97,9 @@ fn parse(mut stream: Bytes) -> Option<Snapshot> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use flockstep_core::workload::Roles;
 
-    fn parts_of(snapshot: &Snapshot, parts: u32) -> Vec<Arc<Buffer>> {
-        let pool = Pool::new();
-        (0..parts).map(|part| Arc::new(encode(snapshot, part, parts, &pool).unwrap())).collect()
-    }
+    use super::*;
 
     fn example() -> Snapshot {
         let mut snapshot = Snapshot::default();
@@ -114,18 +111,21 @@ mod tests {
     }
 
     #[test]
-    fn any_number_of_parts_makes_the_snapshot_again() {
-        for parts in [1, 2, 3, 4, 200] {
-            assert_eq!(decode(parts_of(&example(), parts)).unwrap(), example());
-        }
+    fn the_parts_make_the_snapshot_again() {
+        let parts = [true, false].map(|first| {
+            let mut part = example();
+            part.narrow(&Roles::default().select(move |_, name| (name == "w") == first));
+            Arc::new(encode(part).unwrap())
+        });
+        assert!(decode([parts[0].clone()]).unwrap().state["w.moment"].is_absent());
+        assert_eq!(decode(parts).unwrap(), example());
     }
 
     #[test]
-    fn a_missing_part_is_an_error() {
-        for missing in 0..4 {
-            let mut parts = parts_of(&example(), 4);
-            parts.remove(missing);
-            assert!(decode(parts).is_err());
-        }
+    fn a_stream_that_is_cut_short_is_an_error() {
+        let stream = encode(example()).unwrap();
+        assert!(
+            decode([Arc::new(Pool::new().copy_of(&stream[..stream.len() - 1]).unwrap())]).is_err()
+        );
     }
 }

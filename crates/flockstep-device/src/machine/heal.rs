@@ -6,15 +6,15 @@
 
 use std::sync::Arc;
 
+use flockstep_core::message::checkpoint::{Portion, Share};
 use flockstep_core::message::comm::{CommError, Operation, Peer, Priority, Tag, Task};
 use flockstep_core::message::control::Answer;
-use flockstep_core::workload::UnitSet;
 use flockstep_core::{Buffer, Head, Round};
 
 use super::io::Channel;
 use super::worker::link_failure;
 use super::{Action, Machine};
-use crate::executor::{Instruction, Portion};
+use crate::executor::Instruction;
 
 #[derive(Debug, Default)]
 pub(super) struct Heal {
@@ -79,18 +79,10 @@ impl Machine {
         self.heal.fetch = Some(Fetch { round, head, parts, backlog: Vec::new() });
     }
 
-    pub(super) fn donate(
-        &mut self,
-        fetch: Round,
-        to: Peer,
-        part: u32,
-        parts: u32,
-        units: Option<UnitSet>,
-    ) {
-        let tag = Channel::State(part).tag(fetch);
+    pub(super) fn donate(&mut self, fetch: Round, to: Peer, part: (Share, Portion)) {
+        let tag = Channel::State(part.0.index).tag(fetch);
         self.heal.donations.push((fetch, tag));
-        let portion = units.map(|units| Portion { units, is_first: part == 0 });
-        self.worker.compute.push(Instruction::Donate { tag, to, part, parts, portion });
+        self.worker.compute.push(Instruction::Donate { tag, to, part });
     }
 
     pub(super) fn send_donation(&mut self, tag: Tag, to: Peer, data: Arc<Buffer>) {

@@ -175,9 +175,9 @@ impl Machine {
             Order::Gather { predictions, first, last } => {
                 self.worker.compute.push(Instruction::Gather { round, predictions, first, last })
             }
-            Order::Save { share, constants, units } => {
+            Order::Save { share, portion, constants } => {
                 self.head_at(round)?;
-                self.save(round, share, constants, units);
+                self.save(round, (share, portion), constants);
             }
             Order::Write { share } => self.write(round, share),
             Order::Release => self.release(),
@@ -189,9 +189,7 @@ impl Machine {
             Order::RestoreShare { units, latest } => self.restore(round, Some(units), latest),
             Order::Discard => self.abandon_state(),
             Order::Fetch { head, donors } => self.fetch(round, head, donors),
-            Order::Donate { fetch, to, part, parts, units } => {
-                self.donate(fetch, to, part, parts, units)
-            }
+            Order::Donate { fetch, to, share, portion } => self.donate(fetch, to, (share, portion)),
             Order::Revoke { fetch } => self.revoke(fetch),
             Order::Probe { peers } => self.probe(round, peers),
             Order::Finish => self.finish(round),

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use flockstep_core::message::checkpoint::{Capture, CheckpointError, Share};
+use flockstep_core::message::checkpoint::{Capture, CheckpointError, Portion, Share};
 use flockstep_core::message::control::{Answer, Ending};
 use flockstep_core::workload::{Selection, UnitSet};
 use flockstep_core::{Head, Round};
 
 use super::{Action, Machine, StoreReply, StoreRequest};
-use crate::executor::{Instruction, Portion, to_restore};
+use crate::executor::{Instruction, to_restore};
 
 /// This worker's part in a save. If it holds the whole state, it can take over any share.
 #[derive(Debug)]
@@ -34,17 +34,10 @@ impl Machine {
         self.worker.actions.push(Action::Store(round, request));
     }
 
-    pub(super) fn save(
-        &mut self,
-        round: Round,
-        share: Share,
-        constants: bool,
-        units: Option<UnitSet>,
-    ) {
+    pub(super) fn save(&mut self, round: Round, part: (Share, Portion), constants: bool) {
         self.release();
-        self.saving = Some(Saving { round, state: None, shares: vec![(round, share)] });
-        let portion = units.map(|units| Portion { units, is_first: share.index == 0 });
-        self.worker.compute.push(Instruction::Save { round, constants, portion });
+        self.saving = Some(Saving { round, state: None, shares: vec![(round, part.0)] });
+        self.worker.compute.push(Instruction::Save { round, part, constants });
     }
 
     pub(super) fn write(&mut self, round: Round, share: Share) {

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from flockstep._errors import UsageError
@@ -15,7 +16,7 @@ class Optimizers(Optimizer):
         if not optimizers or not all(isinstance(one, Optimizer) for one in optimizers):
             raise UsageError("flockstep.Optimizers takes optimizers: Optimizers(first, second)")
         self.optimizers, self.defaults = optimizers, {}
-        held = [id(p) for group in self.param_groups for p in group["params"]]
+        held = parameters_of(self)
         if len(set(held)) < len(held):
             raise UsageError("flockstep.Optimizers: two of the optimizers hold the same parameter")
 
@@ -30,7 +31,7 @@ class Optimizers(Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         """Steps those that have a gradient."""
         for one in self.optimizers:
-            if any(p.grad is not None for group in one.param_groups for p in group["params"]):
+            if any(p.grad is not None for p in parameters_of(one)):
                 one.step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -69,6 +70,11 @@ def members(optimizer: Optimizer) -> tuple[Optimizer, ...]:
     if not isinstance(optimizer, Optimizers):
         return (optimizer,)
     return tuple(member for one in optimizer.optimizers for member in members(one))
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """In the order in which its `state_dict` numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _renumbered(

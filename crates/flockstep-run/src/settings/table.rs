@@ -142,7 +142,7 @@ const RUN: &[Setting] = &[
 ];
 
 const TRAINING: &[Setting] = &[
-    setting!("precision" "TYPE", precision, "What the forward pass computes in: f32, or bf16 with weights kept in f32"),
+    setting!("precision" "TYPE", precision, "What the forward pass computes in: f32, bf16 with weights kept in f32, or for PyTorch bf16-weights"),
     setting!("micro-batches" "N", micro_batches, "The micro-batches in a step, however many workers there are"),
     setting!("micro-batch-size" "N", micro_batch_size, "The samples in a micro-batch"),
     setting!("accumulate" "N", accumulate, "How many of a step's micro-batches one worker adds in place, which saves memory"),

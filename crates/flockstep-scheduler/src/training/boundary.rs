@@ -87,7 +87,7 @@ impl Machine {
             return Some(Phase::Checking(Check::start(run)));
         }
         if !winding_down {
-            run.start_transfers();
+            transfers::start(run);
             if checks::awaits_alignment(&run.cluster, run.config()) {
                 return None;
             }

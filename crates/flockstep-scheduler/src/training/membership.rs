@@ -22,7 +22,8 @@ const RETRY_DELAY: Duration = Duration::from_millis(50);
 impl Machine {
     /// Says whether the worker has become a member.
     pub(super) fn register(&mut self, session: SessionId, new: Registration) -> bool {
-        if let Some(reason) = self.objection(&new) {
+        let needs = shares::needs(self.run.config(), &new);
+        if let Some(reason) = self.objection(&new, needs.as_ref().err()) {
             self.run.cluster.refuse(session, new.peer.id, reason);
         } else if new.round.term > self.run.cluster.term() {
             self.run.cluster.act(Action::Close(session, "this scheduler is out of date".into()));
@@ -30,14 +31,14 @@ impl Machine {
         } else if let Phase::Ended(dismissal) = &self.phase {
             self.run.cluster.turn_away(session, dismissal.ending.clone());
         } else if !self.phase.has_ended() {
-            self.admit(session, new);
+            self.admit(session, new, needs.unwrap_or(0));
             return true;
         }
         false
     }
 
     /// Why this worker cannot be a member, if it cannot.
-    fn objection(&self, new: &Registration) -> Option<String> {
+    fn objection(&self, new: &Registration, lack_of_memory: Option<&String>) -> Option<String> {
         self.run.cluster.why_foreign(new).or_else(|| {
             let allowed = self.run.config().changes_at_launch();
             let mut differences = self.run.cluster.differences(new, &allowed);
@@ -46,22 +47,22 @@ impl Machine {
                 differences.push("its validation data is not that of the other workers".into());
             }
             differences.extend(self.run.objection_to_holder(new));
-            differences.extend(shares::needs(self.run.config(), new).err());
+            differences.extend(lack_of_memory.cloned());
             (!differences.is_empty()).then(|| differences.join("; "))
         })
     }
 
-    fn admit(&mut self, session: SessionId, new: Registration) {
+    fn admit(&mut self, session: SessionId, new: Registration, bytes: u64) {
         let worker = new.peer.id;
         self.remove(worker, "it opened a new connection".into());
         if let Phase::Rendezvous(rendezvous) = &mut self.phase {
             rendezvous.heard_from(&new);
         }
-        let (needs, run) = (shares::needs(self.run.config(), &new), &mut self.run);
+        let run = &mut self.run;
         if run.cluster.admit(session, &new, Replica::new(&new)) {
             run.cluster.emit(Event::RevisionRecorded { revision: new.revision });
         }
-        if let (None, Ok(bytes @ 1..)) = (run.history.first_outline(), needs) {
+        if run.history.first_outline().is_none() && bytes > 0 {
             run.cluster.emit(Event::MemoryPlanned { bytes });
         }
         run.history.describe_model(new.outline);

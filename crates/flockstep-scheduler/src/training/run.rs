@@ -42,7 +42,7 @@ impl Run {
             history: History::new(config, start.patches, start.committed),
             checks: Checks::default(),
             evaluations: Evaluations::default(),
-            saves: Saves::new(config.store_location(), start.checkpoint),
+            saves: Saves::new(config.store_location(), start.checkpoint, start.store_takes_parts),
             shutdown: Shutdown::default(),
             plan: Plan::default(),
             equal_replicas,
@@ -182,38 +182,14 @@ impl Run {
         self.saves.relieve_late(&mut self.cluster, worker);
     }
 
-    /// Starts a transfer to each worker that waits for one, and says whether there were any.
-    pub(super) fn start_transfers(&mut self) -> bool {
-        let head = self.history.head();
-        if !self.config().is_sharded() {
-            return transfers::start(&mut self.cluster, head, self.equal_replicas);
-        }
-        let joiners = self.cluster.members.ids(Member::awaits_transfer);
-        if joiners.is_empty() || head.is_open || !self.is_covered_by(Member::is_prompt) {
-            return false;
-        }
-        let donors = self.divide_units(Member::is_prompt).into_iter();
-        let donors = Vec::from_iter(donors.map(|(donor, units)| (donor, Some(units))));
-        joiners.iter().for_each(|&it| transfers::start_one(&mut self.cluster, head, it, &donors));
-        true
-    }
-
     pub(super) fn start_save(&mut self) {
-        let (mut writers, metrics) =
-            (self.saves.writers(&self.cluster), self.evaluations.metrics());
-        let mut digest = self.checks.digest();
-        if !self.equal_replicas {
-            // A check has then covered only the part of the state that the replicas share.
-            writers.truncate(1);
-            digest = None;
-        }
-        let writers = match self.config().is_sharded() {
-            true => {
-                let shares = self.divide_units(Member::is_current).into_iter();
-                shares.map(|(writer, units)| (writer, Some(units))).collect()
-            }
-            false => writers.into_iter().map(|writer| (writer, None)).collect(),
-        };
+        let writers = self.holders(Member::is_current).unwrap_or_else(|| {
+            let has_units = !self.history.model().outline.units.is_empty();
+            self.saves.writers(&self.cluster, self.equal_replicas, has_units)
+        });
+        // Where replicas differ, a check has covered only the part of the state that they share.
+        let digest = self.checks.digest().filter(|_| self.equal_replicas);
+        let metrics = self.evaluations.metrics();
         self.saves.start(&mut self.cluster, &self.history, writers, digest, metrics);
     }
 

@@ -5,12 +5,13 @@
 
 use std::collections::BTreeMap;
 
+use flockstep_core::message::checkpoint::{Portion, Share};
 use flockstep_core::message::control::Order;
-use flockstep_core::workload::UnitSet;
 use flockstep_core::{Event, Head, Round, WorkerId};
 
 use super::history::History;
 use super::replica::{Cluster, Member, Standing};
+use super::run::Run;
 use crate::cluster::OrderId;
 
 /// The most donors that share one transfer.
@@ -35,40 +36,39 @@ pub(super) fn follow_those_on_head(cluster: &mut Cluster, head: Head) -> bool {
     any
 }
 
-/// Starts a transfer to each stale member that is free to take one, and says whether there were
-/// any. Several donors share a transfer only if they are `equal_replicas`, on one kind of device.
-pub(super) fn start(cluster: &mut Cluster, head: Head, equal_replicas: bool) -> bool {
-    let members = &cluster.members;
-    let joiners = members.ids(Member::awaits_transfer);
-    if joiners.is_empty() {
+/// Starts a transfer to each stale member that is free to take one, and says whether there were any.
+pub(super) fn start(run: &mut Run) -> bool {
+    let (head, joiners) = (run.history.head(), run.cluster.members.ids(Member::awaits_transfer));
+    let lacks_holders = || run.config().is_sharded() && !run.is_covered_by(Member::is_prompt);
+    if joiners.is_empty() || head.is_open || lacks_holders() {
         return false;
     }
-    let mut donors = members.able();
-    let kind = donors.first().map(|&senior| &members[senior].kind);
-    donors.retain(|&donor| Some(&members[donor].kind) == kind);
-    let parts = donors.len().min(if equal_replicas { DONORS } else { 1 });
-
-    let mut load = BTreeMap::<WorkerId, u32>::new();
-    members.iter().flat_map(donors_of).for_each(|&donor| *load.entry(donor).or_default() += 1);
     for joiner in joiners {
-        donors.sort_by_key(|donor| load.get(donor).copied());
-        donors[..parts].iter().for_each(|&donor| *load.entry(donor).or_default() += 1);
-        start_one(
-            cluster,
-            head,
-            joiner,
-            &Vec::from_iter(donors[..parts].iter().map(|&it| (it, None))),
-        );
+        let donors = run.holders(Member::is_prompt).unwrap_or_else(|| least_busy_donors(run));
+        start_one(&mut run.cluster, head, joiner, donors);
     }
     true
 }
 
-/// Each donor comes with its units, if the state is shared out.
-pub(super) fn start_one(
+/// Several share a transfer only if they are equal replicas, on one kind of device.
+fn least_busy_donors(run: &Run) -> Vec<(WorkerId, Portion)> {
+    let members = &run.cluster.members;
+    let mut donors = members.able();
+    let kind = donors.first().map(|&senior| &members[senior].kind);
+    donors.retain(|&donor| Some(&members[donor].kind) == kind);
+    let mut load = BTreeMap::<WorkerId, u32>::new();
+    members.iter().flat_map(donors_of).for_each(|&donor| *load.entry(donor).or_default() += 1);
+    donors.sort_by_key(|donor| load.get(donor).copied());
+    let (most, portion) =
+        if run.equal_replicas { (DONORS, Portion::Even) } else { (1, Portion::Whole) };
+    donors.into_iter().take(most).map(|donor| (donor, portion.clone())).collect()
+}
+
+fn start_one(
     cluster: &mut Cluster,
     head: Head,
     joiner: WorkerId,
-    shares: &[(WorkerId, Option<UnitSet>)],
+    shares: Vec<(WorkerId, Portion)>,
 ) {
     let donors = Vec::from_iter(shares.iter().map(|share| share.0));
     cluster.emit(Event::TransferStarted {
@@ -78,9 +78,13 @@ pub(super) fn start_one(
     });
     let peers = donors.iter().map(|&donor| cluster.members[donor].peer).collect();
     let fetch = cluster.order(joiner, Order::Fetch { head, donors: peers }).round;
-    let (to, parts) = (cluster.members[joiner].peer, donors.len() as u32);
-    for (part, (donor, units)) in (0..).zip(shares.iter().cloned()) {
-        cluster.send(donor, fetch, Order::Donate { fetch, to, part, parts, units });
+    let (to, count) = (cluster.members[joiner].peer, donors.len() as u32);
+    for (index, (donor, portion)) in (0..).zip(shares) {
+        cluster.send(
+            donor,
+            fetch,
+            Order::Donate { fetch, to, share: Share { index, count }, portion },
+        );
     }
     let member = &mut cluster.members[joiner];
     member.standing = Standing::Fetching { round: fetch, donors };

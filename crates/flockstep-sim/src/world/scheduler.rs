@@ -30,6 +30,7 @@ impl World<'_> {
             run: RUN,
             term: self.term,
             revision: None,
+            store_takes_parts: self.scenario.resident,
             patches: self.outcome.patches.clone(),
             checkpoint: self.store.newest_step(),
             committed: self.outcome.events.iter().rev().find_map(step_reached).unwrap_or(0),

@@ -16,7 +16,7 @@ pub(super) struct Store {
     pub(super) newest: Option<Checkpoint>,
     /// Every state of which a share was written.
     states: BTreeMap<Digest, Snapshot>,
-    /// Every part that a holder has written.
+    /// Every part that was written.
     parts: Vec<Snapshot>,
     /// The checkpoints that have metrics, by step.
     rated: BTreeMap<u64, BestCheckpoint>,
@@ -55,12 +55,12 @@ impl World<'_> {
         Ok(match request {
             StoreRequest::Write(state, share) => StoreReply::Written(
                 self.store.make_room().and_then(|()| state.snapshot()).map(|snapshot| {
-                    if state.is_part() {
+                    if let Some(checksum) = state.checksum() {
                         self.store.parts.push(snapshot.clone());
-                        return Receipt::new(
-                            Digest::of(&[]),
-                            self.store.parts.len().to_le_bytes().into(),
-                        );
+                        let number = self.store.parts.len().to_le_bytes();
+                        let mut receipt = Receipt::new(checksum, number.into());
+                        receipt.part = Some(snapshot.hashes());
+                        return receipt;
                     }
                     let digest = snapshot.digest();
                     self.store.states.insert(digest, snapshot.clone());
@@ -102,7 +102,7 @@ impl World<'_> {
         let whole = (0..count).map(|index| Receipt::new(digest, contents(Share { index, count })));
         let snapshot =
             self.store.states.get(&digest).filter(|_| whole.eq(receipts.iter().cloned()));
-        let snapshot = match self.scenario.config.is_sharded() {
+        let snapshot = match receipts.iter().any(|receipt| receipt.part.is_some()) {
             true => self.store.union(receipts).filter(|whole| whole.digest() == digest),
             false => snapshot.cloned(),
         };

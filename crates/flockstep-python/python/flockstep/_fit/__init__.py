@@ -1,6 +1,5 @@
 """Starts a run from Python, and brings its result back."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from flockstep._config import Config, Run
 from flockstep._errors import UsageError
 from flockstep._fit import command, result
 from flockstep._fit.history import History
+from flockstep._optimizers import parameters_of
 from flockstep._worker.observer import forgiving
 from flockstep._workload import Workload
 
@@ -61,7 +61,7 @@ def _fit_in_place(workload: Workload, settings: Mapping[str, Any]) -> Fitted:
 def _parts(workload: Workload) -> dict[str, Any]:
     """All that training changes, beside the model."""
     own = set(workload.model.parameters())
-    held = itertools.chain.from_iterable(g["params"] for g in workload.optimizer.param_groups)
+    held = parameters_of(workload.optimizer)
     given = workload.lr_scheduler
     schedulers = given if isinstance(given, list | tuple) else [given]
     return {

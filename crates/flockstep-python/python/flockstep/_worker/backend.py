@@ -35,7 +35,7 @@ def seed_host(seed: int) -> None:
 class Backend:
     def __init__(self, settings: Message) -> None:
         self.device = _find_device(settings["device"])
-        self._bf16: bool = settings["precision"] == "bf16"
+        self._bf16: bool = settings["precision"] != "f32"
         self._deterministic: str = settings["deterministic"]
         self.reproducible = self._deterministic != "off"
         """False once anything has run whose result may differ from one time to the next."""

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from flockstep import _context
 from flockstep._config import Config, Run
 from flockstep._errors import UsageError
-from flockstep._optimizers import members
+from flockstep._optimizers import members, parameters_of
 from flockstep._worker import compiler, identity, modes, rules, separable
 from flockstep._worker.attributes import Attributes
 from flockstep._worker.backend import Backend
@@ -22,7 +22,7 @@ from flockstep._worker.feed import kinds
 from flockstep._worker.feed.loader import Loader
 from flockstep._worker.feed.source import Collate, Order, Setting, Source, validation_sets
 from flockstep._worker.inventory import Inventory
-from flockstep._worker.masters import Masters
+from flockstep._worker.masters import Masters, narrow
 from flockstep._worker.objective import Objective
 from flockstep._worker.shares import Shares
 from flockstep._worker.state import State
@@ -77,18 +77,16 @@ class Built:
         self._loaders = settings["loader_workers"] or (workload.train.num_workers if has_own else 0)
         self.loader = Loader(self.train, self._loaders)
         self._identity = self.train.identity(edition)
-        modes.wake(
-            workload.model, (p for g in workload.optimizer.param_groups for p in g["params"])
-        )
+        modes.wake(workload.model, parameters_of(workload.optimizer))
+        if settings["precision"] == "bf16-weights":
+            narrow(workload.model)
         self._size_buffers()
         self.inventory = inventory = Inventory(workload, edition)
         self.rules = rules.known(inventory, workload.buffers)
         own = [p for name, p in inventory.parameters.items() if name not in inventory.outside]
         if settings["sharded"]:
             separable.check(workload, inventory)
-        # `--init` may bring weights that only their masters have room for.
-        made = self.has_init or not settings["sharded"]
-        self.masters = Masters(own if edition > 1 else [], made=made, is_shared=settings["sharded"])
+        self.masters = Masters(own if edition > 1 else [], is_shared=settings["sharded"])
         self.attributes = Attributes(workload)
         self.shares = Shares(workload.optimizer, inventory, self.masters)
         self.stepper = Stepper(workload, inventory, self.masters, self.config._value_read("lr"))

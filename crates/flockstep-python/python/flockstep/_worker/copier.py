@@ -9,11 +9,13 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from torch import Tensor
 
 from flockstep._worker import codec, failure
 from flockstep._worker.channel import Channel, Message
+from flockstep._worker.checksum import Checksum
 
 Placed = tuple[Tensor, int]
 
@@ -23,22 +25,30 @@ class Copier:
         self._thread: threading.Thread | None = None
 
     def start(
-        self, tensors: Sequence[Placed], steady: Callable[[Tensor], bool], report: Channel
+        self,
+        tensors: Sequence[Placed],
+        steady: Callable[[Tensor], bool],
+        report: Channel,
+        compared: Sequence[Tensor] = (),
     ) -> None:
         """Writes each tensor at its offset in the file that `report` brings.
 
-        Those that are not `steady`, as a forward pass may change them, are written at once.
+        Its outcome is a checksum of the `compared` tensors. Those that are not `steady`, as a
+        forward pass may change them, are read at once.
         """
         self.wait()
         if (file := report.receive()[1]) is None:
             raise OSError("the memory for a checkpoint did not arrive: too many open files?")
-        later = []
-        for tensor, offset in tensors:
+        checksum, later = Checksum(), []
+        reads = [(tensor, partial(checksum.add, tensor)) for tensor in compared]
+        reads += [(tensor, partial(_write, file, tensor, offset)) for tensor, offset in tensors]
+        for tensor, read in reads:
             if steady(tensor):
-                later.append((tensor, offset))
+                later.append(read)
             else:
-                _write(file, tensor, offset)
-        self._thread = threading.Thread(target=_finish, args=(file, later, report), daemon=True)
+                read()
+        arguments = (file, later, checksum, report)
+        self._thread = threading.Thread(target=_finish, args=arguments, daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
@@ -47,13 +57,15 @@ class Copier:
             self._thread = None
 
 
-def _finish(file: int, tensors: Sequence[Placed], report: Channel) -> None:
-    answer: Message = {"done": None}
+def _finish(
+    file: int, reads: Sequence[Callable[[], None]], checksum: Checksum, report: Channel
+) -> None:
     try:
-        for tensor, offset in tensors:
+        for read in reads:
             if report.ready():
                 raise EOFError("the copy is no longer wanted")
-            _write(file, tensor, offset)
+            read()
+        answer: Message = {"done": checksum.text()}
     except BaseException as error:
         answer = {"failed": failure.describe(error)}
     os.close(file)

@@ -48,4 +48,6 @@ def _by_order(
 
 
 def _equal(copy: Tensor, original: Tensor) -> bool:
-    return torch.equal(copy, original.detach().to(copy))
+    # The model may have been rounded since the copy was made.
+    narrower = min(copy.dtype, original.dtype, key=lambda dtype: dtype.itemsize)
+    return torch.equal(copy.to(narrower), original.detach().to(copy.device, narrower))

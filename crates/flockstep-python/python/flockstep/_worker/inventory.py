@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flockstep._errors import UsageError
+from flockstep._optimizers import parameters_of
 from flockstep._worker import codec, sources
 from flockstep._worker.readings import Readings
 from flockstep._workload import Workload
@@ -58,7 +59,7 @@ class Inventory:
                     f"{name or 'the model'} has max_norm, which changes its weights in the forward "
                     "pass of one worker only: renormalize them in after_step instead"
                 )
-        held = [p for group in workload.optimizer.param_groups for p in group["params"]]
+        held = parameters_of(workload.optimizer)
         stepped = {id(parameter) for parameter in held if parameter.requires_grad}
         # A wrapper, such as activation checkpointing's, may have other names in its `state_dict`.
         saved = self.saved()
@@ -165,7 +166,7 @@ class Inventory:
     def check_frozen(self, sample: Sample, saved: Callable[[], set[int]]) -> None:
         """Refuses a change to a frozen parameter, unless its storage is among the `saved`."""
         known = set(map(id, self.parameters.values()))
-        for parameter in (p for group in self._optimizer.param_groups for p in group["params"]):
+        for parameter in parameters_of(self._optimizer):
             if parameter.requires_grad and id(parameter) not in known:
                 name = next(
                     (n for n, p in self.frozen.items() if p is parameter), "a new parameter"

@@ -7,32 +7,36 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 
 class Masters:
-    def __init__(self, parameters: Iterable[Tensor], *, made: bool, is_shared: bool) -> None:
-        """Unless they are `made` now, there are none until it is told which to `keep`."""
+    def __init__(self, parameters: Iterable[Tensor], *, is_shared: bool) -> None:
+        """Of shared ones, there are none until it is told which to `keep`."""
         self._narrow = {p for p in parameters if p.dtype in (torch.float16, torch.bfloat16)}
-        self._kept, self._is_shared = self._narrow, is_shared
-        self._of = {parameter: parameter.detach().float() for parameter in self._narrow if made}
+        self._kept, self._is_shared, self._is_told = self._narrow, is_shared, False
+        self._of: dict[Tensor, Tensor] = {}
+        if not is_shared:
+            self.keep(self._narrow)
 
     def is_narrow(self, parameter: Tensor) -> bool:
         return parameter in self._narrow
 
     def keep(self, parameters: set[Tensor]) -> None:
         """The others' masters are with other workers."""
-        self._kept = self._narrow & parameters
+        self._kept, self._is_told = self._narrow & parameters, True
         self._of = {p: self.of(p).detach().to(p.device, torch.float32) for p in self._kept}
 
     def load(self, parameter: Tensor, saved: Tensor) -> None:
         """`saved` is its master, or else has its own type."""
-        if parameter in self._kept and saved.dtype != parameter.dtype:
+        parameter.detach().copy_(saved)
+        is_wider = parameter in self._kept and saved.dtype != parameter.dtype
+        # Until it is told, it may not get the unit, and needs no master that the weight can give.
+        if is_wider and (self._is_told or not torch.equal(parameter.detach().to(saved), saved)):
             self._of[parameter] = self.of(parameter).detach().float().copy_(saved)
         else:
             self._of.pop(parameter, None)
-        parameter.detach().copy_(saved)
 
     def of(self, parameter: Tensor) -> Tensor:
         return self._of.get(parameter, parameter)
@@ -73,3 +77,10 @@ class Masters:
             master.copy_(
                 torch.where(master.to(parameter.dtype) == parameter.data, master, parameter.data)
             )
+
+
+def narrow(model: nn.Module) -> None:
+    """Rounds the model's matrices to `bfloat16`. Norms and biases are small, and need `f32`."""
+    for parameter in model.parameters():
+        if parameter.dtype == torch.float32 and parameter.dim() > 1:
+            parameter.data = parameter.data.bfloat16()

@@ -1,5 +1,6 @@
 """Shared memory: the runtime's buffers, and the bytes of tensors in them."""
 
+import ctypes
 import mmap
 import os
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from flockstep._worker.channel import Message
 
 ALIGNMENT = 64
 """As torch's own allocations have. Some kernels round differently at other addresses."""
+
+_libc = ctypes.CDLL(None)
 
 
 def map_file(file: int) -> Tensor:
@@ -35,6 +38,14 @@ def view(memory: Tensor, offset: int, dtype: torch.dtype, shape: Sequence[int]) 
     """A row-major tensor at `offset` in the bytes `memory`."""
     size = torch.Size(shape).numel() * dtype.itemsize
     return memory[offset : offset + size].view(dtype).view(tuple(shape))
+
+
+def discard(view: Tensor) -> None:
+    """Frees the pages of a memory file that only `view` has. They then read as zeros."""
+    start = -(-view.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    end = (view.data_ptr() + view.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < end:
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_REMOVE)
 
 
 class Buffer:

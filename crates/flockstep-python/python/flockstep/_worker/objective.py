@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from flockstep._loss import Contrastive, LossFunction, Turns
+from flockstep._optimizers import parameters_of
 from flockstep._worker.divisors import Scales
 from flockstep._workload import Workload
 
@@ -57,4 +58,4 @@ class Objective:
 
 
 def _held(optimizer: Any) -> set[Tensor]:
-    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    return set(parameters_of(optimizer))

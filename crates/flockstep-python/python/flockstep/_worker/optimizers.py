@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from flockstep._optimizers import parameters_of
 from flockstep._worker import codec, nested
 from flockstep._worker.sources import is_plain
 
@@ -108,18 +109,15 @@ class Hidden:
             return False
         return any(isinstance(leaf, Tensor) and id(leaf) not in shown for leaf in leaves)
 
-    def _parameters(self) -> list[Tensor]:
-        return [p for group in self._root.param_groups for p in group["params"]]
-
     def _named(self, value: Any) -> Any:
         """With a parameter's number in its place, where it is a key."""
         if not isinstance(value, Mapping):
             return value
-        numbers = {id(p): ("parameter", i) for i, p in enumerate(self._parameters())}
+        numbers = {id(p): ("parameter", i) for i, p in enumerate(parameters_of(self._root))}
         return {numbers.get(id(key), key): item for key, item in value.items()}
 
     def _unnamed(self, value: Any, old: Any) -> Any:
-        parameters = self._parameters()
+        parameters = parameters_of(self._root)
         value = nested.transform(
             value, lambda x: x.to(parameters[0].device) if isinstance(x, Tensor) and x.dim() else x
         )
@@ -178,7 +176,7 @@ def _load(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
         optimizer.load_state_dict(dict(saved))
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = parameters_of(optimizer)
     for index, parameter in enumerate(parameters):
         for key, value in saved.get("state", {}).get(index, {}).items():
             state = optimizer.state[parameter]

@@ -14,7 +14,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR, ReduceLROnPlateau
 
 from flockstep._errors import UsageError
-from flockstep._optimizers import members
+from flockstep._optimizers import members, parameters_of
 from flockstep._workload import Workload
 
 # A rate below this share of the peak moves no weight. So many steps of a schedule are tried.
@@ -106,7 +106,7 @@ class Schedule:
 
     def _rates(self, scheduler: Any, steps: int) -> list[float]:
         # The copy shares the parameters and their state.
-        shared = [p for group in self._optimizer.param_groups for p in group["params"]]
+        shared: list[object] = [*parameters_of(self._optimizer)]
         shared += [one.state for one in members(self._optimizer)]
         rates = list[float]()
         with suppress(Exception), warnings.catch_warnings():

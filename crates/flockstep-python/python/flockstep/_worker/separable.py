@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from flockstep._data.pipeline import own_randomness
 from flockstep._errors import UsageError
-from flockstep._optimizers import members
+from flockstep._optimizers import members, parameters_of
 from flockstep._worker import codec, nested, sources
 from flockstep._worker.inventory import Inventory
 from flockstep._worker.optimizers import Hidden
@@ -46,7 +46,7 @@ def check(workload: Workload, inventory: Inventory) -> None:
 
 def _is_separable(optimizer: Optimizer) -> bool:
     """Whether workers that step some of its parameters, or none, end as one that steps all."""
-    numbers = range(sum(len(group["params"]) for group in optimizer.param_groups))
+    numbers = range(len(parameters_of(optimizer)))
     own, common = _stepped(optimizer, numbers)
     for held in (numbers[::2], numbers[1::2], numbers[:0]):
         part, rest = _stepped(optimizer, held)
@@ -58,7 +58,7 @@ def _is_separable(optimizer: Optimizer) -> bool:
 def _stepped(original: Optimizer, held: range) -> tuple[list[str], str]:
     """What each parameter of a small copy then has, and all else that the copy has."""
     optimizer = _small_copy(original)
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = parameters_of(optimizer)
     hidden, draw = Hidden(optimizer), torch.Generator().manual_seed(0)
     with own_randomness(0):
         for scale in _SCALES:

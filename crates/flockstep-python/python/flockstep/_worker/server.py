@@ -60,7 +60,9 @@ def serve(connection: socket.socket) -> None:
 class Server:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
+        self._described: list[Tensor] = []
         self._listed: list[Tensor] = []
+        """Those of them that are wanted."""
         self._copier = Copier()
         self._make_room: Callable[[], None] = lambda: None
 
@@ -188,7 +190,7 @@ class Server:
         state = self._replica.state
         parts = {"state": state.snapshot, "weights": state.weights, "constants": state.constants}
         snapshot = parts[part]()
-        self._listed = [*snapshot.model.values(), *snapshot.state.values()]
+        self._listed = self._described = [*snapshot.model.values(), *snapshot.state.values()]
         model, others = (
             [
                 {
@@ -211,12 +213,13 @@ class Server:
             tensor = self._listed[index]
             memory.view(buffer.bytes, offset, tensor.dtype, tensor.shape).copy_(tensor)
         if first + len(offsets) == len(self._listed):
-            self._listed = []
+            self._listed = self._described = []
 
-    def copy(self, offsets: list[int], file: int) -> None:
-        tensors, self._listed = list(zip(self._listed, offsets, strict=True)), []
+    def copy(self, offsets: list[int], compared: bool, file: int) -> None:
+        tensors, whole = list(zip(self._listed, offsets, strict=True)), self._described
+        self._listed = self._described = []
         report = Channel(socket.socket(socket.AF_UNIX, fileno=file))
-        self._copier.start(tensors, self._replica.state.steady(), report)
+        self._copier.start(tensors, self._replica.state.steady(), report, whole if compared else [])
 
     def load(self, contents: Message, offsets: list[int], buffer: Buffer) -> Message:
         self._replica.load(_borrowed(contents, offsets, buffer))
@@ -232,7 +235,14 @@ class Server:
 
     def observe(self, journal: str, start: int) -> None:
         self._built.loader.close()
-        self._journal = Path(journal), start
+        self._observer = Path(journal), start, self._built.workload.on_event
+        # The model is freed, unless `on_event` refers to it.
+        del self._built
+        vars(self).pop("_replica", None)
+        self._listed = self._described = []
+        gc.unfreeze()
+        gc.collect()
+        process.return_freed_memory()
 
     def before(self, operation: str) -> None:
         if operation in _MAY_CHANGE_STATE:
@@ -245,8 +255,8 @@ class Server:
                 self._replica.subtree.feeder.run_ahead()
         elif operation == "compute" and not self._channel.ready():
             self._replica.subtree.feeder.run_ahead()
-        elif operation == "observe" and (on_event := self._built.workload.on_event):
-            observer.follow(*self._journal, on_event, self._channel)
+        elif operation == "observe" and (on_event := self._observer[2]):
+            observer.follow(*self._observer[:2], on_event, self._channel)
 
     def _destination(self, target: str | None, buffer: Buffer | None) -> Destination | None:
         if target is not None:
@@ -273,4 +283,4 @@ def _borrowed(contents: Message, offsets: list[int], buffer: Buffer) -> Snapshot
         }
         for part in ("model", "state")
     )
-    return Snapshot(model, state, contents["values"])
+    return Snapshot(model, state, contents["values"], memory.discard)

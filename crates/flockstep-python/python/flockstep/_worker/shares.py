@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from flockstep._optimizers import members
+from flockstep._optimizers import members, parameters_of
 from flockstep._worker import codec, nested
 from flockstep._worker.channel import Message
 from flockstep._worker.inventory import Inventory
@@ -28,7 +28,7 @@ class Shares:
     def __init__(self, optimizer: Optimizer, inventory: Inventory, masters: Masters) -> None:
         self._optimizer, self._masters = optimizer, masters
         self._units = list(inventory.parameters.values())
-        self._owners = {p: one for one in members(optimizer) for p in _parameters(one)}
+        self._owners = {p: one for one in members(optimizer) for p in parameters_of(one)}
         self.is_partial = False
         """It holds all, until it is told which."""
         self._away: set[Tensor] = set()
@@ -38,7 +38,7 @@ class Shares:
 
     def describe(self, *, is_sharded: bool) -> list[Message]:
         """As `Unit` in `sharing.rs`. A worker may be refused by these sizes, so none is a guess."""
-        numbers = {p: number for number, p in enumerate(_parameters(self._optimizer))}
+        numbers = {p: number for number, p in enumerate(parameters_of(self._optimizer))}
 
         def unit(parameter: Tensor) -> Message:
             has_master = self._masters.is_narrow(parameter)
@@ -68,7 +68,7 @@ class Shares:
     @contextmanager
     def loading(self, saved: dict[str, Any]) -> Iterator[None]:
         """Around the loading of a `state_dict`, from which it takes what is not to be loaded."""
-        parameters, whole = _parameters(self._optimizer), saved.get("state", {})
+        parameters, whole = parameters_of(self._optimizer), saved.get("state", {})
         others = {number for number, p in enumerate(parameters) if p in self._away}
         away = {number for number, own in whole.items() if number in others or is_hollow(own)}
         if away:
@@ -114,7 +114,7 @@ class Shares:
         # One optimizer would have made the new entries in the order of its parameters.
         for one, known in zip(members(self._optimizer), self._known, strict=True):
             new = set(list(one.state)[known:])
-            for parameter in (p for p in _parameters(one) if p in new):
+            for parameter in (p for p in parameters_of(one) if p in new):
                 one.state[parameter] = one.state.pop(parameter)
 
     def adopt(self, places: Sequence[Tensor]) -> None:
@@ -155,10 +155,6 @@ def _outline(state: Any) -> Any:
 def _from_outline(outline: Any) -> Any:
     form, tensors = outline
     return codec.Decoder(lambda name: codec.absent(*tensors[name])).decode(form)
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 def _slots(optimizer: Optimizer | None) -> int:

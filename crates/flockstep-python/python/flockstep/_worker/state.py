@@ -26,6 +26,16 @@ class Snapshot:
     model: dict[str, Tensor]
     state: dict[str, Tensor] = field(default_factory=dict)
     values: dict[str, str] = field(default_factory=dict)
+    discard: Callable[[Tensor], None] = lambda _: None
+    """Frees a tensor that will not be read again, so that a load never holds the state twice."""
+
+    def take(self, name: str, device: torch.device | None = None) -> Tensor:
+        """A copy of a tensor of `state`, which may be asked for once."""
+        if (tensor := self.state[name]).is_meta:
+            return tensor
+        copy = tensor.to(device or "cpu", copy=True)
+        self.discard(tensor)
+        return copy
 
 
 # These parts are left out while they are empty.
@@ -96,7 +106,7 @@ class State:
                 )
         # An object may keep the tensors that it is given, so each goes where its forerunner was.
         devices = {name: tensor.device for name, tensor in own.state.items() if not tensor.is_meta}
-        decoder = Decoder(lambda name: _copy(saved.state[name], devices.get(name)))
+        decoder = Decoder(lambda name: saved.take(name, devices.get(name)))
         del own
         parts = {name: decoder.decode(json.loads(text)) for name, text in saved.values.items()}
 
@@ -111,6 +121,7 @@ class State:
         # Last, because under `--init` only these are new, and `state` may hold some of them too.
         for name, tensor in self._own().items():
             self._masters.load(tensor, saved.model[name])
+            saved.discard(saved.model[name])
         device = next(iter(self._inventory.parameters.values())).device
         self._attributes.load_state_dict(parts.get("altered", {}), device)
         self.step, self.epoch = parts["progress"]
@@ -122,7 +133,9 @@ class State:
         self._shares.gain(units)
         encoder = Encoder()
         form = encoder.encode(self._workload.optimizer.state_dict(), "optimizer")
-        tensors = encoder.tensors | {n: _copy(t) for n, t in given.state.items() if not t.is_meta}
+        tensors = encoder.tensors | {
+            n: given.take(n) for n, t in given.state.items() if not t.is_meta
+        }
         whole = Decoder(tensors.__getitem__).decode(form)
         with self._shares.loading(whole):
             self._stepper.reload(whole)
@@ -176,10 +189,6 @@ class State:
 
     def _outside(self) -> list[Tensor]:
         return list(self._inventory.outside.values())
-
-
-def _copy(tensor: Tensor, device: torch.device | None = None) -> Tensor:
-    return tensor if tensor.is_meta else tensor.to(device or "cpu", copy=True)
 
 
 def _check_names(part: str, own: Collection[str], saved: Collection[str]) -> None:

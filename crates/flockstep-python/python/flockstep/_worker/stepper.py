@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from flockstep._errors import UsageError
-from flockstep._optimizers import Optimizers, members
+from flockstep._optimizers import Optimizers, members, parameters_of
 from flockstep._worker.buffers import bits
 from flockstep._worker.inventory import Inventory
 from flockstep._worker.masters import Masters
@@ -80,7 +80,7 @@ class Stepper:
             self.schedule.see(metrics[self.schedule.metric])
 
     def held(self) -> list[Tensor]:
-        return [p for group in self._optimizer.param_groups for p in group["params"]]
+        return parameters_of(self._optimizer)
 
     @contextmanager
     def stepped(

@@ -82,9 +82,7 @@ impl World {
         checkpoint: Option<u64>,
         fakes: impl IntoIterator<Item = Fake>,
     ) -> Self {
-        let (revision, patches, committed, expected_workers) = Default::default();
-        let start =
-            Start { run: RUN, term: 1, revision, patches, checkpoint, committed, expected_workers };
+        let start = Start { checkpoint, ..Start::new(RUN, 1) };
         let machine = Machine::new(&Config::default(), start, limits, Duration::ZERO);
         let (fakes_so_far, mail, dismissed, orders) = Default::default();
         let now = Duration::ZERO;

@@ -1,18 +1,17 @@
 //! Checkpoints, one at a time and behind training: when one is wanted, and who waits for it.
 //!
 //! Each current member holds the state of the step, and writes one share of it. The save is
-//! committed only if all shares come from equal states, so it is also a check of the replicas, and
-//! one for which the run does not stand still.
+//! committed only if the writers agree on a digest or a checksum of all of it, so it is also a
+//! check of the replicas, and one for which the run does not stand still.
 
 mod save;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use flockstep_core::config::Interval;
 use flockstep_core::message::admin::{SaveState, SaveStatus};
-use flockstep_core::message::checkpoint::{CheckpointError, Receipt};
-use flockstep_core::workload::UnitSet;
+use flockstep_core::message::checkpoint::{CheckpointError, Portion, Receipt};
 use flockstep_core::{Digest, Event, Port, Round, WorkerId};
 use save::Save;
 
@@ -33,6 +32,10 @@ type Waiter = Port<Result<u64, String>>;
 pub(super) struct Saves {
     /// The store's folder or URL.
     location: String,
+    /// Whether it makes a checkpoint of parts.
+    takes_parts: bool,
+    /// The workers that have held up a part since the last checkpoint.
+    passed_over: BTreeSet<WorkerId>,
     /// The step of the newest checkpoint.
     latest: Option<u64>,
     /// A step whose checkpoint may lack its metrics, which `--keep-best` needs. It is saved again.
@@ -73,8 +76,8 @@ pub(super) enum Obstacle {
 }
 
 impl Saves {
-    pub(super) fn new(location: String, latest: Option<u64>) -> Self {
-        Self { location, latest, ..Self::default() }
+    pub(super) fn new(location: String, latest: Option<u64>, takes_parts: bool) -> Self {
+        Self { location, takes_parts, latest, ..Self::default() }
     }
 
     pub(super) fn latest(&self) -> Option<u64> {
@@ -200,17 +203,28 @@ impl Saves {
         (now < *retry_at).then_some(Obstacle::Passing(reason))
     }
 
-    /// The workers that could write the next save, in the order of preference. A sole writer stays
-    /// first until it fails. It may do so every time, so the next one then follows it.
-    pub(super) fn writers(&self, cluster: &Cluster) -> Vec<WorkerId> {
+    /// Who writes the next save. Unless the replicas are `equal`, that is one worker, until it fails.
+    /// It may do so every time, so the next one then follows it.
+    pub(super) fn writers(
+        &self,
+        cluster: &Cluster,
+        equal: bool,
+        has_units: bool,
+    ) -> Vec<(WorkerId, Portion)> {
         let mut writers = cluster.members.able();
+        if writers.iter().any(|writer| !self.passed_over.contains(writer)) {
+            writers.retain(|writer| !self.passed_over.contains(writer));
+        }
         if let Some(SaveStatus { state, workers, .. }) = &self.ended
             && let [last] = &workers[..]
             && let Some(at) = writers.iter().position(|&writer| writer == last.worker)
         {
             writers.rotate_left(at + usize::from(*state == SaveState::Aborted));
         }
-        writers
+        writers.truncate(if equal { usize::MAX } else { 1 });
+        let in_parts = self.takes_parts && has_units && writers.len() > 1;
+        let portion = if in_parts { Portion::Even } else { Portion::Whole };
+        writers.into_iter().map(|writer| (writer, portion.clone())).collect()
     }
 
     /// Starts a save of the head. Its state must have the `checked` digest, if there is one.
@@ -218,7 +232,7 @@ impl Saves {
         &mut self,
         cluster: &mut Cluster,
         history: &History,
-        writers: Vec<(WorkerId, Option<UnitSet>)>,
+        writers: Vec<(WorkerId, Portion)>,
         checked: Option<Digest>,
         metrics: BTreeMap<String, f64>,
     ) {
@@ -246,6 +260,10 @@ impl Saves {
                 false
             }
             Err(error) => {
+                if error == CheckpointError::Stuck {
+                    self.passed_over.insert(from.worker);
+                    self.due = true;
+                }
                 self.fail(cluster, format!("{}: {error}", from.worker));
                 true
             }
@@ -283,6 +301,10 @@ impl Saves {
             save.started = cluster.now();
         } else if let Some(cause) = save.overdue(config.checkpoint_timeout, cluster.now()) {
             self.fail(cluster, cause);
+        } else if let Some(writer) = save.stuck_with_a_part(cluster, config.heartbeat_timeout) {
+            self.passed_over.insert(writer);
+            self.due = true;
+            self.abort(cluster, format!("{writer} is stuck, and has yet to copy its share"));
         } else if save.is_written() && !save.commit(cluster, history) {
             // A check finds out who is wrong, and the state that it confirms is saved.
             self.due = true;
@@ -308,6 +330,7 @@ impl Saves {
         let step = save.step();
         (self.latest, self.unrated) = (self.latest.max(Some(step)), None);
         self.constants_of = Some(history.patches().in_force(step).start());
+        self.passed_over.clear();
         cluster.record_time("save", save.started);
         cluster.emit(Event::CheckpointSaved { step });
         self.close(SaveState::Complete);

@@ -1,13 +1,13 @@
-//! One checkpoint on its way to the store. Unless the state is shared out, every writer holds all
-//! of it until the end, so a share whose writer is lost can go to any other.
+//! One checkpoint on its way to the store. If every writer holds a copy of the whole state, a share
+//! whose writer is lost goes to another. If each has only a part, the save is given up.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use flockstep_core::message::admin::{SaveState, SaveStatus, ShareStatus};
-use flockstep_core::message::checkpoint::{Descriptor, Receipt, Share};
+use flockstep_core::message::checkpoint::{Descriptor, Portion, Receipt, Share};
 use flockstep_core::message::control::Order;
-use flockstep_core::workload::UnitSet;
+use flockstep_core::workload::Hashes;
 use flockstep_core::{Digest, Event, Head, Round, WorkerId};
 
 use crate::cluster::OrderId;
@@ -30,8 +30,8 @@ pub(super) struct Save {
     /// The shares that have no receipt yet.
     awaited: BTreeMap<OrderId, Share>,
     committing: bool,
-    /// Whether each writer has only its own share.
-    is_union: bool,
+    /// What the first writer copies. The others' portions are of its kind.
+    portion: Portion,
 }
 
 impl Save {
@@ -39,11 +39,11 @@ impl Save {
     pub(super) fn start(
         cluster: &mut Cluster,
         head: Head,
-        writers: Vec<(WorkerId, Option<UnitSet>)>,
+        writers: Vec<(WorkerId, Portion)>,
         checked: Option<Digest>,
         constants: bool,
     ) -> Self {
-        let (writers, mut units): (Vec<_>, Vec<_>) = writers.into_iter().unzip();
+        let (writers, portions): (Vec<_>, Vec<_>) = writers.into_iter().unzip();
         let (id, count) = (cluster.next_round(), writers.len() as u32);
         let share = |(index, &worker)| (OrderId { worker, round: id }, Share { index, count });
         let save = Self {
@@ -56,7 +56,7 @@ impl Save {
             shares: writers.iter().map(|&worker| (worker, None)).collect(),
             awaited: (0..).zip(&writers).map(share).collect(),
             committing: false,
-            is_union: units.iter().any(Option::is_some),
+            portion: portions.first().cloned().unwrap_or(Portion::Whole),
         };
         cluster.act(Action::Store(StoreRequest::Begin));
         cluster.emit(Event::CheckpointStarted {
@@ -65,9 +65,8 @@ impl Save {
             workers: writers,
         });
         for (order, &share) in &save.awaited {
-            let units = units[share.index as usize].take();
-            let constants = constants && (share.index == 0 || !save.is_union);
-            cluster.send(order.worker, id, Order::Save { share, constants, units });
+            let portion = portions[share.index as usize].clone();
+            cluster.send(order.worker, id, Order::Save { share, portion, constants });
         }
         save
     }
@@ -101,7 +100,20 @@ impl Save {
     }
 
     pub(super) fn has_other_holders(&self) -> bool {
-        self.holders.len() > 1 && !self.is_union
+        self.holders.len() > 1 && self.portion == Portion::Whole
+    }
+
+    /// A writer whose part the others would have to wait for, though they could save without it.
+    pub(super) fn stuck_with_a_part(
+        &self,
+        cluster: &Cluster,
+        patience: Duration,
+    ) -> Option<WorkerId> {
+        let awaited = self.awaited.keys().filter(|_| self.portion == Portion::Even);
+        awaited.map(|order| order.worker).find(|&writer| {
+            let member = &cluster.members[writer];
+            member.late && member.is_stuck(patience, cluster.now())
+        })
     }
 
     /// Whether every share is durable, and the store has yet to be asked to commit them.
@@ -126,7 +138,7 @@ impl Save {
         for (_, share) in Vec::from_iter(self.awaited.extract_if(.., |it, _| it.worker == worker)) {
             let mut load = BTreeMap::from_iter(self.holders.iter().map(|&id| (id, 0)));
             self.awaited.keys().for_each(|order| *load.entry(order.worker).or_default() += 1);
-            let heirs = load.into_iter().filter(|_| !self.is_union);
+            let heirs = load.into_iter().filter(|_| self.portion == Portion::Whole);
             let Some((to, _)) = heirs.min_by_key(|&(_, load)| load) else {
                 return false;
             };
@@ -151,9 +163,12 @@ impl Save {
     /// states that differ.
     pub(super) fn commit(&mut self, cluster: &mut Cluster, history: &History) -> bool {
         let receipts = Vec::from_iter(self.shares.iter().filter_map(|share| share.1.clone()));
-        let digest = self.checked.unwrap_or(receipts[0].digest);
-        // The store compares a union with the digest of its check.
-        if !self.is_union && receipts.iter().any(|receipt| receipt.digest != digest) {
+        let union = Hashes::union(receipts.iter().filter_map(|receipt| receipt.part.as_ref()));
+        let digest = union.map_or(receipts[0].digest, |union| union.digest());
+        // The holders of a shared optimizer differ by design, and a check has compared them.
+        let agree = matches!(self.portion, Portion::Units(_))
+            || receipts.iter().all(|receipt| receipt.digest == receipts[0].digest);
+        if !agree || self.checked.is_some_and(|checked| checked != digest) {
             return false;
         }
         let (mut descriptor, config) =

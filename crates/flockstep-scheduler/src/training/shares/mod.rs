@@ -9,6 +9,8 @@
 //! 2. A copy is dropped only once a check has found it equal to those that replace it.
 //! 3. A wrong holder gives its weights to everyone. So if holders differ, the run goes back to a
 //!    checkpoint, and each checkpoint follows a check.
+//! 4. A run starts only with room for every copy. Survivors that cover the state but lack that room
+//!    save it, and go on with what they hold. So a run that starts outlives the loss of a host.
 
 mod placement;
 mod restore;
@@ -16,6 +18,7 @@ mod restore;
 use std::collections::BTreeMap;
 
 use flockstep_core::config::{Bytes, Mode};
+use flockstep_core::message::checkpoint::Portion;
 use flockstep_core::message::control::{Order, Registration};
 use flockstep_core::message::spread::Handover;
 use flockstep_core::workload::UnitSet;
@@ -157,15 +160,34 @@ impl Run {
         shares
     }
 
+    /// Who supplies which units for a save or a transfer, if the state is shared out.
+    pub(super) fn holders(
+        &self,
+        eligible: fn(&Member) -> bool,
+    ) -> Option<Vec<(WorkerId, Portion)>> {
+        let shares = self.config().is_sharded().then(|| self.divide_units(eligible))?;
+        Some(shares.into_iter().map(|(holder, units)| (holder, Portion::Units(units))).collect())
+    }
+
     /// Between two steps: follows the members with the plan, and ends it once it is carried out.
     pub(super) fn tend_shares(&mut self) {
+        if !self.config().is_sharded() {
+            return;
+        }
         let members = self.cluster.members.iter().filter(|it| it.is_current() && !it.leaving);
-        let members = Vec::from_iter(members.take_while(|_| self.config().is_sharded()));
+        let members = Vec::from_iter(members);
         if members.is_empty() {
             return;
         }
         if !members.iter().map(|member| &member.rank).eq(&self.plan.ranks) {
-            self.plan = Plan::new(self, &members);
+            let mut plan = Plan::new(self, &members);
+            // Invariant 4.
+            if plan.shortage.is_some() && cover(self.units().len(), members.iter().copied()) {
+                plan.shares = members.iter().map(|it| (it.id(), it.held.clone())).collect();
+                plan.shortage = None;
+                self.saves.want(self.history.step());
+            }
+            self.plan = plan;
         }
         if self.plan.shortage.is_some() {
             return self.saves.want(self.history.step());
@@ -186,7 +208,9 @@ impl Run {
         self.plan.is_reached = true;
         let shares = self.plan.shares.iter().map(|(&id, share)| (id, bytes(self.units(), share)));
         let (step, shares) = (self.history.step(), Vec::from_iter(shares));
-        let copies = self.config().shard_copies.min(shares.len() as u32);
+        let mut copies = vec![0; self.units().len()];
+        self.plan.shares.values().flatten().for_each(|&unit| copies[unit as usize] += 1);
+        let copies = copies.into_iter().min().unwrap_or(0);
         self.cluster.emit(Event::SharesHeld { step, copies, shares });
     }
 

@@ -76,17 +76,7 @@ mod tests {
 
     /// Each worker is a digit for its host, and a letter for its GPU or `-` for a CPU.
     fn form(config: &Config, workers: &str, has_tls: bool) -> String {
-        let (revision, patches, checkpoint, committed, expected_workers) = Default::default();
-        let start = Start {
-            run: RunId(1),
-            term: 1,
-            revision,
-            patches,
-            checkpoint,
-            committed,
-            expected_workers,
-        };
-        let mut cluster = Cluster::new(config, &start, Duration::ZERO);
+        let mut cluster = Cluster::new(config, &Start::new(RunId(1), 1), Duration::ZERO);
         let outline = Spec::new(Layout::new([], []), Dataset::new(1, "")).outline();
         for (id, worker) in (0..).zip(workers.split(' ')) {
             let (host, gpu) = worker.split_at(1);

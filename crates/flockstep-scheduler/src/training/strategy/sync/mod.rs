@@ -100,7 +100,7 @@ impl Strategy for Synchronous {
         }
         self.stragglers.take_over(run, attempt, &mut self.leases);
         let joined = transfers::follow_those_on_head(&mut run.cluster, run.history.head())
-            | run.start_transfers();
+            | transfers::start(run);
         if joined || attempt.retry_is_due(run.now()) || self.exchange.has_broken(run, &self.leases)
         {
             *attempt = self.attempt(run, Some(attempt));
