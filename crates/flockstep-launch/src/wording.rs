@@ -49,7 +49,15 @@ pub fn describe(event: &Event, training: bool) -> Option<String> {
             Bytes(shares.iter().map(|share| share.1).max().unwrap_or(0)),
         ),
         Event::WentBack { step, reason } => {
-            format!("going back from step {step} to the newest checkpoint: {reason}")
+            format!("going back from step {step} to a checkpoint: {reason}")
+        }
+        Event::Rewound { from, to, skip, kept } => {
+            let mut text = format!("rewound from step {from} to step {to}");
+            text.extend(skip.map(|(a, b)| format!(", without the data of steps {a} to {b}")));
+            if !kept.is_empty() {
+                text += &format!("; later checkpoints are set aside ({})", commas(kept));
+            }
+            text
         }
         Event::Waiting { reason } => format!("waiting: {reason}"),
         // The others are routine, and `status` counts them.
@@ -61,12 +69,26 @@ pub fn describe(event: &Event, training: bool) -> Option<String> {
             let doubt = if *majority { "" } else { ", with no majority to say which is right" };
             format!("{worker} differed at step {step} and is being healed{doubt}")
         }
+        Event::AuditFailed { step, workers } => format!(
+            "an audit of step {step} failed: {} got different numbers for the same micro-batches, \
+             and the run looks for who is wrong",
+            commas(workers)
+        ),
+        Event::DeviceEvicted { worker, device, sound_until, .. } => format!(
+            "{worker} computes wrong numbers, so {device} is kept out; \
+             its work is trusted up to step {sound_until}"
+        ),
+        Event::Unaudited { reason } => format!("the run has no audits now: {reason}"),
         Event::Patched { patch: recorded } => format!("patched {}", patch(recorded)),
         Event::WorkloadSwitched { step, workload } => format!("step {step} switched to {workload}"),
         Event::CheckpointSaved { step } => format!("saved the checkpoint of step {step}"),
         Event::CheckpointFailed { step, cause } => {
             format!("the checkpoint of step {step} failed: {cause}")
         }
+        Event::StoreAway { cause, step, path } => format!(
+            "the store cannot be reached ({cause}), so step {step} is kept in {path}; \
+             a resume will move it to the store"
+        ),
         Event::Evaluated { step, metrics } => format!("evaluated step {step}: {}", list(metrics)),
         // These are routine, or are shown by the progress bar or the run's result.
         Event::RevisionRecorded { .. }
@@ -84,6 +106,7 @@ pub fn describe(event: &Event, training: bool) -> Option<String> {
         | Event::UpdateDropped { .. }
         | Event::Gossiped { .. }
         | Event::ReplicasChecked { .. }
+        | Event::Audited { .. }
         | Event::CheckpointStarted { .. }
         | Event::ShareMoved { .. }
         | Event::RunFinished { .. }
@@ -130,6 +153,10 @@ pub fn columns<const N: usize>(rows: &[[String; N]]) -> impl Iterator<Item = Str
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}"));
         String::from_iter(cells).trim_end().into()
     })
+}
+
+fn commas(items: &[impl ToString]) -> String {
+    Vec::from_iter(items.iter().map(ToString::to_string)).join(", ")
 }
 
 fn list(metrics: &BTreeMap<String, f64>) -> String {

@@ -96,6 +96,9 @@ impl View {
             | Event::StepSkipped { .. }
             | Event::ReplicaDiverged { .. }
             | Event::WentBack { .. }
+            | Event::AuditFailed { .. }
+            | Event::DeviceEvicted { .. }
+            | Event::StoreAway { .. }
             | Event::CheckpointFailed { .. } => (true, words),
             Event::Evaluated { .. } | Event::CheckpointSaved { .. } => return words,
             _ => (false, words),

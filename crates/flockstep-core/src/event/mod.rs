@@ -1,5 +1,7 @@
 //! What a run tells its user. Each event is one line of `events.jsonl`.
 
+mod figures;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -46,14 +48,17 @@ pub enum Event {
     MemoryPlanned { bytes: u64 },
     /// From `step` on, each tensor's state has `copies` holders, whose `shares` have so many bytes.
     SharesHeld { step: u64, copies: u32, shares: Vec<(WorkerId, u64)> },
-    /// The shares of `step` do not make one state, so the run goes back to its newest checkpoint.
+    /// The state of `step` cannot be used, so the run goes back to a checkpoint.
     WentBack { step: u64, reason: String },
+    /// A user took the run back `from` one step `to` another, and left out the data of the steps
+    /// `skip`, with both ends. The checkpoints of the steps `kept` are abandoned, but set aside.
+    Rewound { from: u64, to: u64, skip: Option<(u64, u64)>, kept: Vec<u64> },
     /// The run waits.
     Waiting { reason: String },
     /// `worker` was late, and `micro_batches` of its lease went to idle workers.
     LeaseTakenOver { step: u64, worker: WorkerId, micro_batches: u32 },
     /// A step is part of the history. `loss` and `metrics` are means over `count`, and a step that
-    /// changed nothing has no loss. `workers` hold a checked replica.
+    /// changed nothing has no loss. `workers` hold a checked replica. A metric need not be finite.
     StepCommitted {
         step: u64,
         epoch: u64,
@@ -61,11 +66,15 @@ pub enum Event {
         count: u64,
         samples: u64,
         workers: u32,
-        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        #[serde(flatten, with = "figures::optional_metrics")]
         metrics: BTreeMap<String, f64>,
     },
-    /// What the update of `step` has logged, such as its learning rate. All are finite.
-    StepLogged { step: u64, values: BTreeMap<String, f64> },
+    /// What the update of `step` has logged, such as its learning rate. A value need not be finite.
+    StepLogged {
+        step: u64,
+        #[serde(flatten, with = "figures::values")]
+        values: BTreeMap<String, f64>,
+    },
     /// The commit of `step` made `head` out of `base` and the `receipts`. At the present number of
     /// workers, the run will have `total_steps`.
     Merged { step: u64, head: Digest, base: Digest, receipts: Vec<Contribution>, total_steps: u64 },
@@ -80,6 +89,15 @@ pub enum Event {
     /// A replica differed and will be healed. Without a `majority`, the run follows the largest
     /// group, and among equal groups the one with the lowest rank.
     ReplicaDiverged { step: u64, worker: WorkerId, majority: bool },
+    /// `by` computed some of `worker`'s work of `step` again, and got the same bits.
+    Audited { step: u64, worker: WorkerId, by: WorkerId },
+    /// `workers` got different bits for the same micro-batches, and the run looks for who is wrong.
+    AuditFailed { step: u64, workers: Vec<WorkerId> },
+    /// `device`, which names its host too, computes wrong numbers and is kept out. Its work is
+    /// trusted up to the step `sound_until`.
+    DeviceEvicted { step: u64, worker: WorkerId, device: String, sound_until: u64 },
+    /// The run has no audits until the next [`Audited`](Self::Audited).
+    Unaudited { reason: String },
     /// A patch is recorded, and holds from the step after its own.
     Patched {
         #[serde(flatten)]
@@ -95,8 +113,16 @@ pub enum Event {
     CheckpointSaved { step: u64 },
     /// A checkpoint could not be written. Older ones are intact.
     CheckpointFailed { step: u64, cause: String },
-    /// The validation data was measured. See [`Summary::evaluation`] for the keys.
-    Evaluated { step: u64, metrics: BTreeMap<String, f64> },
+    /// The last save could not reach its store, so the state of `step` is kept in `path`. A resume
+    /// moves it to the store.
+    StoreAway { cause: String, step: u64, path: String },
+    /// The validation data was measured. See [`Summary::evaluation`] for the keys. Here, a metric
+    /// need not be finite.
+    Evaluated {
+        step: u64,
+        #[serde(flatten, with = "figures::metrics")]
+        metrics: BTreeMap<String, f64>,
+    },
     /// The last event of a run that reached its end. `note` is what the workload wants shown.
     RunFinished { summary: Summary, note: Option<String> },
     /// The last event of a run that was asked to stop. It resumes after step `checkpoint`.
