@@ -125,16 +125,15 @@ impl Run {
     /// Takes what a workload says at `step`, and says whether the run must end there.
     pub(super) fn take_remarks(&mut self, step: u64, remarks: Remarks) -> bool {
         let Remarks { logs, evaluation, stop, .. } = remarks;
-        let (values, metrics) = (verdicts::finite(&logs), verdicts::finite(&evaluation));
         let is_head = step == self.history.step();
         let is_new = (self.logged + 1..=self.history.step()).contains(&step);
-        if is_new && !values.is_empty() {
+        if is_new && !logs.is_empty() {
             self.logged = step;
-            self.cluster.emit(Event::StepLogged { step, values });
+            self.cluster.emit(Event::StepLogged { step, values: logs });
         }
-        if is_new && !metrics.is_empty() {
+        if is_new && !evaluation.is_empty() {
             self.logged = step;
-            self.cluster.emit(Event::Evaluated { step, metrics });
+            self.cluster.emit(Event::Evaluated { step, metrics: evaluation.clone() });
             if is_head {
                 self.evaluations.take_from_workload(evaluation, &self.history);
             }
@@ -219,8 +218,8 @@ impl Run {
         }
         let all = evaluation.metrics(&self.history);
         let (step, metrics) = (self.history.step(), verdicts::finite(&all));
-        if !metrics.is_empty() {
-            self.cluster.emit(Event::Evaluated { step, metrics: metrics.clone() });
+        if !all.is_empty() {
+            self.cluster.emit(Event::Evaluated { step, metrics: all.clone() });
             self.cluster.record_time("evaluate", evaluation.started);
         }
         if let Err(cause) = self.evaluations.conclude(all, &self.history, self.now()) {

@@ -26,6 +26,7 @@ class History:
         steps, evaluations, total = dict[int, Any](), dict[int, Any](), 0
         for event in Journal(run_dir / "events.jsonl").news():
             step = event.get("step", 0)
+            wild = {name: float(text) for name, text in event.get("not_finite", {}).items()}
             match event["event"]:
                 case "training_started":
                     total = event["total_steps"]
@@ -33,11 +34,11 @@ class History:
                     steps = {at: row for at, row in steps.items() if at <= step}
                 case "step_committed":
                     own = {name: event[name] for name in ("step", "epoch", "loss")}
-                    steps[step] = event.get("metrics", {}) | own
+                    steps[step] = event.get("metrics", {}) | wild | own
                 case "step_logged" if step in steps:
-                    steps[step] = event["values"] | steps[step]
+                    steps[step] = event["values"] | wild | steps[step]
                 case "evaluated":
-                    evaluations[step] = event["metrics"] | {"step": step}
+                    evaluations[step] = event["metrics"] | wild | {"step": step}
         summary = json.loads((run_dir / "summary.json").read_text())
         return cls(run_dir, summary, list(steps.values()), list(evaluations.values()), total)
 
