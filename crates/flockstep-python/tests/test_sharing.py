@@ -158,6 +158,25 @@ def test_writers_that_copy_only_their_shares_still_find_a_difference(tmp_path, d
     assert run.summary["digest"] == digest_of_one(f"{SHAPE} --steps 60 ")
 
 
+def test_bf16_weights_suit_norms_and_a_moving_average():
+    def workload(_):
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.LayerNorm([4, 3]))
+        swa = torch.optim.swa_utils
+        average = swa.AveragedModel(model, multi_avg_fn=swa.get_ema_multi_avg_fn(0.5))
+        return regression(
+            model=model,
+            state={"average": average},
+            after_step=lambda model, _: average.update_parameters(model),
+        )
+
+    local = Local(workload, precision="bf16-weights").train([1])
+    first = local.model[0].weight.detach().clone()
+    second = local.train([2]).model[0].weight.detach()
+    average = local.built.workload.state["average"].module[0].weight
+    assert second.dtype == torch.bfloat16
+    torch.testing.assert_close(average, (first.float() + second.float()) / 2)
+
+
 def test_bf16_weights_round_the_matrices_and_a_shared_master_waits_for_its_holder():
     local = Local(lambda _: regression(), precision="bf16-weights", sharded=True)
     assert (local.model.weight.dtype, local.model.bias.dtype) == (torch.bfloat16, torch.float32)

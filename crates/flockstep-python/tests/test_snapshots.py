@@ -1,6 +1,7 @@
 """What a checkpoint is made of, in one replica."""
 
 import os
+import random
 import socket
 import threading
 import weakref
@@ -89,8 +90,9 @@ def test_a_copy_is_of_its_own_step_while_forward_passes_change_the_buffers(monke
 def test_the_checksum_shows_a_bit_anywhere_and_not_the_layout(length):
     def checksum(*tensors):
         total = Checksum()
-        for tensor in (torch.tensor(True), torch.empty(0), *tensors):
-            total.add(tensor)
+        numbered = list(enumerate([torch.tensor(True), torch.empty(0), *tensors]))
+        for number, tensor in random.sample(numbered, len(numbered)):
+            total.add(number, tensor)
         return total.text()
 
     spread = torch.randn(2 * length + 1).bfloat16()
@@ -101,6 +103,8 @@ def test_the_checksum_shows_a_bit_anywhere_and_not_the_layout(length):
         changed = values.clone()
         changed.view(torch.int16)[place] ^= 1
         assert checksum(changed, other) != expected
+    pair, flipped = torch.ones(2), torch.tensor([1.0, -1.0])
+    assert checksum(pair, pair) != checksum(flipped, flipped)
 
 
 @pytest.mark.parametrize("uses_model", [False, True])

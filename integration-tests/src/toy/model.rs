@@ -61,7 +61,10 @@ impl Toy {
             has_master: false,
             bytes: 4 * size as u64,
         };
-        spec.units = parameters.map(unit).into();
+        // Without them, every writer of a save copies the whole state, as Burn's do.
+        if context.is_sharded() {
+            spec.units = parameters.map(unit).into();
+        }
         spec.on_device = context.device() != Device::Cpu;
         context.operational::<u32>("gpus")?;
 

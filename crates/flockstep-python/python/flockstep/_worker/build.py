@@ -12,7 +12,7 @@ from flockstep import _context
 from flockstep._config import Config, Run
 from flockstep._errors import UsageError
 from flockstep._optimizers import members, parameters_of
-from flockstep._worker import compiler, identity, modes, rules, separable
+from flockstep._worker import compiler, identity, modes, rounding, rules, separable
 from flockstep._worker.attributes import Attributes
 from flockstep._worker.backend import Backend
 from flockstep._worker.buffers import is_expanded
@@ -22,7 +22,7 @@ from flockstep._worker.feed import kinds
 from flockstep._worker.feed.loader import Loader
 from flockstep._worker.feed.source import Collate, Order, Setting, Source, validation_sets
 from flockstep._worker.inventory import Inventory
-from flockstep._worker.masters import Masters, narrow
+from flockstep._worker.masters import Masters
 from flockstep._worker.objective import Objective
 from flockstep._worker.shares import Shares
 from flockstep._worker.state import State
@@ -78,8 +78,8 @@ class Built:
         self.loader = Loader(self.train, self._loaders)
         self._identity = self.train.identity(edition)
         modes.wake(workload.model, parameters_of(workload.optimizer))
-        if settings["precision"] == "bf16-weights":
-            narrow(workload.model)
+        rounds = settings["precision"] == "bf16-weights"
+        self.rounded = rounding.narrow(workload.model) if rounds else []
         self._size_buffers()
         self.inventory = inventory = Inventory(workload, edition)
         self.rules = rules.known(inventory, workload.buffers)

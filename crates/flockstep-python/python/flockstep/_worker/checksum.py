@@ -19,19 +19,25 @@ class Checksum:
     def __init__(self) -> None:
         self._sums: dict[torch.device, Tensor] = {}
 
-    def add(self, tensor: Tensor) -> None:
+    def add(self, number: int, tensor: Tensor) -> None:
+        """Neither the order of the calls nor the devices matter, but each tensor's `number` does."""
         flat = tensor.resolve_conj().contiguous().as_strided([tensor.numel()], [1])
         data = flat.view(torch.uint8)
         if data.storage_offset() % 8 or len(data) % 8:
             data = torch.cat([data, data.new_zeros(-len(data) % 8)])
         words = data.view(torch.int64) if len(data) else data.long()
-        if tensor.device not in self._sums:
-            self._sums[tensor.device] = words.new_zeros(_COLUMNS)
-        # The factor keeps the change of one tensor from hiding its opposite in another.
-        sums, rest = self._sums[tensor.device].mul_(0x2545F4914F6CDD1D), len(words) % _COLUMNS
+        rest = len(words) % _COLUMNS
+        sums = words[rest:].view(-1, _COLUMNS).sum(0) if len(words) > rest else _zeros(words.device)
         sums[:rest] += words[:rest]
-        if len(words) > rest:
-            sums += words[rest:].view(-1, _COLUMNS).sum(0)
+        # Mixed, so that a change of one tensor does not cancel the same or the opposite in another.
+        sums ^= (sums >> 32) & 0xFFFFFFFF
+        sums *= (2 * number + 1) * 0x9E3779B97F4A7C15 % (1 << 63)
+        self._sums.setdefault(tensor.device, _zeros(tensor.device)).add_(sums)
 
     def text(self) -> str:
-        return hashlib.sha256(b"".join(map(codec.raw, self._sums.values()))).hexdigest()
+        total = sum((sums.cpu() for sums in self._sums.values()), _zeros(torch.device("cpu")))
+        return hashlib.sha256(codec.raw(total)).hexdigest()
+
+
+def _zeros(device: torch.device) -> Tensor:
+    return torch.zeros(_COLUMNS, dtype=torch.int64, device=device)

@@ -40,7 +40,7 @@ class Copier:
         if (file := report.receive()[1]) is None:
             raise OSError("the memory for a checkpoint did not arrive: too many open files?")
         checksum, later = Checksum(), []
-        reads = [(tensor, partial(checksum.add, tensor)) for tensor in compared]
+        reads = [(tensor, partial(checksum.add, n, tensor)) for n, tensor in enumerate(compared)]
         reads += [(tensor, partial(_write, file, tensor, offset)) for tensor, offset in tensors]
         for tensor, read in reads:
             if steady(tensor):

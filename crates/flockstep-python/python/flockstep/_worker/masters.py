@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 
@@ -32,9 +32,11 @@ class Masters:
         """`saved` is its master, or else has its own type."""
         parameter.detach().copy_(saved)
         is_wider = parameter in self._kept and saved.dtype != parameter.dtype
-        # Until it is told, it may not get the unit, and needs no master that the weight can give.
-        if is_wider and (self._is_told or not torch.equal(parameter.detach().to(saved), saved)):
+        if is_wider and self._is_told:
             self._of[parameter] = self.of(parameter).detach().float().copy_(saved)
+        elif is_wider and not torch.equal(saved.to(parameter.dtype).to(saved.dtype), saved):
+            # It may not get the unit, so this waits on the host, and only if the weight lacks bits.
+            self._of[parameter] = saved.to("cpu", copy=True)
         else:
             self._of.pop(parameter, None)
 
@@ -77,10 +79,3 @@ class Masters:
             master.copy_(
                 torch.where(master.to(parameter.dtype) == parameter.data, master, parameter.data)
             )
-
-
-def narrow(model: nn.Module) -> None:
-    """Rounds the model's matrices to `bfloat16`. Norms and biases are small, and need `f32`."""
-    for parameter in model.parameters():
-        if parameter.dtype == torch.float32 and parameter.dim() > 1:
-            parameter.data = parameter.data.bfloat16()

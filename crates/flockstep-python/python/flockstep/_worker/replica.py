@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from flockstep import _context
 from flockstep._errors import UsageError
-from flockstep._worker import copies, device, means, modes, notes, predictions, rules
+from flockstep._worker import copies, device, means, modes, notes, predictions, rounding, rules
 from flockstep._worker.build import Built
 from flockstep._worker.channel import Message, as_text
 from flockstep._worker.feed.feeder import Fed
@@ -221,7 +221,11 @@ class Replica:
         """Around the user's code that may change the state."""
         built = self._built
         sample = built.inventory.sample(only_frozen=True)
-        with torch.no_grad(), built.attributes.altering(self._backend.not_reproducible):
+        with (
+            torch.no_grad(),
+            built.attributes.altering(self._backend.not_reproducible),
+            rounding.widened(built.rounded if self._workload.state else []),
+        ):
             yield
         built.masters.follow()
         built.inventory.check_frozen(sample, self.state.held_storages)

@@ -274,8 +274,7 @@ impl Saves {
     /// the save starts again at a later step.
     pub(super) fn relieve(&mut self, cluster: &mut Cluster, worker: WorkerId) {
         if self.under_way.as_mut().is_some_and(|save| !save.relieve(cluster, worker)) {
-            self.due = true;
-            self.abort(cluster, "all who held some of its state are gone".into());
+            self.start_again(cluster, "all who held some of its state are gone".into());
         }
     }
 
@@ -303,8 +302,7 @@ impl Saves {
             self.fail(cluster, cause);
         } else if let Some(writer) = save.stuck_with_a_part(cluster, config.heartbeat_timeout) {
             self.passed_over.insert(writer);
-            self.due = true;
-            self.abort(cluster, format!("{writer} is stuck, and has yet to copy its share"));
+            self.start_again(cluster, format!("{writer} is stuck, and has yet to copy its share"));
         } else if save.is_written() && !save.commit(cluster, history) {
             // A check finds out who is wrong, and the state that it confirms is saved.
             self.due = true;
@@ -351,13 +349,25 @@ impl Saves {
 
     /// Gives up the save under way, if there is one.
     pub(super) fn abort(&mut self, cluster: &mut Cluster, cause: String) {
-        let Some(save) = &mut self.under_way else { return };
+        if let Some(step) = self.give_up(cluster, cause.clone()) {
+            self.answer_waiters(cluster, step, &Err(cause));
+        }
+    }
+
+    /// The same for a cause that has passed. Those who wait get the save that follows.
+    fn start_again(&mut self, cluster: &mut Cluster, cause: String) {
+        self.due = true;
+        self.give_up(cluster, cause);
+    }
+
+    fn give_up(&mut self, cluster: &mut Cluster, cause: String) -> Option<u64> {
+        let save = self.under_way.as_mut()?;
         let step = save.step();
-        cluster.emit(Event::CheckpointFailed { step, cause: cause.clone() });
+        cluster.emit(Event::CheckpointFailed { step, cause });
         save.release_holders(cluster);
         cluster.act(Action::Store(StoreRequest::Abort));
         self.close(SaveState::Aborted);
-        self.answer_waiters(cluster, step, &Err(cause));
+        Some(step)
     }
 
     fn close(&mut self, state: SaveState) {

@@ -10,7 +10,7 @@
 //! 3. A wrong holder gives its weights to everyone. So if holders differ, the run goes back to a
 //!    checkpoint, and each checkpoint follows a check.
 //! 4. A run starts only with room for every copy. Survivors that cover the state but lack that room
-//!    save it, and go on with what they hold. So a run that starts outlives the loss of a host.
+//!    save it, and go on with as many copies as fit.
 
 mod placement;
 mod restore;
@@ -32,6 +32,7 @@ use super::run::Run;
 /// In one step, a worker gives and takes at most this part of a gradient's bytes, or else one unit.
 const HANDED_OVER: u64 = 8;
 
+type Placement = fn(&[u64], &[Holder<'_>], usize) -> Vec<UnitSet>;
 pub(super) type Shares = BTreeMap<WorkerId, UnitSet>;
 
 /// The shares that the members should come to have.
@@ -45,13 +46,13 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    fn new(run: &Run, members: &[&Member]) -> Self {
+    fn new(run: &Run, members: &[&Member], place: Placement) -> Self {
         let (sizes, base) = (run.units(), run.history.model().outline.base_bytes);
         let holders = Vec::from_iter(members.iter().map(|member| {
             let room = member.memory.map_or(u64::MAX, |memory| memory.saturating_sub(base));
             Holder { host: member.peer.address.ip(), room, held: &member.held }
         }));
-        let shares = placement::plan(sizes, &holders, run.config().shard_copies as usize);
+        let shares = place(sizes, &holders, run.config().shard_copies as usize);
         let mut loads = shares.iter().map(|share| bytes(sizes, share)).zip(&holders);
         let shortage = loads.find(|(load, holder)| *load > holder.room).map(|(load, holder)| {
             let [load, room] = [load, holder.room].map(Bytes);
@@ -180,11 +181,10 @@ impl Run {
             return;
         }
         if !members.iter().map(|member| &member.rank).eq(&self.plan.ranks) {
-            let mut plan = Plan::new(self, &members);
+            let mut plan = Plan::new(self, &members, placement::plan);
             // Invariant 4.
             if plan.shortage.is_some() && cover(self.units().len(), members.iter().copied()) {
-                plan.shares = members.iter().map(|it| (it.id(), it.held.clone())).collect();
-                plan.shortage = None;
+                plan = Plan::new(self, &members, placement::top_up);
                 self.saves.want(self.history.step());
             }
             self.plan = plan;

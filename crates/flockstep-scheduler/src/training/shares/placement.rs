@@ -23,11 +23,17 @@ pub(super) fn plan(sizes: &[u64], holders: &[Holder<'_>], copies: usize) -> Vec<
     let mut table = Table::new(sizes, holders, copies);
     // One copy at a time, so that a unit loses as few as can be.
     (1..=table.copies).for_each(|copies| table.keep(copies, (most as f64 * SLACK) as u64));
-    let mut shares = vec![UnitSet::new(); holders.len()];
-    for (chosen, unit) in table.filled().chosen.into_iter().zip(0..) {
-        chosen.into_iter().for_each(|holder| _ = shares[holder].insert(unit));
+    table.filled().shares()
+}
+
+/// What `holders` have, and as many of the missing copies as they have room for.
+pub(super) fn top_up(sizes: &[u64], holders: &[Holder<'_>], copies: usize) -> Vec<UnitSet> {
+    let mut table = Table::new(sizes, holders, copies);
+    for (number, holder) in holders.iter().enumerate() {
+        holder.held.iter().for_each(|&unit| table.choose(unit as usize, number));
     }
-    shares
+    table.may_overflow = false;
+    table.filled().shares()
 }
 
 struct Table<'a> {
@@ -35,6 +41,8 @@ struct Table<'a> {
     holders: &'a [Holder<'a>],
     copies: usize,
     hosts: usize,
+    /// Whether a copy that has no room is placed all the same, to show what is lacking.
+    may_overflow: bool,
     /// The holders of each unit, and the bytes of each holder.
     chosen: Vec<Vec<usize>>,
     loads: Vec<u64>,
@@ -44,7 +52,23 @@ impl<'a> Table<'a> {
     fn new(sizes: &'a [u64], holders: &'a [Holder<'a>], copies: usize) -> Self {
         let hosts = BTreeSet::from_iter(holders.iter().map(|holder| holder.host)).len();
         let (chosen, loads) = (vec![Vec::new(); sizes.len()], vec![0; holders.len()]);
-        Self { sizes, holders, copies: copies.min(holders.len()), hosts, chosen, loads }
+        Self {
+            sizes,
+            holders,
+            copies: copies.min(holders.len()),
+            hosts,
+            may_overflow: true,
+            chosen,
+            loads,
+        }
+    }
+
+    fn shares(self) -> Vec<UnitSet> {
+        let mut shares = vec![UnitSet::new(); self.holders.len()];
+        for (chosen, unit) in self.chosen.into_iter().zip(0..) {
+            chosen.into_iter().for_each(|holder| _ = shares[holder].insert(unit));
+        }
+        shares
     }
 
     fn largest_first(&self) -> Vec<usize> {
@@ -91,7 +115,12 @@ impl<'a> Table<'a> {
                 let others = (0..self.loads.len()).filter(|it| !self.chosen[unit].contains(it));
                 let cost =
                     |&it: &usize| (self.objections(unit, it), self.loads[it], !self.has(unit, it));
-                others.min_by_key(cost).into_iter().for_each(|holder| self.choose(unit, holder));
+                let fits = |&it: &usize| self.may_overflow || !self.objections(unit, it)[0];
+                others
+                    .filter(fits)
+                    .min_by_key(cost)
+                    .into_iter()
+                    .for_each(|holder| self.choose(unit, holder));
             }
         }
         self
@@ -139,6 +168,16 @@ mod tests {
         assert!(after[4].len() >= 18, "{after:?}");
         let gained = before.iter().zip(&after).flat_map(|(old, new)| new.difference(old));
         assert!(gained.count() <= 3, "{after:?}");
+    }
+
+    #[test]
+    fn survivors_with_little_room_keep_their_shares_and_copy_what_fits() {
+        let before = planned(&[10; 30], &[1, 2, 3], &[], 250);
+        let holder =
+            |at: usize| Holder { host: [127, 0, 0, at as u8].into(), room: 250, held: &before[at] };
+        for (old, new) in before.iter().zip(top_up(&[10; 30], &[holder(0), holder(1)], 2)) {
+            assert!(new.is_superset(old) && new.len() == 25, "{new:?}");
+        }
     }
 
     #[test]

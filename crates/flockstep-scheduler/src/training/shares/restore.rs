@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use flockstep_core::message::control::Order;
 use flockstep_core::{Head, Round, WorkerId};
 
-use super::Plan;
+use super::{Plan, placement};
 use crate::cluster::OrderId;
 use crate::training::links;
 use crate::training::replica::Standing;
@@ -29,7 +29,7 @@ impl Restore {
             readers.retain(|member| !member.is_partitioned());
         }
         readers.first()?;
-        let Plan { shares, shortage, .. } = Plan::new(run, &readers);
+        let Plan { shares, shortage, .. } = Plan::new(run, &readers, placement::plan);
         if let Some(shortage) = shortage {
             return Some(Err(shortage));
         }
