@@ -34,7 +34,10 @@ impl Actor for CheckpointActor {
         message: CheckpointMsg,
         store: &mut Store,
     ) -> Result<(), ActorProcessingErr> {
-        let store = store.clone();
+        let (store, message) = match message {
+            CheckpointMsg::Rescue(message) => (store.rescue()?, *message),
+            message => (store.clone(), message),
+        };
         match message {
             CheckpointMsg::Begin => store.begin(),
             // Not awaited: the workers of the next save start without waiting for its `Begin`,
@@ -61,7 +64,11 @@ fn serve(store: &Store, message: CheckpointMsg) -> Result<(), ActorProcessingErr
         CheckpointMsg::Commit { descriptor, receipts, reply } => {
             let start = Instant::now();
             let answer = |result| reply.send(record("commit", start, result));
-            if let Err(error) = store.keeper()?.commit(&descriptor, &receipts, || answer(Ok(()))) {
+            let durable = || {
+                store.drop_rescued();
+                answer(Ok(()));
+            };
+            if let Err(error) = store.keeper()?.commit(&descriptor, &receipts, durable) {
                 answer(Err(error));
             }
         }
@@ -75,8 +82,8 @@ fn serve(store: &Store, message: CheckpointMsg) -> Result<(), ActorProcessingErr
         CheckpointMsg::Export { weights, reply } => {
             reply.send(measured("export", || store.export_model(&weights)));
         }
-        CheckpointMsg::Begin | CheckpointMsg::Abort => {
-            unreachable!("the actor handles these itself")
+        CheckpointMsg::Begin | CheckpointMsg::Abort | CheckpointMsg::Rescue(_) => {
+            return Err("the actor handles this message itself".into());
         }
     }
     Ok(())

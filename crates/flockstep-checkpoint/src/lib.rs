@@ -27,6 +27,7 @@ mod manifest;
 mod parallel;
 mod read;
 mod relay;
+mod rescue;
 mod share;
 mod store;
 mod tenants;

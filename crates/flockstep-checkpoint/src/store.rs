@@ -2,7 +2,8 @@
 
 use std::io::Write;
 use std::sync::Arc;
-use std::{fmt, io};
+use std::time::{Duration, Instant};
+use std::{fmt, io, thread};
 
 use flockstep_core::message::checkpoint::{
     Capture, Checkpoint, CheckpointError, Descriptor, Receipt, Restored, Share,
@@ -17,12 +18,23 @@ use crate::keeper::Keeper;
 use crate::relay::{self, Access, Relay};
 use crate::{read, share, weights};
 
+/// The least and the most time between two tries of a store that is away.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(15));
+
 /// The artifacts and the final model of one run. Its methods block, and its clones are one store.
 ///
 /// Any number of processes may read it and [write](Self::write) shares. Only the holder of the run
 /// directory's lock may commit, abort, pin, derive or collect, other than through a relay.
 #[derive(Clone)]
-pub struct Store(pub(crate) Arc<Reach>, Access);
+pub struct Store {
+    pub(crate) reach: Arc<Reach>,
+    /// The store in the run directory that takes a save which this one has failed.
+    rescue: Option<Arc<Reach>>,
+    access: Access,
+    /// How long a read or a claim waits for a store that is away. A save fails at once, as its
+    /// scheduler knows better what to do.
+    patience: Duration,
+}
 
 pub(crate) enum Reach {
     Direct(Keeper),
@@ -32,7 +44,15 @@ pub(crate) enum Reach {
 impl Store {
     /// The store that `config` names. Nothing is read or created until it is needed.
     pub fn open(config: &Config) -> Result<Self, CheckpointError> {
-        Ok(Self(Arc::new(Reach::Direct(Keeper::open(config)?)), Access::Write))
+        let direct = |config: &Config| Keeper::open(config).map(Reach::Direct).map(Arc::new);
+        let rescue = config.rescue_dir().map(|dir| {
+            let mut own = config.clone();
+            (own.store, own.keep_checkpoints, own.keep_best) =
+                (Some(dir.display().to_string()), 1, None);
+            direct(&own)
+        });
+        let (reach, patience) = (direct(config)?, config.checkpoint_timeout);
+        Ok(Self { reach, rescue: rescue.transpose()?, access: Access::Write, patience })
     }
 
     /// A store in another process, which errors will call `location`.
@@ -43,46 +63,72 @@ impl Store {
         location: impl Into<String>,
         call: impl Fn(Vec<u8>) -> io::Result<Vec<u8>> + Send + Sync + 'static,
     ) -> Self {
-        Self(Arc::new(Reach::Relayed(Relay::new(location.into(), Arc::new(call)))), Access::Write)
+        let relay = Relay::new(location.into(), Arc::new(call));
+        let [rescue, reach] = [relay.to_rescue(), relay].map(Reach::Relayed).map(Arc::new);
+        Self { reach, rescue: Some(rescue), access: Access::Write, patience: Duration::ZERO }
     }
 
     /// This relayed store, but with its files read and its chunks written directly if what `config`
     /// names here is the same store, and writable. It finds that out when it is first used.
     #[must_use]
     pub fn or_direct(self, config: &Config) -> Self {
-        let Reach::Relayed(relay) = &*self.0 else { return self };
-        Self(Arc::new(Reach::Relayed(relay.beside(backend::open(config).ok()))), self.1)
+        let Reach::Relayed(relay) = &*self.reach else { return self };
+        let reach = Arc::new(Reach::Relayed(relay.beside(backend::open(config).ok())));
+        Self { reach, patience: config.checkpoint_timeout, ..self }
     }
 
     /// This store, but it [serves](Self::serve) only reads. It is for a process that does not hold
     /// the run directory's lock.
     #[must_use]
     pub fn read_only(self) -> Self {
-        Self(self.0, Access::Read)
+        Self { access: Access::Read, ..self }
     }
 
     /// Answers one call of a [relayed](Self::relayed) store. Any bytes are safe to pass.
     pub fn serve(&self, call: &[u8]) -> Vec<u8> {
-        relay::serve(self.keeper(), self.1, call)
+        match (call, self.rescue()) {
+            ([relay::RESCUE, call @ ..], Ok(rescue)) => rescue.serve(call),
+            _ => relay::serve(self.keeper(), self.access, call),
+        }
+    }
+
+    pub(crate) fn rescue(&self) -> Result<Self> {
+        let reach = self.rescue.clone().ok_or_else(|| refused("it is in the run directory"))?;
+        Ok(Self { reach, rescue: None, ..*self })
+    }
+
+    /// Does `work` again, with longer and longer pauses, while the store is away.
+    pub(crate) fn patiently<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
+        let started = Instant::now();
+        loop {
+            let (result, waited) = (work(), started.elapsed());
+            let (Err(error @ CheckpointError::Away { .. }), Some(left)) =
+                (&result, self.patience.checked_sub(waited))
+            else {
+                return result;
+            };
+            tracing::warn!("{error}; it is tried for {left:.0?} more (--checkpoint-timeout)");
+            thread::sleep(waited.clamp(PAUSES.0, PAUSES.1).min(left));
+        }
     }
 
     /// Its folder or URL.
     pub fn location(&self) -> &str {
-        match &*self.0 {
+        match &*self.reach {
             Reach::Direct(keeper) => keeper.backend.location(),
             Reach::Relayed(relay) => relay.location(),
         }
     }
 
     pub(crate) fn files(&self) -> &dyn Files {
-        match &*self.0 {
+        match &*self.reach {
             Reach::Direct(keeper) => &*keeper.backend,
             Reach::Relayed(relay) => relay.files(),
         }
     }
 
     pub(crate) fn keeper(&self) -> Result<&Keeper> {
-        match &*self.0 {
+        match &*self.reach {
             Reach::Direct(keeper) => Ok(keeper),
             Reach::Relayed(_) => Err(refused("only the scheduler's own store can do that")),
         }
@@ -91,7 +137,7 @@ impl Store {
     /// Takes the store over. Whoever had it before can no longer commit or delete.
     pub fn claim(&self) -> Result<(), CheckpointError> {
         self.latest_step()?;
-        self.keeper()?.claim()
+        self.patiently(|| self.keeper()?.claim())
     }
 
     /// The same for a claimant that was elected, and knows whether it still `leads`. For that long
@@ -125,8 +171,10 @@ impl Store {
     /// The step of the newest checkpoint that was completed, which may since have been damaged.
     /// It is an error if a newer release wrote it.
     pub fn latest_step(&self) -> Result<Option<u64>, CheckpointError> {
-        let Some(id) = Catalog::read(self.files())?.checkpoints().next() else { return Ok(None) };
-        split(catalog::manifest(self.files(), id)).map(|_| Some(id.step))
+        self.patiently(|| {
+            let newest = Catalog::read(self.files())?.checkpoints().next();
+            newest.map(|id| split(catalog::manifest(self.files(), id)).map(|_| id.step)).transpose()
+        })
     }
 
     /// Opens a save: no chunk is collected until it is committed or aborted. It does not block.
@@ -179,12 +227,12 @@ impl Store {
         wanted: &Selection,
         latest: u64,
     ) -> Result<Option<Restored>, CheckpointError> {
-        read::restore(self.files(), wanted, latest)
+        self.patiently(|| read::restore(self.files(), wanted, latest))
     }
 
     /// Writes `weights` as the run directory's `model.safetensors`, whole or not at all.
     pub fn export_model(&self, weights: &Tensors) -> Result<(), CheckpointError> {
-        let model = match &*self.0 {
+        let model = match &*self.reach {
             Reach::Direct(keeper) => keeper.model(),
             Reach::Relayed(relay) => return relay.export_model(weights),
         };

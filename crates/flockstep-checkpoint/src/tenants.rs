@@ -26,7 +26,7 @@ impl Store {
     /// Its tenants, the present one last.
     pub fn tenants(&self) -> Result<Vec<Tenant>, CheckpointError> {
         let files = self.files();
-        if !files.list(Area::Root)?.contains_key(&Key::Tenants) {
+        if !self.patiently(|| files.list(Area::Root))?.contains_key(&Key::Tenants) {
             return Ok(Vec::new());
         }
         let unread = |cause: String| cannot("read", files.path(Key::Tenants))(cause);

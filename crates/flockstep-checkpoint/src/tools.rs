@@ -147,7 +147,7 @@ impl Store {
                 return Err(CheckpointError::Damaged { id: source.to_string(), cause });
             }
         }
-        match &*self.0 {
+        match &*self.reach {
             Reach::Direct(keeper) => keeper.derive(id),
             Reach::Relayed(relay) => relay.derive(id),
         }
@@ -155,7 +155,7 @@ impl Store {
 
     /// Says whether `id` is kept however old it gets.
     pub fn pin(&self, id: ArtifactId, pinned: bool) -> Result<(), CheckpointError> {
-        match &*self.0 {
+        match &*self.reach {
             Reach::Direct(keeper) => keeper.pin(id, pinned),
             Reach::Relayed(relay) => relay.pin(id, pinned),
         }
@@ -171,7 +171,7 @@ impl Store {
                 break;
             }
         }
-        match &*self.0 {
+        match &*self.reach {
             Reach::Direct(keeper) => keeper.gc(verified),
             Reach::Relayed(relay) => relay.gc(verified),
         }

@@ -193,13 +193,13 @@ fn store_message(
     myself: &ActorRef<DeviceInput>,
 ) -> CheckpointMsg {
     match request {
-        StoreRequest::Write(state, share) => CheckpointMsg::Write {
+        StoreRequest::Write(state, share, to) => to.address(CheckpointMsg::Write {
             state,
             share,
             reply: reply_to(myself, move |result| {
                 Input::Stored(round, StoreReply::Written(result))
             }),
-        },
+        }),
         StoreRequest::Restore => CheckpointMsg::Restore {
             reply: reply_to(myself, move |result| {
                 Input::Stored(round, StoreReply::Restored(Box::new(result)))

@@ -138,8 +138,11 @@ impl Claim {
         }
         // A store that a newer release wrote is refused here, too.
         let store = Store::open(&config).map_err(RunDirError::from)?;
-        let saved = store.latest_step().map_err(RunDirError::from)?;
         Tenancy::read(&config, &store, record.as_ref(), is_elected)?.check(&store)?;
+        if record.as_ref().is_some_and(|record| record.store == config.store) {
+            store.take_rescued().map_err(RunDirError::from)?;
+        }
+        let saved = store.latest_step().map_err(RunDirError::from)?;
         match record.as_ref().filter(|record| !record.revisions.is_empty()) {
             Some(record) if record.store != config.store => {
                 check_move(record, &config, &store, &named)?

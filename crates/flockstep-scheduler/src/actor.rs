@@ -37,10 +37,10 @@ pub struct SchedulerArgs {
     pub events: Port<Event>,
     /// The checkpoint actor that completes saves. It must have the store that the workers write to.
     pub store: Port<CheckpointMsg>,
-    /// Whether that store makes one checkpoint of its writers'
-    /// [parts](flockstep_core::message::checkpoint::Capture::part), as `CheckpointActor` does. A
-    /// PyTorch worker then copies only its own share for a save.
-    pub store_takes_parts: bool,
+    /// Whether that is `flockstep_checkpoint::CheckpointActor`, in every worker too. It makes one
+    /// checkpoint of its writers' parts, so a PyTorch worker copies only its own share. It also
+    /// keeps a last checkpoint in the run directory if `--store` fails.
+    pub uses_checkpoint_actor: bool,
     /// The patches of every earlier [`Event::Patched`], which must be durable when `events` returns.
     pub patches: Patches,
     /// The revision that workers must have. With `None`, the first worker sets it.
@@ -72,7 +72,7 @@ impl SchedulerArgs {
             term,
             events,
             store,
-            store_takes_parts: false,
+            uses_checkpoint_actor: false,
             patches: Patches::default(),
             revision: None,
             checkpoint: None,
@@ -155,7 +155,7 @@ impl Actor for SchedulerActor {
             term,
             events,
             store,
-            store_takes_parts,
+            uses_checkpoint_actor,
             patches,
             revision,
             checkpoint,
@@ -173,7 +173,7 @@ impl Actor for SchedulerActor {
             checkpoint,
             committed,
             expected_workers,
-            store_takes_parts,
+            uses_checkpoint_actor,
         };
         let machine = match jobs {
             None => Role::Training(Box::new(Machine::new(&config, start, alarm.now()))),
@@ -248,7 +248,9 @@ impl Shell {
                 count(&event);
                 self.events.send(event);
             }
-            Action::Store(request) => self.store.send(store_message(request, myself.clone())),
+            Action::Store(to, request) => {
+                self.store.send(to.address(store_message(request, myself.clone())))
+            }
             Action::Reply(reply) => reply.send(),
             Action::Stop => myself.stop(None),
         }

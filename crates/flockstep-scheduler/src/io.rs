@@ -3,7 +3,7 @@
 use std::fmt;
 
 use flockstep_core::message::admin::Request;
-use flockstep_core::message::checkpoint::{CheckpointError, Descriptor, Receipt};
+use flockstep_core::message::checkpoint::{CheckpointError, Descriptor, Destination, Receipt};
 use flockstep_core::message::control::{Command, Report};
 use flockstep_core::patch::Patches;
 use flockstep_core::{Event, Port, Revision, Round, RunId, SessionId};
@@ -19,13 +19,13 @@ pub struct Start {
     pub checkpoint: Option<u64>,
     pub committed: u64,
     pub expected_workers: u32,
-    pub store_takes_parts: bool,
+    pub uses_checkpoint_actor: bool,
 }
 
 impl Start {
     /// That of a run with no history.
     pub fn new(run: RunId, term: u64) -> Self {
-        let (revision, patches, checkpoint, committed, expected_workers, store_takes_parts) =
+        let (revision, patches, checkpoint, committed, expected_workers, uses_checkpoint_actor) =
             Default::default();
         Self {
             run,
@@ -35,7 +35,7 @@ impl Start {
             checkpoint,
             committed,
             expected_workers,
-            store_takes_parts,
+            uses_checkpoint_actor,
         }
     }
 }
@@ -68,7 +68,7 @@ pub enum Action {
     /// Record an event.
     Emit(Event),
     /// Tell the store.
-    Store(StoreRequest),
+    Store(Destination, StoreRequest),
     /// Answer a user.
     Reply(Reply),
     /// Stop. This is the last action.

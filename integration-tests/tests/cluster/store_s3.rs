@@ -173,6 +173,6 @@ fn a_run_does_not_start_without_credentials_or_on_a_server_that_is_silent() {
     cluster
         .variables
         .extend([("AWS_SECRET_ACCESS_KEY", "secret".into()), ("AWS_TIMEOUT", "20ms".into())]);
-    assert_mentions(&cluster.run("").exits(1), &[STORE, "timed out"]);
+    assert_mentions(&cluster.run("--checkpoint-timeout 1s").exits(1), &[STORE, "timed out"]);
     assert!(!cluster.path("").exists());
 }

@@ -3,25 +3,33 @@
 //! A put is atomic and durable, so there are no drafts and nothing to sync. The claim is the object
 //! `owner`, which is read before each change.
 
+use std::iter::successors;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use flockstep_core::Digest;
+use flockstep_core::message::checkpoint::CheckpointError;
 use flockstep_remote::{Requests, root_cause, s3};
+use futures_util::future::{Either, select};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::client::HttpError;
 use object_store::path::Path;
-use object_store::{ClientOptions, Error, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{
+    BackoffConfig, ClientConfigKey, ClientOptions, Error, ObjectStore, ObjectStoreExt, RetryConfig,
+};
+use tokio::time::{sleep, timeout};
 
 use super::{Area, Backend, Files, Key, Listing, missing, too_large};
 use crate::error::{Fault, Result, cannot, split};
 
 /// How long one attempt at a request may take, unless `AWS_TIMEOUT` says otherwise.
 const TIMEOUT: Duration = Duration::from_mins(1);
-/// A request is tried again this often, and for [`TIMEOUT`], at most.
-const RETRIES: usize = 5;
-/// The objects that one request deletes.
+/// A store that refuses a request, or does not even answer a small one, for this part of that time
+/// is away. It is short enough for a stop to save elsewhere.
+const QUIET: u32 = 20;
+/// The objects that are deleted between two looks at the claim.
 const DELETIONS: usize = 256;
 const OWNER: &str = "owner";
 
@@ -31,6 +39,7 @@ pub(super) struct S3 {
     client: Arc<AmazonS3>,
     prefix: Path,
     location: String,
+    quiet: Duration,
 }
 
 impl S3 {
@@ -40,25 +49,39 @@ impl S3 {
         variables: impl Iterator<Item = (String, String)>,
     ) -> Result<Self, String> {
         let (bucket, prefix) = parse(place)?;
-        let client = configure(variables)?.with_bucket_name(bucket).build().map_err(explain)?;
-        Ok(Self { client: Arc::new(client), prefix, location: format!("s3://{place}") })
+        let (builder, quiet) = configure(variables)?;
+        let client = Arc::new(builder.with_bucket_name(bucket).build().map_err(|it| explain(&it))?);
+        Ok(Self { client, prefix, location: format!("s3://{place}"), quiet })
     }
 
     fn object(&self, name: &str) -> Path {
         self.prefix.parts().chain(Path::from(name).parts()).collect()
     }
 
-    /// Runs `request` on the object or folder `name`. The client's limits end it.
+    /// Runs `request` on the object or folder `name`, until it ends or the store is away.
     fn wait<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send + 'static>(
         &self,
         action: &str,
         name: &str,
         request: impl FnOnce(Arc<AmazonS3>, Path) -> F,
     ) -> Result<T> {
-        let answer = REQUESTS.wait(request(self.client.clone(), self.object(name)));
-        let result =
-            answer.map_err(|error| error.to_string()).and_then(|found| found.map_err(explain));
-        result.map_err(cannot(action, format!("{}/{name}", self.location.trim_end_matches('/'))))
+        let request = Box::pin(request(self.client.clone(), self.object(name)));
+        let silence = Box::pin(silence(self.client.clone(), self.object(OWNER), self.quiet));
+        let answer = REQUESTS.wait(async {
+            match select(request, silence).await {
+                Either::Left((answer, _)) => Some(answer),
+                Either::Right(_) => None,
+            }
+        });
+        let away = |cause| CheckpointError::Away { location: self.location.clone(), cause };
+        let failed = cannot(action, format!("{}/{name}", self.location.trim_end_matches('/')));
+        match answer {
+            Ok(Some(Ok(value))) => Ok(value),
+            Ok(Some(Err(error))) if may_pass(&error) => Err(away(explain(&error))),
+            Ok(Some(Err(error))) => Err(failed(explain(&error))),
+            Ok(None) => Err(away("a request has timed out".into())),
+            Err(error) => Err(failed(error.to_string())),
+        }
     }
 
     fn read(&self, name: &str, limit: usize) -> Result<Bytes, Fault> {
@@ -152,18 +175,46 @@ fn parse(place: &str) -> Result<(&str, Path), String> {
     Ok((bucket, Path::parse(prefix).map_err(|error| format!("its prefix is malformed: {error}"))?))
 }
 
-/// Applies the `AWS_*` variables.
-fn configure(variables: impl Iterator<Item = (String, String)>) -> Result<AmazonS3Builder, String> {
+/// Ends once the store does not answer. A large request that is only slow is left to finish.
+async fn silence(client: Arc<AmazonS3>, small: Path, quiet: Duration) {
+    loop {
+        sleep(quiet).await;
+        if timeout(quiet, client.head(&small)).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// Whether the network has failed, or the server says that it cannot serve now.
+fn may_pass(error: &Error) -> bool {
+    let mut chain = successors(Some(error as &dyn std::error::Error), |&it| it.source());
+    // The library keeps the type that has the status to itself.
+    let has_status = |code| root_cause(error).contains(&format!("status code: {code}"));
+    chain.any(|it| it.is::<HttpError>()) || ["5", "408", "429"].into_iter().any(has_status)
+}
+
+/// Applies the `AWS_*` variables, and says for how long the store may be quiet.
+fn configure(
+    variables: impl Iterator<Item = (String, String)>,
+) -> Result<(AmazonS3Builder, Duration), String> {
     let options = ClientOptions::new().with_allow_http(true).with_timeout(TIMEOUT);
-    let retry =
-        RetryConfig { max_retries: RETRIES, retry_timeout: TIMEOUT, ..RetryConfig::default() };
-    let builder = AmazonS3Builder::new().with_client_options(options).with_retry(retry);
-    s3::configure(builder, s3::inherited(variables))
+    // Some stores refuse to delete in bulk.
+    let builder =
+        AmazonS3Builder::new().with_client_options(options).with_disable_bulk_delete(true);
+    let builder = s3::configure(builder, s3::inherited(variables))?;
+    let given = builder.get_config_value(&AmazonS3ConfigKey::Client(ClientConfigKey::Timeout));
+    let given = given.and_then(|given| humantime::parse_duration(&given).ok());
+    let quiet = given.unwrap_or_default().max(TIMEOUT) / QUIET;
+    let backoff = BackoffConfig { max_backoff: quiet, ..BackoffConfig::default() };
+    Ok((
+        builder.with_retry(RetryConfig { backoff, retry_timeout: quiet, ..RetryConfig::default() }),
+        quiet,
+    ))
 }
 
 /// The root of `error`, which is what a user can act on. A server's answer is cut to its point.
-fn explain(error: Error) -> String {
-    let root = root_cause(&error);
+fn explain(error: &Error) -> String {
+    let root = root_cause(error);
     let field = |name: &str| Some(root.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
     match (field("Code"), field("Message")) {
         (Some(code), Some(message)) => format!("{message} ({code})"),

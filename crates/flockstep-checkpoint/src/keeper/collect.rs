@@ -45,8 +45,13 @@ impl Keeper {
 
     pub(super) fn tidy(&self, garbage: Result<Garbage>) {
         match garbage.and_then(|garbage| self.delete(garbage)) {
-            // The commit reports these.
-            Ok(_) | Err(CheckpointError::Claimed { .. } | CheckpointError::NewerFormat { .. }) => {}
+            // A save reports these.
+            Ok(_)
+            | Err(
+                CheckpointError::Claimed { .. }
+                | CheckpointError::NewerFormat { .. }
+                | CheckpointError::Away { .. },
+            ) => {}
             Err(error) => tracing::warn!(%error, "garbage stays in the store until the next save"),
         }
     }

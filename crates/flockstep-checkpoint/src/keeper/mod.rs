@@ -147,6 +147,9 @@ impl Keeper {
         let mut ownership = self.ownership.lock();
         let committed = self.complete(&mut ownership, descriptor, receipts);
         self.set_saving(false);
+        if matches!(committed, Err(CheckpointError::Away { .. })) {
+            return committed;
+        }
         // After a failure, this frees only the space that the save took.
         let garbage = self.prune(&mut ownership, committed.is_ok().then_some(descriptor.head.step));
         let committed = committed.map(|()| durable());
@@ -201,6 +204,13 @@ impl Keeper {
             self.backend.publish(claim, Key::Pin(id), Bytes::new())?;
         }
         self.backend.publish(claim, Key::Manifest(id), manifest.encode()?.into())
+    }
+
+    /// Adds an artifact whose chunks were all just written.
+    pub(crate) fn add(&self, id: ArtifactId, manifest: &Manifest, pinned: bool) -> Result<()> {
+        let claim = self.hold(&mut self.ownership.lock())?;
+        self.backend.sync(Area::Chunks)?;
+        self.publish(&claim, id, manifest, pinned)
     }
 
     pub(crate) fn put(&self, key: Key, bytes: Bytes) -> Result<()> {

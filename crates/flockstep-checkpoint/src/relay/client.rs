@@ -8,7 +8,7 @@ use flockstep_core::message::checkpoint::CheckpointError;
 use flockstep_core::{Digest, Tensors};
 use serde::de::DeserializeOwned;
 
-use super::{Call, NAMES, PAGE, pack, tail, unpack};
+use super::{Call, NAMES, PAGE, RESCUE, pack, tail, unpack};
 use crate::backend::{Area, Backend, Files, Key, Listing};
 use crate::draft::Nonce;
 use crate::error::{Fault, Result, cannot, refused, split};
@@ -27,6 +27,12 @@ pub(crate) struct Relay {
 impl Relay {
     pub(crate) fn new(location: String, carrier: Carrier) -> Self {
         Self { location, carrier, near: None, is_same: OnceLock::new() }
+    }
+
+    pub(crate) fn to_rescue(&self) -> Self {
+        let carrier = self.carrier.clone();
+        let marked = move |call: Vec<u8>| carrier([&[RESCUE][..], &call].concat());
+        Self::new(self.location.clone(), Arc::new(marked))
     }
 
     pub(crate) fn beside(&self, near: Option<Box<dyn Backend>>) -> Self {

@@ -20,6 +20,8 @@ use crate::draft::Nonce;
 use crate::error::{Result, refused};
 
 const VERSION: u8 = 1;
+/// Before a call, it says that the store in the run directory is meant.
+pub(crate) const RESCUE: u8 = u8::MAX;
 /// The most raw bytes in a call or an answer.
 const PAGE: usize = if cfg!(test) { 1 << 10 } else { crate::backend::LARGEST_CHUNK };
 /// The most files in one answer to [`Call::List`].

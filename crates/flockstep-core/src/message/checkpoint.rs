@@ -76,6 +76,9 @@ pub enum CheckpointMsg {
         /// Told once the file is durable.
         reply: Port<Result<(), CheckpointError>>,
     },
+    /// A message of a save whose store has failed. The save goes to the run directory in its place.
+    /// Only this project's own actor gets these.
+    Rescue(Box<CheckpointMsg>),
 }
 
 /// The state with the best evaluation.
@@ -85,6 +88,25 @@ pub struct BestCheckpoint {
     pub step: BestStep,
     /// The state.
     pub snapshot: Snapshot,
+}
+
+/// Where a save goes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Destination {
+    /// The run's store.
+    Store,
+    /// The run directory, as a [rescue](CheckpointMsg::Rescue).
+    RunDir,
+}
+
+impl Destination {
+    /// `message`, on its way there.
+    pub fn address(self, message: CheckpointMsg) -> CheckpointMsg {
+        match self {
+            Self::Store => message,
+            Self::RunDir => CheckpointMsg::Rescue(Box::new(message)),
+        }
+    }
 }
 
 /// One of the `count` parts that a state is stored in. The store decides what each holds.
@@ -274,6 +296,8 @@ impl Restored {
 pub enum CheckpointError {
     #[error("cannot {action} {}: {cause}", path.display())]
     Io { action: String, path: PathBuf, cause: String },
+    #[error("the store {location} is away: {cause}")]
+    Away { location: String, cause: String },
     #[error("the workload's snapshot failed: {cause}")]
     Snapshot { cause: String },
     #[error("its write for an earlier save has still not ended")]

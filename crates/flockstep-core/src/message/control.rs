@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::admin::{PatchKind, Queues, Refusal, Request};
-use super::checkpoint::{CheckpointError, Portion, Receipt, Share};
+use super::checkpoint::{CheckpointError, Destination, Portion, Receipt, Share};
 use super::comm::{Peer, Reduction};
 use super::group::{GroupOrder, News};
 use super::job::Processed;
@@ -148,7 +148,7 @@ pub enum Order {
     Gather { predictions: String, first: bool, last: bool },
     /// Hold a `portion` of the state for a checkpoint, with the model's `constants` if asked, and
     /// write one `share` behind further training.
-    Save { share: Share, portion: Portion, constants: bool },
+    Save { share: Share, portion: Portion, constants: bool, to: Destination },
     /// Write another share of the state that is held.
     Write { share: Share },
     /// Let go of the state that is held.

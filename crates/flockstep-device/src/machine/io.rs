@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use flockstep_core::config::Best;
 use flockstep_core::message::checkpoint::{
-    BestCheckpoint, Capture, CheckpointError, Receipt, Restored, Share,
+    BestCheckpoint, Capture, CheckpointError, Destination, Receipt, Restored, Share,
 };
 use flockstep_core::message::comm::{CommError, CommMsg, Peer, Tag, Task};
 use flockstep_core::message::control::{DeviceMsg, Ending, Report};
@@ -83,7 +83,7 @@ pub enum Action {
 #[derive(Debug)]
 #[expect(missing_docs, reason = "each mirrors a message")]
 pub enum StoreRequest {
-    Write(Capture, Share),
+    Write(Capture, Share, Destination),
     Restore,
     RestorePart(Selection, u64),
     RestoreBest(Best, Selection),

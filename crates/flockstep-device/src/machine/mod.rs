@@ -175,9 +175,9 @@ impl Machine {
             Order::Gather { predictions, first, last } => {
                 self.worker.compute.push(Instruction::Gather { round, predictions, first, last })
             }
-            Order::Save { share, portion, constants } => {
+            Order::Save { share, portion, constants, to } => {
                 self.head_at(round)?;
-                self.save(round, (share, portion), constants);
+                self.save(round, (share, portion), constants, to);
             }
             Order::Write { share } => self.write(round, share),
             Order::Release => self.release(),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use flockstep_core::message::checkpoint::{Capture, CheckpointError, Portion, Share};
+use flockstep_core::message::checkpoint::{Capture, CheckpointError, Destination, Portion, Share};
 use flockstep_core::message::control::{Answer, Ending};
 use flockstep_core::workload::{Selection, UnitSet};
 use flockstep_core::{Head, Round};
@@ -14,6 +14,7 @@ use crate::executor::{Instruction, to_restore};
 #[derive(Debug)]
 pub(super) struct Saving {
     round: Round,
+    to: Destination,
     state: Option<Capture>,
     /// The shares that wait for the state, each with the round of its order.
     shares: Vec<(Round, Share)>,
@@ -34,16 +35,22 @@ impl Machine {
         self.worker.actions.push(Action::Store(round, request));
     }
 
-    pub(super) fn save(&mut self, round: Round, part: (Share, Portion), constants: bool) {
+    pub(super) fn save(
+        &mut self,
+        round: Round,
+        part: (Share, Portion),
+        constants: bool,
+        to: Destination,
+    ) {
         self.release();
-        self.saving = Some(Saving { round, state: None, shares: vec![(round, part.0)] });
+        self.saving = Some(Saving { round, to, state: None, shares: vec![(round, part.0)] });
         self.worker.compute.push(Instruction::Save { round, part, constants });
     }
 
     pub(super) fn write(&mut self, round: Round, share: Share) {
         match &mut self.saving {
-            Some(Saving { state: Some(state), .. }) => {
-                let request = StoreRequest::Write(state.clone(), share);
+            Some(Saving { state: Some(state), to, .. }) => {
+                let request = StoreRequest::Write(state.clone(), share, *to);
                 self.ask_store(round, request);
             }
             Some(saving) => saving.shares.push((round, share)),

@@ -112,6 +112,7 @@ impl Scheduler {
         let saves = sink.fence(saves, |_| true);
         let mut arguments =
             SchedulerArgs::new(config.clone(), record.run, record.term, events, saves);
+        arguments.uses_checkpoint_actor = true;
         arguments.patches = record.patches;
         arguments.revision = record.revisions.last().cloned();
         arguments.checkpoint = checkpoint;

@@ -106,7 +106,8 @@ impl Machine {
                 None if !run.shares_are_checked() => {
                     return Some(Phase::Checking(Check::start(run)));
                 }
-                None => run.start_save(),
+                None => run.start_save(required),
+                Some(Obstacle::Rescued) => return Some(Phase::Ended(run.stop())),
                 Some(Obstacle::Lasting(cause)) => return Some(Phase::Ended(run.fail(cause))),
                 Some(Obstacle::Passing(reason)) => {
                     run.wait_for(reason);

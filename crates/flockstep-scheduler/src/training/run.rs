@@ -39,10 +39,10 @@ impl Run {
     pub(super) fn new(config: &Config, start: Start, equal_replicas: bool, now: Duration) -> Self {
         Self {
             cluster: Cluster::new(config, &start, now),
-            history: History::new(config, start.patches, start.committed),
             checks: Checks::default(),
             evaluations: Evaluations::default(),
-            saves: Saves::new(config.store_location(), start.checkpoint, start.store_takes_parts),
+            saves: Saves::new(config, &start),
+            history: History::new(config, start.patches, start.committed),
             shutdown: Shutdown::default(),
             plan: Plan::default(),
             equal_replicas,
@@ -181,7 +181,7 @@ impl Run {
         self.saves.relieve_late(&mut self.cluster, worker);
     }
 
-    pub(super) fn start_save(&mut self) {
+    pub(super) fn start_save(&mut self, required: bool) {
         let writers = self.holders(Member::is_current).unwrap_or_else(|| {
             let has_units = !self.history.model().outline.units.is_empty();
             self.saves.writers(&self.cluster, self.equal_replicas, has_units)
@@ -189,7 +189,7 @@ impl Run {
         // Where replicas differ, a check has covered only the part of the state that they share.
         let digest = self.checks.digest().filter(|_| self.equal_replicas);
         let metrics = self.evaluations.metrics();
-        self.saves.start(&mut self.cluster, &self.history, writers, digest, metrics);
+        self.saves.start(&mut self.cluster, &self.history, writers, digest, metrics, required);
     }
 
     pub(super) fn review_save(&mut self, evaluating: bool) {
@@ -234,7 +234,7 @@ impl Run {
         if let Some(cause) = self.shutdown.take_failure() {
             return self.fail(cause);
         }
-        let checkpoint = self.saves.latest();
+        let checkpoint = self.saves.resumable();
         let step = self.history.step().max(checkpoint.unwrap_or(0));
         self.end(Event::RunStopped { step, checkpoint }, Ending::Drained)
     }

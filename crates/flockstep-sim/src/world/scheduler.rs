@@ -30,7 +30,7 @@ impl World<'_> {
             run: RUN,
             term: self.term,
             revision: None,
-            store_takes_parts: self.scenario.resident,
+            uses_checkpoint_actor: self.scenario.resident,
             patches: self.outcome.patches.clone(),
             checkpoint: self.store.newest_step(),
             committed: self.outcome.events.iter().rev().find_map(step_reached).unwrap_or(0),
@@ -96,11 +96,11 @@ impl World<'_> {
                 Action::Send(session, command) => self.send_command(session, command),
                 Action::Close(session, cause) => self.hang_up_on_worker(session, cause),
                 Action::Emit(event) => self.record(term, event)?,
-                Action::Store(StoreRequest::Commit { id, descriptor, receipts }) => {
+                Action::Store(_, StoreRequest::Commit { id, descriptor, receipts }) => {
                     let commits = ToScheduler::StoreCommits(id, descriptor, receipts);
                     self.after(self.scenario.bulk / 4, Happening::Scheduler(term, commits));
                 }
-                Action::Store(StoreRequest::Begin | StoreRequest::Abort) => {}
+                Action::Store(_, StoreRequest::Begin | StoreRequest::Abort) => {}
                 Action::Reply(reply) => reply.send(),
                 Action::Stop => self.kill_scheduler(term),
             }

@@ -53,7 +53,7 @@ fn contents(share: Share) -> Vec<u8> {
 impl World<'_> {
     pub(super) fn serve_worker(&mut self, request: StoreRequest) -> Result<StoreReply, Violation> {
         Ok(match request {
-            StoreRequest::Write(state, share) => StoreReply::Written(
+            StoreRequest::Write(state, share, _) => StoreReply::Written(
                 self.store.make_room().and_then(|()| state.snapshot()).map(|snapshot| {
                     if let Some(checksum) = state.checksum() {
                         self.store.parts.push(snapshot.clone());

@@ -20,7 +20,7 @@ class Checksum:
         self._sums: dict[torch.device, Tensor] = {}
 
     def add(self, number: int, tensor: Tensor) -> None:
-        """Neither the order of the calls nor the devices matter, but each tensor's `number` does."""
+        """The order of the calls and the devices do not matter. Each tensor's `number` does."""
         flat = tensor.resolve_conj().contiguous().as_strided([tensor.numel()], [1])
         data = flat.view(torch.uint8)
         if data.storage_offset() % 8 or len(data) % 8:

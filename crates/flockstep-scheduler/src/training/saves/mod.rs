@@ -4,26 +4,27 @@
 //! committed only if the writers agree on a digest or a checksum of all of it, so it is also a
 //! check of the replicas, and one for which the run does not stand still.
 
+mod failures;
 mod save;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+pub(super) use failures::Obstacle;
+use failures::{Blame, Failures};
 use flockstep_core::config::Interval;
 use flockstep_core::message::admin::{SaveState, SaveStatus};
-use flockstep_core::message::checkpoint::{CheckpointError, Portion, Receipt};
-use flockstep_core::{Digest, Event, Port, Round, WorkerId};
+use flockstep_core::message::checkpoint::{CheckpointError, Destination, Portion, Receipt};
+use flockstep_core::{Config, Digest, Event, Port, Round, WorkerId};
 use save::Save;
 
 use super::history::History;
 use super::replica::{Cluster, Member};
 use crate::cluster::OrderId;
-use crate::io::{Action, StoreRequest};
+use crate::io::{Action, Start, StoreRequest};
 
 /// The most users that may wait for a checkpoint at once.
 const MOST_WAITERS: usize = 64;
-/// The least and the most time between two tries of a save that the run cannot do without.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(15));
 
 /// A user who has asked for a checkpoint, and is told its step or why there is none.
 type Waiter = Port<Result<u64, String>>;
@@ -32,7 +33,8 @@ type Waiter = Port<Result<u64, String>>;
 pub(super) struct Saves {
     /// The store's folder or URL.
     location: String,
-    /// Whether it makes a checkpoint of parts.
+    rescue_dir: Option<String>,
+    /// Whether the store makes a checkpoint of parts.
     takes_parts: bool,
     /// The workers that have held up a part since the last checkpoint.
     passed_over: BTreeSet<WorkerId>,
@@ -55,29 +57,22 @@ pub(super) struct Saves {
     waiters: Vec<(u64, Waiter)>,
 }
 
-/// The failed saves of one step.
-#[derive(Debug)]
-struct Failures {
-    step: u64,
-    count: u32,
-    first: Duration,
-    /// The pauses double: the next try comes after as long again as the tries have taken so far.
-    retry_at: Duration,
-    cause: String,
-}
-
-/// Why a save that is wanted cannot start.
-#[derive(Debug)]
-pub(super) enum Obstacle {
-    /// The run must wait for this.
-    Passing(String),
-    /// The run must fail, for this cause.
-    Lasting(String),
-}
-
 impl Saves {
-    pub(super) fn new(location: String, latest: Option<u64>, takes_parts: bool) -> Self {
-        Self { location, takes_parts, latest, ..Self::default() }
+    pub(super) fn new(config: &Config, start: &Start) -> Self {
+        let rescue_dir = config.rescue_dir().filter(|_| start.uses_checkpoint_actor);
+        Self {
+            location: config.store_location(),
+            rescue_dir: rescue_dir.map(|dir| dir.display().to_string()),
+            takes_parts: start.uses_checkpoint_actor,
+            latest: start.checkpoint,
+            ..Self::default()
+        }
+    }
+
+    /// The step of the newest state that a resume would find.
+    pub(super) fn resumable(&self) -> Option<u64> {
+        let rescue = self.failed.as_ref().and_then(|failed| failed.rescue);
+        rescue.filter(|&(_, worked)| worked).map(|(step, _)| step).max(self.latest)
     }
 
     pub(super) fn latest(&self) -> Option<u64> {
@@ -116,7 +111,8 @@ impl Saves {
 
     /// Whether `step` has no checkpoint, though one was tried, and none is being made.
     pub(super) fn is_failing(&self, step: u64) -> bool {
-        self.failed.as_ref().is_some_and(|failed| failed.step == step) && self.lacks(step)
+        let was_tried = |it: &Failures| it.step == step || it.rescue.is_some_and(|it| it.0 == step);
+        self.failed.as_ref().is_some_and(was_tried) && self.lacks(step)
     }
 
     pub(super) fn model_should_go_first(&self, step: u64) -> bool {
@@ -159,7 +155,9 @@ impl Saves {
         let is_slow = |member: &Member| member.progress.pace > Some(config.drain_timeout);
         let is_timed = matches!(config.checkpoint_every, Interval::Time(_));
         self.due |= config.checkpoint_every.is_due(&history.head(), elapsed)
-            || (is_timed && cluster.members.iter().any(is_slow));
+            || (is_timed && cluster.members.iter().any(is_slow))
+            || (!self.is_under_way()
+                && self.failed.as_ref().is_some_and(|it| it.call_for_a_save(cluster.now())));
         self.model_is_written = false;
     }
 
@@ -190,17 +188,16 @@ impl Saves {
             let reason = format!("the checkpoint of step {} to be written", save.step());
             return Some(Obstacle::Passing(reason));
         }
-        let keeps_failing = |it: &&Failures| it.step == step && it.count > config.max_restarts;
-        let Failures { first, retry_at, cause, .. } =
-            self.failed.as_ref().filter(|failed| required && keeps_failing(failed))?;
-        // A stop must say why it has no checkpoint before it is cut short.
-        let limit = if winding_down { config.drain_timeout * 3 / 4 } else { Duration::MAX };
-        if now >= *first + config.checkpoint_timeout.min(limit) {
-            let cause = format!("the last checkpoint, of step {step}, cannot be saved: {cause}");
-            return Some(Obstacle::Lasting(cause));
+        let failed = self.failed.as_ref().filter(|_| required)?;
+        if self.destination(step, required) == Destination::RunDir {
+            return None;
         }
-        let reason = format!("the store, to try the checkpoint of step {step} again");
-        (now < *retry_at).then_some(Obstacle::Passing(reason))
+        failed.obstacle(step, config, winding_down, now)
+    }
+
+    fn destination(&self, step: u64, required: bool) -> Destination {
+        let failed = self.failed.as_ref().filter(|_| required && self.rescue_dir.is_some());
+        failed.map_or(Destination::Store, |failed| failed.destination(step))
     }
 
     /// Who writes the next save. Unless the replicas are `equal`, that is one worker, until it fails.
@@ -235,10 +232,12 @@ impl Saves {
         writers: Vec<(WorkerId, Portion)>,
         checked: Option<Digest>,
         metrics: BTreeMap<String, f64>,
+        required: bool,
     ) {
+        let to = self.destination(history.step(), required);
         let constants =
             self.constants_of != Some(history.patches().in_force(history.step()).start());
-        let mut save = Save::start(cluster, history.head(), writers, checked, constants);
+        let mut save = Save::start(cluster, history.head(), writers, checked, constants, to);
         save.set_metrics(metrics);
         (self.under_way, self.due, self.last_started) = (Some(save), false, cluster.now());
     }
@@ -264,7 +263,7 @@ impl Saves {
                     self.passed_over.insert(from.worker);
                     self.due = true;
                 }
-                self.fail(cluster, format!("{}: {error}", from.worker));
+                self.fail(cluster, Blame::of(&error), format!("{}: {error}", from.worker));
                 true
             }
         }
@@ -299,14 +298,14 @@ impl Saves {
         if evaluating && config.keep_best.is_some() && history.step() == save.step() {
             save.started = cluster.now();
         } else if let Some(cause) = save.overdue(config.checkpoint_timeout, cluster.now()) {
-            self.fail(cluster, cause);
+            self.fail(cluster, Blame::Store, cause);
         } else if let Some(writer) = save.stuck_with_a_part(cluster, config.heartbeat_timeout) {
             self.passed_over.insert(writer);
             self.start_again(cluster, format!("{writer} is stuck, and has yet to copy its share"));
         } else if save.is_written() && !save.commit(cluster, history) {
             // A check finds out who is wrong, and the state that it confirms is saved.
             self.due = true;
-            self.fail(cluster, "its writers' states differ".into());
+            self.fail(cluster, Blame::Writers, "its writers' states differ".into());
             return true;
         }
         false
@@ -322,11 +321,18 @@ impl Saves {
     ) -> bool {
         let Some(save) = self.under_way.as_ref().filter(|save| save.id == id) else { return false };
         if let Err(error) = result {
-            self.fail(cluster, error.to_string());
+            self.fail(cluster, Blame::of(&error), error.to_string());
             return true;
         }
         let step = save.step();
-        (self.latest, self.unrated) = (self.latest.max(Some(step)), None);
+        if let (Destination::RunDir, Some(failed)) = (save.to, &mut self.failed) {
+            failed.rescue = Some((step, true));
+            let (cause, path) = (failed.cause.clone(), self.rescue_dir.clone().unwrap_or_default());
+            cluster.emit(Event::StoreAway { cause, step, path });
+            self.close(SaveState::Aborted);
+            return true;
+        }
+        (self.latest, self.unrated, self.failed) = (self.latest.max(Some(step)), None, None);
         self.constants_of = Some(history.patches().in_force(step).start());
         self.passed_over.clear();
         cluster.record_time("save", save.started);
@@ -336,12 +342,15 @@ impl Saves {
         true
     }
 
-    fn fail(&mut self, cluster: &mut Cluster, cause: String) {
-        let Some(step) = self.under_way.as_ref().map(Save::step) else { return };
-        let (earlier, now) = (self.failed.take().filter(|it| it.step == step), cluster.now());
-        let (count, first) = earlier.map_or((1, now), |it| (it.count + 1, it.first));
-        let retry_at = now + (now - first).clamp(PAUSES.0, PAUSES.1);
-        self.failed = Some(Failures { step, count, first, retry_at, cause: cause.clone() });
+    fn fail(&mut self, cluster: &mut Cluster, blame: Blame, cause: String) {
+        let Some(save) = &self.under_way else { return };
+        match (save.to, &mut self.failed) {
+            (Destination::RunDir, Some(failed)) => failed.rescue = Some((save.step(), false)),
+            (_, failed) => {
+                let (step, now) = (save.step(), cluster.now());
+                *failed = Some(Failures::after(failed.take(), step, blame, cause.clone(), now));
+            }
+        }
         // The store may have lost the constants.
         self.constants_of = None;
         self.abort(cluster, cause);
@@ -365,7 +374,7 @@ impl Saves {
         let step = save.step();
         cluster.emit(Event::CheckpointFailed { step, cause });
         save.release_holders(cluster);
-        cluster.act(Action::Store(StoreRequest::Abort));
+        cluster.act(Action::Store(save.to, StoreRequest::Abort));
         self.close(SaveState::Aborted);
         Some(step)
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use flockstep_core::message::admin::{SaveState, SaveStatus, ShareStatus};
-use flockstep_core::message::checkpoint::{Descriptor, Portion, Receipt, Share};
+use flockstep_core::message::checkpoint::{Descriptor, Destination, Portion, Receipt, Share};
 use flockstep_core::message::control::Order;
 use flockstep_core::workload::Hashes;
 use flockstep_core::{Digest, Event, Head, Round, WorkerId};
@@ -18,6 +18,7 @@ use crate::training::replica::Cluster;
 #[derive(Debug)]
 pub(super) struct Save {
     pub(super) id: Round,
+    pub(super) to: Destination,
     /// The time from which its timeout counts.
     pub(super) started: Duration,
     head: Head,
@@ -42,12 +43,14 @@ impl Save {
         writers: Vec<(WorkerId, Portion)>,
         checked: Option<Digest>,
         constants: bool,
+        to: Destination,
     ) -> Self {
         let (writers, portions): (Vec<_>, Vec<_>) = writers.into_iter().unzip();
         let (id, count) = (cluster.next_round(), writers.len() as u32);
         let share = |(index, &worker)| (OrderId { worker, round: id }, Share { index, count });
         let save = Self {
             id,
+            to,
             started: cluster.now(),
             head,
             checked,
@@ -58,7 +61,7 @@ impl Save {
             committing: false,
             portion: portions.first().cloned().unwrap_or(Portion::Whole),
         };
-        cluster.act(Action::Store(StoreRequest::Begin));
+        cluster.act(Action::Store(to, StoreRequest::Begin));
         cluster.emit(Event::CheckpointStarted {
             step: head.step,
             id: save.name(),
@@ -66,7 +69,7 @@ impl Save {
         });
         for (order, &share) in &save.awaited {
             let portion = portions[share.index as usize].clone();
-            cluster.send(order.worker, id, Order::Save { share, portion, constants });
+            cluster.send(order.worker, id, Order::Save { share, portion, constants, to });
         }
         save
     }
@@ -180,7 +183,10 @@ impl Save {
         descriptor.metrics = std::mem::take(&mut self.metrics);
         descriptor.pinned = history.patches().switches_after(self.head.step);
         self.committing = true;
-        cluster.act(Action::Store(StoreRequest::Commit { id: self.id, descriptor, receipts }));
+        cluster.act(Action::Store(
+            self.to,
+            StoreRequest::Commit { id: self.id, descriptor, receipts },
+        ));
         self.release_holders(cluster);
         true
     }
