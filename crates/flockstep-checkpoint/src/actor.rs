@@ -79,6 +79,7 @@ fn serve(store: &Store, message: CheckpointMsg) -> Result<(), ActorProcessingErr
         CheckpointMsg::RestoreBest { by, wanted, reply } => {
             reply.send(measured("restore", || store.restore_best(&by, &wanted)));
         }
+        CheckpointMsg::SetAside { patches, reply } => reply.send(store.set_aside(&patches)),
         CheckpointMsg::Export { weights, reply } => {
             reply.send(measured("export", || store.export_model(&weights)));
         }

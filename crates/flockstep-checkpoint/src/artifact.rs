@@ -19,6 +19,11 @@ pub enum Kind {
         /// That checkpoint's step.
         base: u64,
     },
+    /// All of a state that its run has gone back from. No run resumes from it.
+    Abandoned {
+        /// From 1. A run may go back from one step several times.
+        number: u32,
+    },
 }
 
 impl fmt::Display for Kind {
@@ -27,11 +32,12 @@ impl fmt::Display for Kind {
             Self::Full => "full",
             Self::Serve => "serve",
             Self::Delta { .. } => "delta",
+            Self::Abandoned { .. } => "abandoned",
         })
     }
 }
 
-/// Names an artifact in its store: `step-500`, `serve-500` or `delta-500-from-400`.
+/// Names an artifact in its store: `step-500`, `serve-500`, `delta-500-from-400` or `abandoned-500-1`.
 ///
 /// It prints its steps with ten digits. A bare step reads as that step's checkpoint.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -62,6 +68,7 @@ impl fmt::Display for ArtifactId {
             Kind::Full => format!("step-{step:010}"),
             Kind::Serve => format!("serve-{step:010}"),
             Kind::Delta { base } => format!("delta-{step:010}-from-{base:010}"),
+            Kind::Abandoned { number } => format!("abandoned-{step:010}-{number}"),
         })
     }
 }
@@ -77,6 +84,9 @@ impl FromStr for ArtifactId {
             [step] | ["step", step] => (step, Kind::Full),
             ["serve", step] => (step, Kind::Serve),
             ["delta", step, "from", base] => (step, Kind::Delta { base: number(base)? }),
+            ["abandoned", step, number] => {
+                (step, Kind::Abandoned { number: number.parse().map_err(|_| EXPECTED)? })
+            }
             _ => return Err(EXPECTED),
         };
         Ok(Self { step: number(step)?, kind })

@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use flockstep_core::audit::Trust;
 use flockstep_core::config::Length;
 use flockstep_core::message::checkpoint::{CheckpointError, Descriptor, FORMAT};
 use flockstep_core::window::Ledger;
@@ -53,6 +54,19 @@ pub(crate) struct Commit {
     windows: Option<Windows>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     lead: Option<Streak>,
+    #[serde(default)]
+    attempt: u64,
+    /// A checkpoint that has none is taken on trust.
+    #[serde(default)]
+    audits: Option<Audits>,
+}
+
+/// A stored [`Trust`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Audits {
+    last: u64,
+    marks: [u64; 2],
+    audited: u32,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -180,6 +194,9 @@ impl Manifest {
             score: score.map(|score| format!("{score:?}")),
             waited,
         });
+        let (attempt, Trust { last, marks, audited }) =
+            (descriptor.head.attempt, descriptor.head.trust);
+        let audits = Some(Audits { last, marks, audited });
         let span = |length| match length {
             Length::Steps(steps) => Span::Steps(steps),
             Length::Epochs(epochs) => Span::Epochs(epochs),
@@ -187,7 +204,19 @@ impl Manifest {
         Ok(Self {
             format: FORMAT,
             id: ArtifactId::full(step).to_string(),
-            commit: Commit { term, step, epoch, offset, chain, loss, reproducible, windows, lead },
+            commit: Commit {
+                term,
+                step,
+                epoch,
+                offset,
+                chain,
+                loss,
+                reproducible,
+                windows,
+                lead,
+                attempt,
+                audits,
+            },
             digest: descriptor.digest,
             revision: serde_json::to_value(&descriptor.revision).map_err(refused)?,
             patches: serde_json::to_value(&descriptor.patches).map_err(refused)?,
@@ -221,6 +250,10 @@ impl Manifest {
             (windows, chain, loss, reproducible);
         if let Some(Streak { of, ref score, waited }) = self.commit.lead {
             head.lead = Some(Lead { of, score: score.as_ref().map(float).transpose()?, waited });
+        }
+        (head.attempt, head.trust) = (self.commit.attempt, Trust::at(step));
+        if let Some(Audits { last, marks, audited }) = self.commit.audits {
+            head.trust = Trust { last, marks, audited };
         }
         let mut descriptor = Descriptor::new(head, self.digest);
         descriptor.revision = Deserialize::deserialize(&self.revision).map_err(malformed)?;

@@ -8,6 +8,8 @@ use std::{fmt, io, thread};
 use flockstep_core::message::checkpoint::{
     Capture, Checkpoint, CheckpointError, Descriptor, Receipt, Restored, Share,
 };
+use flockstep_core::patch::Patches;
+use flockstep_core::rewind::SetAside;
 use flockstep_core::workload::Selection;
 use flockstep_core::{Config, Constants, Tensors};
 
@@ -203,6 +205,12 @@ impl Store {
             keeper.set_saving(false);
             keeper.sweep();
         }
+    }
+
+    /// Turns the checkpoints that `patches` abandon into pinned artifacts from which no run resumes.
+    pub fn set_aside(&self, patches: &Patches) -> Result<SetAside, CheckpointError> {
+        let inherited = self.tenants()?.last().map_or(0, |own| own.from);
+        self.patiently(|| self.keeper()?.set_aside(patches, inherited))
     }
 
     /// A whole save in one call, of a model with no frozen or tied tensors.

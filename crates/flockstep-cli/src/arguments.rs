@@ -17,7 +17,7 @@ use flockstep_run::settings::{self, GROUPS, Layer, Setting, SettingsError, Sourc
 use super::flag::{LISTEN_VARIABLE, listen, option};
 use super::{
     access, checkpoint, coordinator, credentials, debug, devices, doctor, election, launch,
-    logging, patch, report, site, status, token, watch,
+    logging, patch, replay, report, rewind, site, status, token, watch,
 };
 
 const CONFIG_VARIABLE: &str = "FLOCKSTEP_CONFIG";
@@ -85,6 +85,8 @@ pub(super) fn command(name: &str, defaults: &Config) -> Command {
             status::command(),
             report::command(),
             patch::command(),
+            replay::command(),
+            rewind::command(),
             checkpoint::command(),
             credentials::command(),
             token::command(),

@@ -16,7 +16,9 @@ mod launch;
 mod logging;
 mod patch;
 mod progress;
+mod replay;
 mod report;
+mod rewind;
 mod scheduler;
 mod site;
 mod standby;
@@ -72,6 +74,8 @@ fn dispatch(factory: Factory) -> Result<(), Error> {
     match (command, launcher) {
         ("status", _) => block_on(status::run(arguments)),
         ("patch", _) => block_on(patch::run(arguments)),
+        ("replay", _) => replay::run(&factory, arguments),
+        ("rewind", _) => block_on(rewind::run(arguments)),
         ("checkpoint", _) => block_on(checkpoint::run(arguments)),
         ("coordinator", _) => block_on(coordinator::run(arguments)),
         ("devices", _) => devices::run(&factory, &settings(defaults)?, arguments),

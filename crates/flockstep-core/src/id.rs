@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::audit::Trust;
 use crate::window::Ledger;
 use crate::{Digest, Position};
 
@@ -52,6 +53,8 @@ pub struct Round {
 pub struct Head {
     /// The term of the scheduler that made the commit.
     pub term: u64,
+    /// The [attempt](Round::attempt) within that term, under `--mode sync`.
+    pub attempt: u64,
     /// The steps committed so far.
     pub step: u64,
     /// Where the next step starts in the data.
@@ -70,6 +73,8 @@ pub struct Head {
     /// Whether the step's new weights have yet to be [spread](crate::message::spread).
     #[serde(default)]
     pub is_open: bool,
+    /// How far audits have vouched for it.
+    pub trust: Trust,
 }
 
 /// The score to beat, and how long it has stood.
@@ -87,6 +92,7 @@ impl Head {
     /// The history of a model that is as its factory built it.
     pub const START: Self = Self {
         term: 0,
+        attempt: 0,
         step: 0,
         position: Position::START,
         windows: Ledger::EMPTY,
@@ -95,6 +101,7 @@ impl Head {
         reproducible: true,
         lead: None,
         is_open: false,
+        trust: Trust::at(0),
     };
 
     /// The head after one more commit, which had the mean `loss` and ended at `position`.
@@ -106,6 +113,7 @@ impl Head {
         let chain = Digest::of_parts([self.chain.as_bytes().as_slice(), link.as_flattened()]);
         Self {
             term,
+            attempt: 0,
             step,
             position,
             windows: self.windows,
@@ -114,6 +122,7 @@ impl Head {
             reproducible: self.reproducible,
             lead: self.lead,
             is_open: false,
+            trust: self.trust,
         }
     }
 

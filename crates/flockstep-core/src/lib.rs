@@ -8,6 +8,7 @@
 //! `#[non_exhaustive]` with its `new` or `default`, and assign to its fields. The messages' enums
 //! are closed, so that a new variant is a compile error wherever Flockstep must handle it.
 
+pub mod audit;
 mod batching;
 pub mod codec;
 pub mod config;
@@ -20,6 +21,7 @@ pub mod panic;
 pub mod patch;
 mod port;
 mod revision;
+pub mod rewind;
 mod snapshot;
 mod tally;
 pub mod time;

@@ -110,6 +110,7 @@ impl Actor for DeviceActor {
             run,
             peer,
             pid: std::process::id(),
+            place: place(peer),
             has_run_dir,
             has_tls,
             first_session: fastrand::u64(..),
@@ -185,6 +186,14 @@ impl Shell {
         }
         Ok(())
     }
+}
+
+/// Containers may share a host's name, or a GPU's number.
+fn place(peer: Peer) -> String {
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    let gpus = std::env::var("CUDA_VISIBLE_DEVICES").ok().filter(|gpus| !gpus.is_empty());
+    let gpus = gpus.map(|gpus| format!(", CUDA_VISIBLE_DEVICES={gpus}")).unwrap_or_default();
+    format!("{} ({}{gpus})", host.trim(), peer.address.ip())
 }
 
 fn store_message(

@@ -15,5 +15,5 @@ mod strategy;
 mod thread;
 
 pub use actor::{DeviceActor, DeviceArgs, DeviceInput, Ports};
-pub use executor::time_a_micro_batch;
+pub use executor::{Inspected, Replay, time_a_micro_batch};
 pub use thread::STACK_BYTES;

@@ -191,6 +191,7 @@ impl From<&MicroBatch> for Batch {
 pub(crate) struct Probed {
     pub device: String,
     pub kind: String,
+    pub serial: Option<String>,
     /// `None` for the host's own.
     pub memory: Option<u64>,
     /// `None` if the micro-batch failed.

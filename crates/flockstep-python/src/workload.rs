@@ -113,7 +113,7 @@ impl Workload for PythonWorkload {
         let time = probed.seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let mut probe = Probe::new(probed.device, &self.name, time);
         (probe.kind, probe.memory) = (probed.kind, probed.memory.or_else(host_memory));
-        probe.libraries = probed.libraries;
+        (probe.serial, probe.libraries) = (probed.serial, probed.libraries);
         Ok(Some(probe))
     }
 

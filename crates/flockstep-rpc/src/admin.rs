@@ -7,6 +7,7 @@ use flockstep_coordinator::Coordinator;
 use flockstep_core::message::admin::{self, Applied, Refusal};
 use flockstep_core::message::control::SchedulerMsg;
 use flockstep_core::patch::Settings;
+use flockstep_core::rewind::Rewind;
 use flockstep_core::{Port, RunId};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, mpsc};
@@ -30,6 +31,8 @@ pub enum Question {
     Save,
     /// [`Verdict`].
     Patch { settings: Settings, after: Option<u64> },
+    /// `Result<SetAside, String>`.
+    Rewind(Rewind),
 }
 
 pub type Verdict = Result<Applied, Refusal>;
@@ -104,6 +107,9 @@ impl Admin for Service {
                 serde_json::to_vec(&Overview { run, coordinator: self.coordinator.status() })
             }
             Question::Save => serde_json::to_vec(&self.scheduler(admin::Request::Save).await?),
+            Question::Rewind(rewind) => {
+                serde_json::to_vec(&self.scheduler(|it| admin::Request::Rewind(rewind, it)).await?)
+            }
             Question::Patch { settings, after } => {
                 let patch = |reply| admin::Request::Patch { settings, after, reply };
                 serde_json::to_vec(&self.scheduler(patch).await?)

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use flockstep_checkpoint::Store;
 use flockstep_core::config::{Length, Mode, Placement};
+use flockstep_core::rewind::EVICTED;
 use flockstep_core::{Config, Difference, Factory, Revision};
 
 use crate::etcd::{Etcd, Tenure};
@@ -172,6 +173,11 @@ impl Claim {
             }
             record.patches = kept;
         }
+        if let Some(record) =
+            record.as_mut().filter(|_| config.allow_change.iter().any(|key| key == EVICTED))
+        {
+            record.patches = record.patches.without_evictions();
+        }
         let mut claim = Self { lock, saved, has_journal, ..Self::of(named, config, record) };
         claim.settle_schedule()?;
         Ok(claim)
@@ -200,7 +206,7 @@ impl Claim {
         let given = observer.revision()?;
         let recorded = self.begun().and_then(|record| record.revisions.last());
         let known = |key: &str| {
-            [SCHEDULE, STORE].contains(&key)
+            [SCHEDULE, STORE, EVICTED].contains(&key)
                 || given.has(key)
                 || recorded.is_some_and(|r| r.has(key))
         };

@@ -258,16 +258,17 @@ impl Shell {
 }
 
 fn store_message(request: StoreRequest, myself: ActorRef<SchedulerInput>) -> CheckpointMsg {
+    let answer = move |input| drop(myself.send_message(SchedulerInput(Mail::Input(input))));
     match request {
         StoreRequest::Begin => CheckpointMsg::Begin,
         StoreRequest::Abort => CheckpointMsg::Abort,
         StoreRequest::Commit { id, descriptor, receipts } => {
-            let reply = Port::new(move |result| {
-                drop(
-                    myself.send_message(SchedulerInput(Mail::Input(Input::Committed(id, result)))),
-                );
-            });
+            let reply = Port::new(move |result| answer(Input::Committed(id, result)));
             CheckpointMsg::Commit { descriptor, receipts, reply }
+        }
+        StoreRequest::SetAside { id, patches } => {
+            let reply = Port::new(move |result| answer(Input::SetAside(id, result)));
+            CheckpointMsg::SetAside { patches, reply }
         }
     }
 }

@@ -6,6 +6,7 @@ use flockstep_core::message::admin::Request;
 use flockstep_core::message::checkpoint::{CheckpointError, Descriptor, Destination, Receipt};
 use flockstep_core::message::control::{Command, Report};
 use flockstep_core::patch::Patches;
+use flockstep_core::rewind::SetAside;
 use flockstep_core::{Event, Port, Revision, Round, RunId, SessionId};
 
 /// What a scheduler knows before any worker has spoken. See [`SchedulerArgs`](crate::SchedulerArgs).
@@ -51,6 +52,8 @@ pub enum Input {
     Request(Request),
     /// The store has answered the commit of a save.
     Committed(Round, Result<(), CheckpointError>),
+    /// The store has set abandoned checkpoints aside.
+    SetAside(Round, Result<SetAside, CheckpointError>),
     /// The run is asked to stop.
     Drain,
     /// Time has passed.
@@ -89,6 +92,7 @@ pub enum StoreRequest {
     Begin,
     Commit { id: Round, descriptor: Box<Descriptor>, receipts: Vec<Receipt> },
     Abort,
+    SetAside { id: Round, patches: Patches },
 }
 
 /// An answer with the port that it is for.

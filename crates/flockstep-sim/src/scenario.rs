@@ -50,6 +50,8 @@ pub(crate) enum Kind {
     Survivor,
     /// Replicas are corrupted, a minority at a time, and must be healed.
     Corruption,
+    /// One device computes wrong gradients, which must be found and undone.
+    Liar,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -95,6 +97,10 @@ pub(crate) enum Fault {
     Jam,
     /// A user asks for a checkpoint.
     Save,
+    /// A user takes the run back by up to so many steps.
+    Rewind(u64),
+    /// A worker's gradients are wrong from now on.
+    Lie,
     /// A user patches this key.
     Patch(&'static str, &'static str),
 }
@@ -126,6 +132,13 @@ impl Scenario {
             scenario.share_out(&mut Rng::with_seed(flockstep_core::derive_seed(
                 seed,
                 "shard",
+                &[],
+            )));
+        }
+        if !scenario.has_windows() {
+            scenario.add_audits(&mut Rng::with_seed(flockstep_core::derive_seed(
+                seed,
+                "audit",
                 &[],
             )));
         }
@@ -229,6 +242,23 @@ impl Scenario {
             if !matches!(fault, Join | Save | Slow(_) | FillDisk | Spoil | Patch(..)) {
                 *fault = Fault::KillWorker;
             }
+        }
+    }
+
+    fn add_audits(&mut self, random: &mut Rng) {
+        self.config.audit_every = random.bool().then(|| Interval::Steps(random.u64(1..15)));
+        let gap = |random: &mut Rng| self.pace.mul_f64(20.0 * random.f64());
+        // As with patches, only a scheduler that has no rival records these.
+        let has_rival = self.faults.iter().any(|it| matches!(it.1, Fault::DeposeScheduler(_)));
+        if self.kind == Kind::Corruption && random.bool() {
+            (self.kind, self.config.min_workers, self.config.patience) = (Kind::Liar, 1, None);
+            let others =
+                [Fault::Join, Fault::KillScheduler, Fault::Save, Fault::Slow(3), Fault::FillDisk];
+            self.faults.iter_mut().for_each(|it| it.1 = others[random.usize(..others.len())]);
+            self.faults.insert(0, (gap(random), Fault::Lie));
+        } else if self.kind == Kind::Anything && !has_rival && !self.is_patched() && random.bool() {
+            let rewind = (gap(random), Fault::Rewind(random.u64(..20)));
+            self.faults.insert(random.usize(..=self.faults.len()), rewind);
         }
     }
 
@@ -394,7 +424,7 @@ impl Fault {
         let choices = match kind {
             Kind::Anything => [&mild[..], &local, &total].concat(),
             Kind::Survivor => [&mild[..], &local].concat(),
-            Kind::Corruption => vec![Self::Join, Self::Corrupt, Self::Corrupt],
+            Kind::Corruption | Kind::Liar => vec![Self::Join, Self::Corrupt, Self::Corrupt],
         };
         choices[random.usize(..choices.len())]
     }

@@ -36,7 +36,7 @@ pub(crate) type Values = [f32; BUFFER + 1];
 /// The places of each parameter.
 pub(crate) const PARAMETERS: [Range<usize>; WEIGHTS + 1] = [0..1, 1..2, 2..3, WEIGHTS..BUFFER];
 
-/// Set from outside. Each strikes once.
+/// Set from outside. Each strikes once, but for `lies`.
 #[derive(Debug, Default)]
 pub(crate) struct Sabotage {
     /// Damages the replica at the next commit.
@@ -47,6 +47,8 @@ pub(crate) struct Sabotage {
     pub(crate) spoil: AtomicBool,
     /// Makes its next micro-batch run out of memory.
     pub(crate) exhaust: AtomicBool,
+    /// Makes every gradient a little wrong.
+    pub(crate) lies: AtomicBool,
 }
 
 pub(crate) struct Model {
@@ -188,6 +190,7 @@ impl Workload for Model {
         if curse == Some(Curse::NotFinite) || self.sabotage.poison.swap(false, Ordering::Relaxed) {
             values[0] = f32::NAN;
         }
+        values[1] += f32::from(self.sabotage.lies.load(Ordering::Relaxed)) / 64.0;
         values[BUFFER] = self.decay * self.state[BUFFER] + 0.1 * noise.f32();
         self.slots[slot.0] = values;
         Ok(Outcome::new(

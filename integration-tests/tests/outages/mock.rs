@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Outage {
     /// It answers 503.
     Refuses,
-    /// It takes requests, and never answers them.
+    /// It takes requests, and answers them only when it is back.
     Stalls,
 }
 
@@ -25,12 +25,17 @@ struct State {
 pub(crate) struct Mock {
     port: u16,
     state: Arc<Mutex<State>>,
+    changed: Arc<Condvar>,
 }
 
 impl Mock {
     pub(crate) fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mock = Self { port: listener.local_addr().unwrap().port(), state: Arc::default() };
+        let mock = Self {
+            port: listener.local_addr().unwrap().port(),
+            state: Arc::default(),
+            changed: Arc::default(),
+        };
         let server = mock.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -52,6 +57,7 @@ impl Mock {
 
     pub(crate) fn set(&self, outage: Option<Outage>) {
         self.state.lock().unwrap().outage = outage;
+        self.changed.notify_all();
     }
 
     pub(crate) fn names(&self) -> Vec<String> {
@@ -67,9 +73,7 @@ impl Mock {
         reader.read_exact(&mut body)?;
         let mut words = head.first().into_iter().flat_map(|line| line.split(' '));
         let (method, target) = (words.next().unwrap_or(""), words.next().unwrap_or(""));
-        let Some((status, answer)) = self.answer(method, target, body) else {
-            return reader.read_to_end(&mut Vec::new()).map(drop);
-        };
+        let (status, answer) = self.answer(method, target, body);
         let fields =
             "connection: close\r\netag: \"1\"\r\nlast-modified: Thu, 01 Jan 2026 00:00:00 GMT";
         let head =
@@ -77,13 +81,14 @@ impl Mock {
         client.write_all(&[head.as_bytes(), if method == "HEAD" { &[] } else { &answer }].concat())
     }
 
-    fn answer(&self, method: &str, target: &str, body: Vec<u8>) -> Option<(u16, Vec<u8>)> {
-        let State { objects, outage } = &mut *self.state.lock().unwrap();
+    fn answer(&self, method: &str, target: &str, body: Vec<u8>) -> (u16, Vec<u8>) {
+        let stalls = |state: &mut State| state.outage == Some(Outage::Stalls);
+        let State { objects, outage } =
+            &mut *self.changed.wait_while(self.state.lock().unwrap(), stalls).unwrap();
         let name = target.strip_prefix("/runs/").unwrap_or_default();
         let prefix = target.split(['?', '&']).find_map(|part| part.strip_prefix("prefix="));
-        Some(match (*outage, method, prefix) {
-            (Some(Outage::Stalls), ..) => return None,
-            (Some(Outage::Refuses), ..) => (503, Vec::new()),
+        match (*outage, method, prefix) {
+            (Some(_), ..) => (503, Vec::new()),
             (_, "GET", Some(prefix)) => (200, listing(objects, &prefix.replace("%2F", "/")).into()),
             (_, "GET" | "HEAD", _) => {
                 objects.get(name).map_or((404, Vec::new()), |it| (200, it.clone()))
@@ -97,7 +102,7 @@ impl Mock {
                 (204, Vec::new())
             }
             _ => (405, Vec::new()),
-        })
+        }
     }
 }
 

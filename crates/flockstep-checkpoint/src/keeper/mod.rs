@@ -1,5 +1,6 @@
 //! The one writer of manifests, and the one that deletes (invariant 5).
 
+mod aside;
 mod collect;
 mod retention;
 
@@ -251,7 +252,9 @@ impl Keeper {
                 manifest = catalog::subtract(manifest, &source(base)?)
             }
             Kind::Delta { .. } => return Err(refused("a delta's base must be an earlier step")),
-            Kind::Full => return Err(refused("only a save makes a full checkpoint")),
+            Kind::Full | Kind::Abandoned { .. } => {
+                return Err(refused("only a save makes a full checkpoint"));
+            }
         }
         manifest.id = id.to_string();
         self.publish(&self.hold(&mut ownership)?, id, &manifest, true)

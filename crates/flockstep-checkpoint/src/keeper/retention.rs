@@ -36,6 +36,12 @@ impl Policy {
                 kept.insert(id);
             }
         }
+        // What the run would go back to, if an audit found a wrong device.
+        let newest = holdings.get(&ArtifactId::full(verified)).into_iter().flatten();
+        for step in newest.flat_map(|descriptor| descriptor.head.trust.steps()) {
+            let before = checkpoints.clone().rfind(|(id, it)| id.step <= step && it.is_some());
+            kept.extend(before.map(|(&id, _)| id));
+        }
         if let Some(by) = &self.best {
             let descriptors = checkpoints.filter_map(|(_, descriptor)| descriptor.as_ref());
             let best = best::of_each_workload(by, descriptors).into_values();

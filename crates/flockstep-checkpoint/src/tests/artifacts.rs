@@ -2,6 +2,11 @@
 
 use flockstep_core::patch::{Patch, Patches, WORKLOAD};
 
+use flockstep_core::Round;
+use flockstep_core::audit::Trust;
+use flockstep_core::patch::Patches;
+use flockstep_core::rewind::Rewind;
+
 use super::*;
 
 fn id(text: &str) -> ArtifactId {
@@ -144,4 +149,37 @@ fn nothing_is_made_or_exported_from_a_damaged_checkpoint() {
     assert_fails(run.store.export(id("1"), run.root()), "not a regular file");
     assert_fails(run.exported(id("2")), "has no step-0000000002");
     assert!(names(&run.config.run_dir).unwrap().iter().all(|name| !name.contains("exported")));
+}
+
+#[test]
+fn the_newest_checkpoint_before_each_step_that_audits_vouch_for_is_kept() {
+    let run = Run::new(9, &[2, 4, 6, 8, 10]);
+    let (mut config, mut newest) = (run.config.clone(), checkpoint(12));
+    (config.keep_checkpoints, newest.head.trust) =
+        (1, Trust { last: 9, marks: [1, 4], audited: 0 });
+    Store::open(&config).unwrap().save(&newest).unwrap();
+    assert_eq!((run.steps(), run.newest()), (vec![4, 8, 12], newest));
+}
+
+#[test]
+fn what_a_run_goes_back_from_is_set_aside_whole_however_that_is_interrupted() {
+    let rewind = Rewind { to: 2, skip: None }.patch(Round { term: 3, ..Round::default() });
+    let patches = Patches::default().with(rewind);
+    for at in 0.. {
+        let run = Run::new(9, &[1, 3, 4]);
+        run.store.derive("delta-4-from-3".parse().unwrap()).unwrap();
+        let failure = || Err(io::Error::other("the disk is full"));
+        let was_cut_short =
+            run.interrupted(at, failure, || run.store.set_aside(&patches)).is_some();
+        assert_eq!(run.store.set_aside(&patches).unwrap().latest, Some(1));
+        run.store.gc().unwrap();
+        assert_eq!((run.newest(), run.damage()), (checkpoint(1), vec![]));
+        for step in [3, 4] {
+            let id = ArtifactId { step, kind: Kind::Abandoned { number: 1 } };
+            assert_eq!(run.exported(id), Ok(checkpoint(step).snapshot.model));
+        }
+        if !was_cut_short {
+            break;
+        }
+    }
 }

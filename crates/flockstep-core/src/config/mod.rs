@@ -94,6 +94,10 @@ pub struct Config {
     /// How often replicas compare digests. By default every 10 s, or as much less often as keeps
     /// checks to 0.5% of the time. Every checkpoint, evaluation and join is a check too.
     pub check_every: Option<Interval>,
+    /// Whether workers compare their results for some micro-batches, to find a wrong device.
+    pub audits: bool,
+    /// How often. By default every 10 s, or as much less often as keeps audits to 0.5% of the time.
+    pub audit_every: Option<Interval>,
     /// The run waits while it has fewer workers.
     pub min_workers: u32,
     /// How often a failure is retried with no new commit between.
@@ -160,6 +164,8 @@ impl Default for Config {
             checkpoint_timeout: Duration::from_mins(10),
             eval_every: None,
             check_every: None,
+            audits: true,
+            audit_every: None,
             min_workers: 1,
             max_restarts: 3,
             heartbeat_timeout: Duration::from_secs(10),
@@ -249,6 +255,7 @@ impl Config {
             ("checkpoint-every", Some(self.checkpoint_every)),
             ("eval-every", self.eval_every),
             ("check-every", self.check_every),
+            ("audit-every", self.audit_every),
         ] {
             match interval {
                 Some(Interval::Steps(steps)) => count(key, steps, largest)?,

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::comm::Peer;
 use super::job::JobRequest;
 use crate::patch::{Patches, Settings};
+use crate::rewind::{Rewind, SetAside};
 use crate::{Head, Port, WorkerId};
 
 /// A request, with the port for its one answer. A scheduler that stops drops the port.
@@ -27,6 +28,8 @@ pub enum Request {
         /// Told once the patch is recorded or refused.
         reply: Port<Result<Applied, Refusal>>,
     },
+    /// Take the run back. The answer comes once that is durable, or says why it is refused.
+    Rewind(Rewind, Port<Result<SetAside, String>>),
     /// Something about jobs. A scheduler that trains refuses it.
     Job(JobRequest),
 }

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Best, Length};
 use crate::patch::Patches;
+use crate::rewind::SetAside;
 use crate::workload::{Hashes, Selection, UnitSet};
 use crate::{BestStep, Constants, Digest, Head, Port, Revision, Snapshot, Tensors, WorkerId};
 
@@ -75,6 +76,14 @@ pub enum CheckpointMsg {
         weights: Tensors,
         /// Told once the file is durable.
         reply: Port<Result<(), CheckpointError>>,
+    },
+    /// The run has gone back. No restore may find a checkpoint that the `patches`
+    /// [abandon](Patches::abandon) from now on.
+    SetAside {
+        /// All the run's patches.
+        patches: Patches,
+        /// Told once that is durable.
+        reply: Port<Result<SetAside, CheckpointError>>,
     },
     /// A message of a save whose store has failed. The save goes to the run directory in its place.
     /// Only this project's own actor gets these.

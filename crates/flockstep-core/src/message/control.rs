@@ -16,6 +16,7 @@ use super::comm::{Peer, Reduction};
 use super::group::{GroupOrder, News};
 use super::job::Processed;
 use super::spread::Spread;
+use crate::audit::Opinion;
 use crate::job::JobBatch;
 use crate::patch::{Patch, Patches, Switch};
 use crate::tree::Node;
@@ -142,6 +143,8 @@ pub enum Order {
     Unmix,
     /// Report the state's digest.
     Check,
+    /// Compute micro-batch `index` of the next step by itself, and report its bits.
+    Audit { index: u32 },
     /// Measure the samples `start..end` of validation set `split`.
     Evaluate { split: u32, start: u64, end: u64 },
     /// Take part of a validation set's predictions. The answer to the `last` has their metrics.
@@ -244,6 +247,8 @@ pub enum Answer {
     Checked(Digest),
     /// The digest of what every replica has, and the hashes of all that this holder has.
     CheckedShare(Digest, Box<Hashes>),
+    /// What came of the micro-batch, unless it failed.
+    Audited(Option<Opinion>),
     /// The sums over the samples.
     Evaluated(Measure),
     /// The share is durable, or failed.
@@ -251,7 +256,7 @@ pub enum Answer {
     /// What the patch takes, with the workload that it switches to, or why it cannot be applied.
     Vetted(Result<(PatchKind, Option<Box<Switch>>), Refusal>),
     /// The state is now that of `head`. `skipped` says what is wrong with newer checkpoints.
-    Restored { head: Head, skipped: Vec<String> },
+    Restored { head: Box<Head>, skipped: Vec<String> },
     /// No checkpoint could be loaded.
     RestoreFailed { cause: String },
     /// The fetched state is loaded.
@@ -299,6 +304,8 @@ pub struct Registration {
     pub peer: Peer,
     /// Its process.
     pub pid: u32,
+    /// Its device and host, in words that are the same for any worker that has that device.
+    pub device: String,
     /// Whether the run directory is on a disk that it can write.
     pub has_run_dir: bool,
     /// Whether what it sends to another host must be encrypted.
@@ -328,6 +335,7 @@ impl Registration {
             run,
             peer,
             pid,
+            device: String::new(),
             has_run_dir: false,
             has_tls: true,
             outline,

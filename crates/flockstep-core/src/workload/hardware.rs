@@ -63,6 +63,8 @@ pub struct Probe {
     /// Equal for devices whose arithmetic gives the same bits: the hardware, the backend and its
     /// version, but no index. Digests are compared within one kind.
     pub kind: String,
+    /// What tells this very device from all others, such as a GPU's UUID.
+    pub serial: Option<String>,
     /// The bytes of memory that the device has, if it says.
     pub memory: Option<u64>,
     /// The workload's name.
@@ -82,7 +84,7 @@ impl Probe {
     ) -> Self {
         let micro_batch_time = micro_batch_time.into();
         let (device, workload) = (device.into(), workload.into());
-        let (kind, memory, libraries) = Default::default();
-        Self { device, kind, memory, workload, micro_batch_time, libraries }
+        let (kind, serial, memory, libraries) = Default::default();
+        Self { device, kind, serial, memory, workload, micro_batch_time, libraries }
     }
 }

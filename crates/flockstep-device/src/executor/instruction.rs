@@ -1,6 +1,7 @@
 //! The work that is done on the compute thread, and what comes of it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use flockstep_core::job::JobBatch;
 use flockstep_core::message::checkpoint::{
@@ -48,6 +49,8 @@ pub enum Instruction {
     Mix { round: Round, offered: Arc<Buffer>, mean: Arc<Buffer> },
     /// Hash the state.
     Check { round: Round },
+    /// Compute micro-batch `index` of the step after `head` by itself, and hash the result.
+    Audit { round: Round, head: Head, index: u32, interrupt: Arc<AtomicBool> },
     /// Measure some validation samples.
     Evaluate { round: Round, split: u32, start: u64, end: u64 },
     /// Take part of a validation set's predictions.
@@ -86,7 +89,7 @@ impl Instruction {
     /// The step whose settings the instruction needs, if any matter to it.
     pub(super) fn settings_of(&self) -> Option<u64> {
         match self {
-            Self::Compute { head, .. } => Some(head.step + 1),
+            Self::Compute { head, .. } | Self::Audit { head, .. } => Some(head.step + 1),
             Self::Train { head, .. } => Some(head + 1),
             Self::Evaluate { round, .. } | Self::Finish { round } => Some(round.step),
             Self::Apply { .. }
@@ -136,6 +139,7 @@ impl Instruction {
                 Activity::Other("exchange")
             }
             Self::Check { .. } => Activity::Other("check"),
+            Self::Audit { .. } => Activity::Other("audit"),
             Self::Evaluate { .. } | Self::Gather { .. } => Activity::EVALUATION,
             Self::Save { .. } | Self::Donate { .. } | Self::Export { .. } => {
                 Activity::Other("snapshot")

@@ -1,5 +1,6 @@
 //! Carries out instructions on the compute thread. Only this and the strategies call a workload.
 
+mod audit;
 mod ending;
 mod evaluation;
 mod instruction;
@@ -9,6 +10,7 @@ mod patching;
 mod plain;
 mod portions;
 mod process;
+mod replay;
 mod replica;
 mod sharing;
 mod soundness;
@@ -28,6 +30,7 @@ pub(crate) use instruction::{Activity, Computed, Description, Subtree};
 pub use instruction::{Done, Instruction};
 pub use link::GroupLink;
 use patching::Builder;
+pub use replay::{Inspected, Replay};
 pub(crate) use replica::Replica;
 pub(crate) use sharing::{Publication, to_restore};
 pub(crate) use subtree::LeasedMicroBatch;
@@ -67,6 +70,23 @@ impl Executor {
         }
     }
 
+    /// Fits the replica to the patches of `step`, if that is given. One that `loads` a state next
+    /// keeps none, and may be going back to before a patch that it does not know yet.
+    fn fit(
+        &mut self,
+        patches: &Patches,
+        step: Option<u64>,
+        loads: bool,
+    ) -> Result<&mut Replica, WorkloadError> {
+        let patched = step.map_or(self.patched, |step| patches.count_before(step));
+        let replica = match self.replica.take() {
+            Some(replica) if patched == self.patched && !loads => replica,
+            old => self.builder.refit(old, patches.in_force(step.unwrap_or(0)), !loads)?,
+        };
+        self.patched = patched;
+        Ok(self.replica.insert(replica))
+    }
+
     /// Runs `instruction` to its end, under those of the run's `patches` that hold for it. The start of a
     /// subtree may be `announce`d before that.
     pub fn run(
@@ -86,19 +106,10 @@ impl Executor {
         let step = instruction
             .settings_of()
             .filter(|_| !(trains_on && matches!(instruction, Instruction::Evaluate { .. })));
-        let patched = step.map_or(self.patched, |step| patches.count_before(step));
-        let replica = match self.replica.take() {
-            Some(replica) if patched == self.patched => replica,
-            old => {
-                let loads = matches!(
-                    instruction,
-                    Instruction::Restore { .. } | Instruction::Assemble { .. }
-                );
-                self.builder.refit(old, patches.in_force(step.unwrap_or(0)), !loads)?
-            }
-        };
-        self.patched = patched;
-        let replica = self.replica.insert(replica);
+        let loads =
+            matches!(instruction, Instruction::Restore { .. } | Instruction::Assemble { .. });
+        self.fit(patches, step, loads)?;
+        let replica = self.replica.as_mut().expect("it was just fitted");
         let (config, pool) = (&self.builder.config, &self.pool);
         if !std::mem::replace(&mut replica.is_linked, true) {
             self.link.open(&mut replica.built, config)?;
@@ -148,6 +159,10 @@ impl Executor {
                 };
                 Done::Checked(round, answer, replica.remarks())
             }
+            Instruction::Audit { round, head, index, interrupt } => Done::Answered(
+                round,
+                Answer::Audited(replica.opinion(head, index, pool, interrupt)),
+            ),
             Instruction::Evaluate { round, split, start, end } => {
                 let batches = replica.order.eval_batches(split, start..end);
                 Done::Answered(round, Answer::Evaluated(evaluation::measure(workload, batches)?))
@@ -168,7 +183,7 @@ impl Executor {
                     Some(restored) => {
                         restore(run_state, Tools { replica, config, pool }, *restored)?
                     }
-                    None => Answer::Restored { head: Head::START, skipped: Vec::new() },
+                    None => Answer::Restored { head: Head::START.into(), skipped: Vec::new() },
                 };
                 Done::Answered(round, answer)
             }
@@ -239,5 +254,5 @@ fn restore(
             head.step
         )));
     }
-    Ok(Answer::Restored { head, skipped: restored.skipped })
+    Ok(Answer::Restored { head: head.into(), skipped: restored.skipped })
 }

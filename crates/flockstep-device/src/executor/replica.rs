@@ -5,11 +5,12 @@ use std::sync::Arc;
 use flockstep_core::config::NonFinite;
 use flockstep_core::message::control::Commit;
 use flockstep_core::patch::{InForce, Settings};
+use flockstep_core::tree::Leaves;
 use flockstep_core::workload::{
     Built, Means, Measure, MicroBatch, Outbox, Remarks, Roles, Sum, UnitSet, Update,
 };
 use flockstep_core::{
-    Batching, Buffer, Config, Head, Pool, Snapshot, Tally, Tensors, WorkloadError,
+    Batching, Buffer, Config, Head, Pool, Position, Snapshot, Tally, Tensors, WorkloadError,
 };
 use flockstep_data::SampleOrder;
 
@@ -76,6 +77,21 @@ impl Replica {
         })
     }
 
+    /// The tree of the step after `head`.
+    pub(super) fn leaves(&self, head: Head) -> Leaves {
+        self.batching.leaves(self.batching.settle(head.position))
+    }
+
+    /// Where that step ends in the data.
+    pub(super) fn after(&self, head: Head) -> Position {
+        self.batching.after(self.batching.settle(head.position))
+    }
+
+    pub(super) fn micro_batch(&self, mut head: Head, index: u32) -> MicroBatch {
+        head.step -= self.in_force.start();
+        self.order.micro_batch(&head, index)
+    }
+
     /// Computes a micro-batch of the step after `head`.
     pub(crate) fn compute(
         &mut self,
@@ -86,7 +102,7 @@ impl Replica {
         // A workload counts steps from its own start.
         head.step -= self.in_force.start();
         let Self { built, order, partial, .. } = self;
-        if let Some(prefetcher) = built.workload.prefetcher() {
+        if let Some(prefetcher) = built.workload.prefetcher().filter(|_| !leased.lease.is_empty()) {
             let LeasedMicroBatch { lease, index, .. } = leased;
             let upcoming = lookahead::upcoming(self.batching, head, lease, *index);
             let upcoming = upcoming.map(|(head, index)| order.micro_batch(&head, index));

@@ -48,6 +48,7 @@ impl Machine {
             wanted: true,
             interrupt: match &instruction {
                 Instruction::Compute { leased, .. } => Some(Arc::clone(&leased.interrupt)),
+                Instruction::Audit { interrupt, .. } => Some(Arc::clone(interrupt)),
                 _ => None,
             },
         });

@@ -17,7 +17,7 @@ use crate::executor::{Done, Instruction};
 use crate::strategy::windows::Gathered;
 
 /// Who a device is.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Identity {
     /// The run that it joins.
     pub run: RunId,
@@ -25,6 +25,8 @@ pub struct Identity {
     pub peer: Peer,
     /// Its process.
     pub pid: u32,
+    /// Its host, and which of its GPUs the process may see, in words.
+    pub place: String,
     /// Whether it can write the run directory.
     pub has_run_dir: bool,
     /// Whether its links to other hosts are encrypted.

@@ -61,6 +61,7 @@ pub struct Machine {
 impl Machine {
     /// A device that builds its workload at its first input.
     pub fn new(config: &Config, identity: Identity, now: Duration) -> Self {
+        let session = session::Session::new(SessionId(identity.first_session));
         let worker = Worker {
             config: config.clone(),
             identity,
@@ -71,7 +72,7 @@ impl Machine {
             held: UnitSet::new(),
             patches: Patches::default(),
             compute: compute::ComputeQueue::starting_with(Instruction::Build),
-            session: session::Session::new(SessionId(identity.first_session)),
+            session,
         };
         Self {
             worker,
@@ -166,6 +167,12 @@ impl Machine {
                 // A check is only ever made between steps, so any attempt has been given up.
                 self.strategy.drop_attempt(&mut self.worker);
                 self.worker.compute.push(Instruction::Check { round });
+            }
+            Order::Audit { index } => {
+                // The workload has room for only one sum in progress.
+                let (head, interrupt) = (self.head_at(round)?, Arc::default());
+                self.set_head(Some(head));
+                self.worker.compute.push(Instruction::Audit { round, head, index, interrupt });
             }
             Order::Evaluate { split, start, end } => {
                 // It may need the settings of before a patch, and a rebuild loses partial sums.

@@ -31,6 +31,9 @@ impl Machine {
         self.worker.actions.push(Action::Connect(session));
         let Identity { run, peer, pid, has_run_dir, has_tls, .. } = self.worker.identity;
         let mut registration = Registration::new(run, peer, pid, outline, revision);
+        let (device, place) = (self.worker.config.device.of_worker(0), &self.worker.identity.place);
+        let serial = probe.as_ref().and_then(|probe| probe.serial.as_ref());
+        registration.device = format!("{} on {place}", serial.unwrap_or(&device.to_string()));
         (registration.has_run_dir, registration.probe) = (has_run_dir, probe);
         registration.has_tls = has_tls;
         registration.held = self.worker.config.is_sharded().then(|| self.worker.held.clone());

@@ -135,7 +135,7 @@ impl From<RunDirError> for Error {
             error,
             RunDirError::Io { .. }
                 | RunDirError::Deposed(_)
-                | RunDirError::Store(CheckpointError::Io { .. })
+                | RunDirError::Store(CheckpointError::Io { .. } | CheckpointError::Away { .. })
         );
         Self::new(if has_failed { ErrorKind::Failed } else { ErrorKind::Usage }, error)
     }

@@ -188,6 +188,9 @@ const CHECKS: &[Setting] = &[
         |text| read_optional(text, "end"), |every| write_optional(every, "end")),
     setting!("check-every" "N|TIME", check_every, "Steps or time between comparisons of the replicas, or auto",
         |text| read_optional(text, "auto"), |every| write_optional(every, "auto")),
+    setting!("audits" "BOOL", audits, "Have workers repeat each other's micro-batches, to catch a device that computes wrong numbers"),
+    setting!("audit-every" "N|TIME", audit_every, "Steps or time between audits, or auto",
+        |text| read_optional(text, "auto"), |every| write_optional(every, "auto")),
 ];
 
 const FAILURES: &[Setting] = &[

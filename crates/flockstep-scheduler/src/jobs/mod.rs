@@ -96,7 +96,7 @@ impl Machine {
             Input::Request(request) => self.serve(request),
             Input::Drain => self.stop(),
             Input::Tick => self.tick(),
-            Input::Committed(..) => {}
+            Input::Committed(..) | Input::SetAside(..) => {}
         }
         if !is_routine {
             self.dispatch();
@@ -119,7 +119,7 @@ impl Machine {
         match report {
             Report::Answer { round, answer } if self.cluster.members[worker].awaits(round) => {
                 match answer {
-                    Answer::Restored { head, skipped } => self.restored(worker, head, skipped),
+                    Answer::Restored { head, skipped } => self.restored(worker, *head, skipped),
                     Answer::RestoreFailed { cause } => self.refuse(worker, cause),
                     Answer::Processed(processed) => self.processed(worker, processed),
                     other => {

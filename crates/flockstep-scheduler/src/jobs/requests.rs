@@ -75,6 +75,7 @@ impl Machine {
                 self.cluster.reply(reply, status);
             }
             Request::Save(reply) => self.cluster.reply(reply, Err(DOES_NOT_TRAIN.into())),
+            Request::Rewind(_, reply) => self.cluster.reply(reply, Err("it serves jobs".into())),
             Request::Patch { reply, .. } => {
                 self.cluster.reply(reply, Err(Refusal::Rejected(DOES_NOT_TRAIN.into())))
             }

@@ -23,6 +23,7 @@ struct Plans {
     must_save: bool,
     saving: bool,
     healing: bool,
+    auditing: bool,
 }
 
 impl Plans {
@@ -38,6 +39,7 @@ impl Plans {
             evaluating: !winding_down && evaluation_is_due && !run.evaluations.is_done(),
             must_save,
             saving: run.saves.is_wanted(history, must_save),
+            auditing: !winding_down && !at_end && run.wants_audit(strategy.total_steps(run)),
             healing: !winding_down && run.cluster.members.iter().any(Member::awaits_transfer),
         }
     }
@@ -46,8 +48,11 @@ impl Plans {
     fn need_a_check(self, run: &Run) -> bool {
         // A save compares the replicas itself, but only if they all write it and should be equal.
         let unchecked_save = self.saving && (!run.equal_replicas || run.checks.is_mixed());
-        let needs_digest =
-            unchecked_save || run.checks.is_due() || self.evaluating || self.finishing;
+        let needs_digest = unchecked_save
+            || run.checks.is_due()
+            || self.auditing
+            || self.evaluating
+            || self.finishing;
         (needs_digest && run.checks.digest().is_none())
             || (!self.winding_down && checks::newcomer_is_ready(&run.cluster, run.history.step()))
     }
@@ -78,7 +83,8 @@ impl Machine {
 
     /// Starts the first thing on this list that is wanted, or waits where it cannot.
     fn first_of(&mut self, plans: Plans) -> Option<Phase> {
-        let Plans { winding_down, finishing, evaluating, must_save, saving, healing } = plans;
+        let Plans { winding_down, finishing, evaluating, must_save, saving, healing, auditing } =
+            plans;
         let run = &mut self.run;
         if self.strategy.needs_barrier(run, evaluating || saving || finishing || healing) {
             return self.when_all_keep_up(Strategy::work_towards_barrier);
@@ -91,6 +97,13 @@ impl Machine {
             if checks::awaits_alignment(&run.cluster, run.config()) {
                 return None;
             }
+        }
+
+        if run.audits.is_disputed() {
+            return self.seek_third_opinion();
+        }
+        if auditing {
+            return Some(run.start_audit());
         }
 
         // If the last checkpoint keeps failing, the model is written first, so that it is not lost.
@@ -143,6 +156,7 @@ impl Machine {
             run.wait_for_workers();
             return None;
         }
+        run.note_lack_of_audits();
         self.when_all_keep_up(Strategy::start)
     }
 

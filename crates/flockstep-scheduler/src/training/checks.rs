@@ -25,9 +25,9 @@ use super::vote::{self, Verdict};
 use crate::cluster::OrderId;
 
 /// By default, replicas are checked this often, unless that takes too much of the run's time.
-const PERIOD: Duration = Duration::from_secs(10);
+pub(super) const PERIOD: Duration = Duration::from_secs(10);
 /// The time between two checks is at least this many times their cost, which keeps them to 0.5%.
-const SPACING: u32 = 200;
+pub(super) const SPACING: u32 = 200;
 /// A newcomer is checked once it is this near the head, as the others wait while it gets there.
 const NEAR_ENOUGH: u64 = 2;
 
@@ -57,6 +57,10 @@ impl Checks {
 
     pub(super) fn digest(&self) -> Option<Digest> {
         self.digest
+    }
+
+    pub(super) fn cost(&self) -> Duration {
+        self.cost.unwrap_or_default() + self.alignment_cost
     }
 
     pub(super) fn want(&mut self) {
@@ -93,7 +97,7 @@ impl Checks {
     }
 
     pub(super) fn after_commit(&mut self, history: &History, now: Duration) {
-        let spacing = (self.cost.unwrap_or_default() + self.alignment_cost) * SPACING;
+        let spacing = self.cost() * SPACING;
         let every = history.config().check_every.unwrap_or(Interval::Time(spacing.max(PERIOD)));
         (self.due, self.digest) = (every.is_due(&history.head(), now - self.last), None);
     }

@@ -5,6 +5,9 @@ use flockstep_core::patch::{self, Patch, Patches};
 use flockstep_core::workload::Outline;
 use flockstep_core::{Batching, Config, Head, Position};
 
+/// All of a run's patches travel in one message, so their number is bounded.
+const MOST_PATCHES: usize = 1024;
+
 /// What is being trained.
 #[derive(Debug)]
 pub(super) struct Model {
@@ -80,6 +83,17 @@ impl History {
         self.patches = self.patches.with(patch);
     }
 
+    pub(super) fn has_room_for_a_patch(&self) -> Result<(), String> {
+        let full = || format!("the run has had {MOST_PATCHES} patches, which is the limit");
+        (self.patches.iter().len() < MOST_PATCHES).then_some(()).ok_or_else(full)
+    }
+
+    /// The run has gone back, and nothing that was begun so far will count.
+    pub(super) fn forget_steps(&mut self) {
+        self.move_to(Head::START);
+        (self.furthest, self.inherited) = (0, 0);
+    }
+
     /// The workload as the first worker described it, once there has been one.
     pub(super) fn first_outline(&self) -> Option<&Outline> {
         self.first.as_ref().map(|model| &model.outline)
@@ -113,6 +127,11 @@ impl History {
     /// Whether the next commit replaces the workload.
     pub(super) fn switch_is_next(&self) -> bool {
         self.patches.switches_after(self.head.step)
+    }
+
+    /// Whether the next commit is a step over the data.
+    pub(super) fn trains_next(&self) -> bool {
+        !self.switch_is_next() && !self.patches.skip(self.head.step + 1)
     }
 
     /// Whether a switch at the last step makes the run longer. Under `--epochs` it does, because

@@ -47,13 +47,15 @@ impl Machine {
                 differences.push("its validation data is not that of the other workers".into());
             }
             differences.extend(self.run.objection_to_holder(new));
+            differences.extend(self.run.objection_to_device(new));
             differences.extend(lack_of_memory.cloned());
             (!differences.is_empty()).then(|| differences.join("; "))
         })
     }
 
-    fn admit(&mut self, session: SessionId, new: Registration, bytes: u64) {
+    fn admit(&mut self, session: SessionId, mut new: Registration, bytes: u64) {
         let worker = new.peer.id;
+        let abandoned = new.head.take_if(|head| self.run.history.patches().abandon(head));
         self.remove(worker, "it opened a new connection".into());
         if let Phase::Rendezvous(rendezvous) = &mut self.phase {
             rendezvous.heard_from(&new);
@@ -67,6 +69,7 @@ impl Machine {
         }
         run.history.describe_model(new.outline);
         run.cluster.order(worker, Order::Patches(run.history.patches().clone()));
+        abandoned.into_iter().for_each(|_| _ = run.cluster.order(worker, Order::Discard));
         run.cluster.announce(worker);
         if let Some(Probe { device, workload, micro_batch_time: Some(time), .. }) = new.probe {
             let seconds = time.as_secs_f64().max(1e-9);
@@ -120,6 +123,7 @@ impl Machine {
         match &mut self.phase {
             Phase::Training(attempt) if followed => attempt.retry(run.now()),
             Phase::Checking(check) => check.forget(worker),
+            Phase::Auditing(audit) => audit.forget(worker),
             Phase::Evaluating(evaluation) => evaluation.take_back(worker),
             Phase::RestoringShares(restore) => restore.forget(worker),
             Phase::Restoring(order) if order.worker == worker => {
@@ -173,10 +177,7 @@ impl Machine {
 
     /// The holders of a shared optimizer differ, and one may have given all others wrong weights.
     fn discard_all(&mut self) {
-        for worker in self.run.cluster.members.ids(|_| true) {
-            self.run.cluster.order(worker, Order::Discard);
-            self.set_aside(worker, Standing::Stale { head: None });
-        }
+        self.discard_states();
         let (step, run) = (self.run.history.step(), &mut self.run);
         run.cluster.emit(Event::WentBack { step, reason: "its holders differ".into() });
         if run.checks.count_ruin(step) > MOST_HEALS {

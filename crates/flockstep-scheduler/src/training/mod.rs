@@ -9,12 +9,12 @@
 //! | `replica`, `transfers`, `links` | How far each worker is from holding the run's state |
 //! | `attempt`, `strategy` | The step or the merge in flight, as the `--mode` makes it |
 //! | `shares` | Who holds which part of the optimizer, if that is shared out |
-//! | `checks`, `saves` | When each of these is due, and how far it is |
+//! | `checks`, `audits`, `saves` | When each of these is due, and how far it is |
 //! | `evaluation`, `verdicts` | The evaluation under way, and what follows from the head's |
 //! | `patches` | The patch that a worker is trying out |
 //! | `shutdown` | Whether the run must stop, and why |
 //!
-//! `boundary`, `membership`, `recovery` and `status` hold what takes several parts at once.
+//! `boundary`, `membership`, `recovery`, `rewind` and `status` hold what takes several parts at once.
 //!
 //! # Invariants
 //!
@@ -27,6 +27,7 @@
 //! - **Linear work.** A routine report costs O(log n), and a step O(n log n) in all.
 
 mod attempt;
+mod audits;
 mod boundary;
 mod checks;
 mod evaluation;
@@ -38,6 +39,7 @@ mod phase;
 mod recovery;
 mod rendezvous;
 mod replica;
+mod rewind;
 mod run;
 mod saves;
 mod shares;
@@ -108,6 +110,7 @@ impl Machine {
                 retry.into_iter().chain(self.strategy.boundary_deadline(now)).min()
             }
             Phase::Checking(check) => check.deadline(&self.run.cluster),
+            Phase::Auditing(audit) => audit.deadline(),
             Phase::Evaluating(evaluation) => evaluation.deadline(),
             Phase::Training(attempt) => {
                 attempt.retry_at().or(self.strategy.attempt_deadline(&self.run))
@@ -135,6 +138,7 @@ impl Machine {
                     result,
                 );
             }
+            Input::SetAside(id, result) => self.checkpoints_set_aside(id, result),
             Input::Closed(session) => {
                 let Some(worker) = self.run.cluster.members.of_session(session) else {
                     return false;
@@ -186,6 +190,7 @@ impl Machine {
             answer,
             Answer::Checked(_)
                 | Answer::CheckedShare(..)
+                | Answer::Audited(_)
                 | Answer::Evaluated(_)
                 | Answer::Vetted(_)
         ) {
@@ -218,6 +223,10 @@ impl Machine {
                 let Phase::Checking(check) = phase else { return false };
                 check.answered(&mut run.cluster, &run.history, from, digest, Some(hashes))
             }
+            Answer::Audited(opinion) => {
+                let Phase::Auditing(audit) = phase else { return false };
+                audit.answered(run, from, opinion)
+            }
             Answer::Evaluated(measure) => {
                 let Phase::Evaluating(evaluation) = phase else { return false };
                 evaluation.answered(&mut run.cluster, from, measure)
@@ -227,7 +236,7 @@ impl Machine {
                 self.vetting.answered(run, &**strategy, from, verdict);
                 false
             }
-            Answer::Restored { head, skipped } => self.restored(from, Ok((head, skipped))),
+            Answer::Restored { head, skipped } => self.restored(from, Ok((*head, skipped))),
             Answer::RestoreFailed { cause } => self.restored(from, Err(cause)),
             Answer::Fetched => transfers::fetched(&mut run.cluster, from),
             Answer::TransferFailed { cause } => self.transfer_failed(from, &cause),
@@ -257,6 +266,7 @@ impl Machine {
             Request::Patch { settings, after, reply } => {
                 self.vetting.request(&mut self.run, &*self.strategy, settings, after, reply);
             }
+            Request::Rewind(rewind, reply) => return self.rewind(rewind, reply),
             Request::Job(request) => request.refuse(JobError::Training),
         }
         false
@@ -309,6 +319,13 @@ impl Machine {
                 self.phase = Phase::Boundary;
                 self.act_on_check(result);
                 Some(Phase::Boundary)
+            }
+            Phase::Auditing(audit) => {
+                audit.review(run).then_some(())?;
+                match std::mem::replace(&mut self.phase, Phase::Boundary) {
+                    Phase::Auditing(audit) => Some(self.conclude_audit(audit)),
+                    other => Some(other),
+                }
             }
             Phase::Evaluating(evaluation) => {
                 run.review_evaluation(evaluation).then_some(Phase::Boundary)

@@ -6,15 +6,14 @@
 use flockstep_core::message::admin::{Applied, PatchKind, Refusal};
 use flockstep_core::message::control::Order;
 use flockstep_core::patch::{self, Patch, Settings, Switch, WORKLOAD};
-use flockstep_core::{Batching, Event, Port, Position, WorkerId};
+use flockstep_core::{Batching, Port, Position, WorkerId};
 
 use super::replica::Cluster;
 use super::run::Run;
 use super::strategy::Strategy;
 use crate::cluster::OrderId;
 
-/// All of a run's patches travel in one message, so their number and size are bounded.
-const MOST_PATCHES: usize = 1024;
+/// All of a run's patches travel in one message, so their size is bounded.
 const MOST_PATCH_BYTES: usize = 4096;
 
 type Reply = Port<Result<Applied, Refusal>>;
@@ -63,9 +62,7 @@ impl Vetting {
         if !(1..=MOST_PATCH_BYTES).contains(&bytes) {
             return Err(format!("a patch has 1 to {MOST_PATCH_BYTES} bytes, and this has {bytes}"));
         }
-        if run.history.patches().iter().len() >= MOST_PATCHES {
-            return Err(format!("the run has had {MOST_PATCHES} patches, which is the limit"));
-        }
+        run.history.has_room_for_a_patch()?;
         if self.0.is_some() {
             return Err("another patch is being checked; try again".into());
         }
@@ -95,10 +92,7 @@ impl Vetting {
             if workload_after(step) != workload_after(patch.step) {
                 return Err(Refusal::Rejected("the workload has just switched; try again".into()));
             }
-            let patch = Patch::new(step, patch.settings, switch.map(|switch| *switch));
-            run.history.add_patch(patch.clone());
-            run.cluster.emit(Event::Patched { patch });
-            run.cluster.order_all(&Order::Patches(run.history.patches().clone()));
+            run.record(Patch::new(step, patch.settings, switch.map(|switch| *switch)));
             Ok(Applied::new(step, kind))
         });
         run.cluster.reply(reply, applied);

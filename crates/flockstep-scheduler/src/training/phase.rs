@@ -1,6 +1,7 @@
 //! What a run is doing.
 
 use super::attempt::Attempt;
+use super::audits::Audit;
 use super::checks::Check;
 use super::evaluation::Evaluation;
 use super::rendezvous::Rendezvous;
@@ -11,7 +12,7 @@ use crate::cluster::OrderId;
 /// State transfers, saves and windows go on beside the phases.
 ///
 /// ```text
-/// Rendezvous --> Restoring            Checking, Evaluating, Training
+/// Rendezvous --> Restoring            Checking, Auditing, Evaluating, Training
 ///      |             |                       ^    |
 ///      +-------------+------------------->  Boundary --> Finishing --> Ended --> Stopped
 /// ```
@@ -29,6 +30,8 @@ pub(super) enum Phase {
     Boundary,
     /// The workers hash their state, to show that they agree.
     Checking(Check),
+    /// The workers compute the same micro-batches, to show that their devices are right.
+    Auditing(Box<Audit>),
     /// The workers measure the validation data.
     Evaluating(Evaluation),
     /// The workers make the next commit.

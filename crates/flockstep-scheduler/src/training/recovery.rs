@@ -28,7 +28,7 @@ impl Machine {
             return None;
         };
         // Its writers are gone, so it is being committed. Then it is the checkpoint to go back to.
-        if run.saves.is_under_way() {
+        if run.saves.is_under_way() || run.setting_aside.is_some() {
             return None;
         }
         run.saves.disappoint_waiters(&mut run.cluster, "every worker that held the state was lost");
@@ -157,6 +157,10 @@ impl Machine {
         for worker in run.cluster.members.ids(holds) {
             links::readmit(&mut run.cluster, worker);
             run.cluster.members[worker].standing = Standing::Unchecked;
+        }
+        // Those who are here at a resume are likely to be those who worked before it.
+        if head.term < run.cluster.term() && head.step > 0 {
+            run.cluster.members.iter_mut().for_each(|member| member.is_returning = true);
         }
         run.adopt(head);
         self.strategy.adopted(run);

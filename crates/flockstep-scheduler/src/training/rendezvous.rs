@@ -33,6 +33,7 @@ pub(super) struct Rendezvous {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is acted on at once")]
 pub(super) enum Decision {
     Wait,
     /// Wait, and tell the user that there are no workers.

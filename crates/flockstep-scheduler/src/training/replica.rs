@@ -75,6 +75,12 @@ pub(super) struct Replica {
     /// It takes the state of another kind of device, and the run waits for that.
     pub(super) aligning: bool,
     pub(super) has_been_current: bool,
+    /// Its device and host, in words.
+    pub(super) device: String,
+    /// Whether it has been in an audit, and no fault was found with it.
+    pub(super) is_audited: bool,
+    /// Whether it may have contributed to steps before it registered.
+    pub(super) is_returning: bool,
 }
 
 impl Replica {
@@ -99,6 +105,9 @@ impl Replica {
             failed_heals: 0,
             aligning: false,
             has_been_current: false,
+            device: registration.device.clone(),
+            is_audited: false,
+            is_returning: registration.head.is_some_and(|head| head.step > 0),
         }
     }
 }
@@ -111,6 +120,10 @@ impl Member {
     /// Whether it is current and its compute thread can be relied on.
     pub(super) fn is_prompt(&self) -> bool {
         self.is_current() && !self.late
+    }
+
+    pub(super) fn has_worked(&self) -> bool {
+        self.is_returning || self.updates > 0
     }
 
     pub(super) fn is_partitioned(&self) -> bool {

@@ -4,13 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flockstep_core::message::control::{Commit, Ending, Order};
+use flockstep_core::patch::Patch;
 use flockstep_core::workload::{Measure, Remarks};
-use flockstep_core::{Config, Event, Head, WorkerId};
+use flockstep_core::{Config, Event, Head, Position, WorkerId};
 
+use super::audits::Audits;
 use super::checks::Checks;
 use super::evaluation::Evaluation;
 use super::history::History;
 use super::replica::{Cluster, Member};
+use super::rewind::SettingAside;
 use super::saves::Saves;
 use super::shares::Plan;
 use super::shutdown::{Dismissal, Shutdown};
@@ -23,10 +26,12 @@ pub(super) struct Run {
     pub(super) cluster: Cluster,
     pub(super) history: History,
     pub(super) checks: Checks,
+    pub(super) audits: Audits,
     pub(super) evaluations: Evaluations,
     pub(super) saves: Saves,
     pub(super) shutdown: Shutdown,
     pub(super) plan: Plan,
+    pub(super) setting_aside: Option<SettingAside>,
     /// Whether all replicas hold the same whole state, so that each can supply a part of it.
     pub(super) equal_replicas: bool,
     /// What the run last said that it waits for, until it trains again.
@@ -37,9 +42,11 @@ pub(super) struct Run {
 
 impl Run {
     pub(super) fn new(config: &Config, start: Start, equal_replicas: bool, now: Duration) -> Self {
-        Self {
+        let mut run = Self {
             cluster: Cluster::new(config, &start, now),
             checks: Checks::default(),
+            audits: Audits::default(),
+            setting_aside: None,
             evaluations: Evaluations::default(),
             saves: Saves::new(config, &start),
             history: History::new(config, start.patches, start.committed),
@@ -48,7 +55,11 @@ impl Run {
             equal_replicas,
             waiting_for: None,
             logged: 0,
+        };
+        if run.history.patches().go_back() {
+            run.set_checkpoints_aside(None);
         }
+        run
     }
 
     pub(super) fn now(&self) -> Duration {
@@ -95,7 +106,23 @@ impl Run {
         let now = self.now();
         self.saves.adopt(&self.history, now);
         self.checks.adopt(now);
+        self.audits.adopt(&self.history, now);
         self.evaluations.adopt(&self.history, self.saves.latest().unwrap_or(0), now);
+    }
+
+    /// Makes `patch` durable, and then tells the workers.
+    pub(super) fn record(&mut self, patch: Patch) {
+        self.history.add_patch(patch.clone());
+        self.cluster.emit(Event::Patched { patch });
+        self.cluster.order_all(&Order::Patches(self.history.patches().clone()));
+    }
+
+    /// The head after one more step, which has the mean `loss` and ends at `position`.
+    pub(super) fn next_head(&mut self, position: Position, loss: Option<f64>) -> Head {
+        let round = self.cluster.next_round();
+        let mut head = self.history.head().next(round.term, position, loss);
+        (head.attempt, head.trust) = (round.attempt, self.audits.trust(&self.history));
+        head
     }
 
     /// Makes `head` the next commit. A new step wipes out the count of failures, except for those
@@ -165,6 +192,7 @@ impl Run {
         }
         self.cluster.record_time("step", started);
         self.checks.after_commit(&self.history, self.cluster.now());
+        self.audits.after_commit(&self.history, self.checks.cost(), self.cluster.now());
         self.evaluations.after_commit(&self.history, self.cluster.now());
         self.saves.after_commit(&self.history, &self.cluster);
     }

@@ -41,6 +41,7 @@ impl Machine {
             (Phase::Rendezvous(_), None) => "starting",
             (Phase::Restoring(_) | Phase::RestoringShares(_), _) => "restoring",
             (Phase::Checking(_), _) => "checking replicas",
+            (Phase::Auditing(_), _) => "auditing",
             (Phase::Evaluating(_), _) => "evaluating",
             (Phase::Training(_), _) => "training",
             (Phase::Boundary, None) if self.strategy.training_at_boundary().is_some() => "training",
@@ -85,6 +86,7 @@ impl Machine {
                 computing => (computing, format!("to compute step {next}")),
             },
             Phase::Checking(check) => (check.awaited(), format!("to digest step {step}")),
+            Phase::Auditing(audit) => (audit.awaited(), format!("to audit step {next}")),
             Phase::Evaluating(evaluation) => {
                 (evaluation.awaited(), format!("to evaluate step {step}"))
             }

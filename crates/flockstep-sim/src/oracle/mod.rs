@@ -33,6 +33,8 @@ pub(crate) enum Violation {
         step: u64,
         corrupt: bool,
     },
+    /// An audit has found fault with workers that are right.
+    Accused(Vec<WorkerId>),
     /// A checkpoint lacks a share, or has shares of different states.
     TornCheckpoint {
         step: u64,
@@ -74,6 +76,7 @@ impl fmt::Display for Violation {
             Self::Replica { worker, step, .. } => {
                 write!(f, "{worker} differs at step {step}, though nothing corrupted it")
             }
+            Self::Accused(workers) => write!(f, "an audit wrongly accuses {workers:?}"),
             Self::TornCheckpoint { step } => {
                 write!(f, "the shares of the checkpoint of step {step} do not make one state")
             }
@@ -147,6 +150,8 @@ pub(crate) struct Oracle<'a> {
     pub(crate) survivor_step: u64,
     /// The workers whose state was damaged, and has not been found out.
     pub(crate) corrupt: BTreeSet<WorkerId>,
+    /// The worker whose gradients are wrong, until it is found out. Results may differ until then.
+    pub(crate) liar: Option<WorkerId>,
     /// The workers that agreed in the latest check.
     pub(crate) agreeing: u32,
     /// Those that last had two copies of a shared optimizer between them.
@@ -168,6 +173,7 @@ impl<'a> Oracle<'a> {
             histories,
             survivor_step: 0,
             corrupt: BTreeSet::new(),
+            liar: None,
             agreeing: 0,
             holders: Vec::new(),
             leading: BTreeSet::new(),
@@ -185,7 +191,9 @@ impl<'a> Oracle<'a> {
             .reference
             .as_ref()
             .is_none_or(|reference| table(reference).get(&step) == Some(value));
-        require(same, || Violation::Differs { what, step })
+        require(same || (self.liar.is_some() && !what.starts_with("final")), || {
+            Violation::Differs { what, step }
+        })
     }
 
     /// With several kinds of device, a digest depends on who led.
@@ -236,6 +244,17 @@ impl<'a> Oracle<'a> {
                     step,
                     corrupt: false,
                 })
+            }
+            Event::AuditFailed { workers, .. } => {
+                require(self.liar.is_some_and(|liar| workers.contains(&liar)), || {
+                    Violation::Accused(workers.clone())
+                })
+            }
+            &Event::DeviceEvicted { worker, .. } => {
+                require(self.liar.take() == Some(worker), || Violation::Accused(vec![worker]))
+            }
+            Event::Unaudited { reason } if reason.contains("impure") => {
+                Err(Violation::GaveUp(reason.clone()))
             }
             Event::SharesHeld { copies, shares, .. } => {
                 self.holders = shares.iter().filter(|_| *copies > 1).map(|it| it.0).collect();
@@ -351,6 +370,7 @@ impl<'a> Oracle<'a> {
             Ending::Failed(cause) if stalled && cause.contains("--compute-timeout") => Ok(()),
             Ending::Failed(cause) if cause.contains(workload::CURSED) => Ok(()),
             Ending::Failed(cause) if cause.contains(workload::EXHAUSTED) => Ok(()),
+            Ending::Refused(cause) if cause.contains("wrong numbers") => Ok(()),
             Ending::Failed(cause) | Ending::Refused(cause) => Err(Violation::GaveUp(cause.clone())),
             _ => Ok(()),
         }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use flockstep_core::message::admin::Request;
 use flockstep_core::message::control::DeviceMsg;
+use flockstep_core::rewind::Rewind;
 use flockstep_core::{Port, WorkerId};
 use flockstep_device::machine as device;
 use flockstep_scheduler::machine::Input;
@@ -35,6 +36,10 @@ impl World<'_> {
             Fault::Patch(key, value) => {
                 let settings = [(key.into(), value.into())].into();
                 self.request(Request::Patch { settings, after: None, reply: Port::new(drop) });
+            }
+            Fault::Rewind(steps) => {
+                let rewind = Rewind { to: self.furthest.saturating_sub(steps), skip: None };
+                self.request(Request::Rewind(rewind, Port::new(drop)));
             }
             Fault::KillAllWorkers => victims.into_iter().for_each(|id| self.kill_worker(id)),
             Fault::KillScheduler => self.kill_scheduler(term),
@@ -89,6 +94,11 @@ impl World<'_> {
             Fault::Slow(factor) => worker.slowness = factor,
             Fault::Stall(time) => worker.stall = time,
             Fault::Corrupt if all_sound => worker.sabotage.corrupt.store(true, Ordering::Relaxed),
+            // It begins before the audit that precedes the last step, or nothing could find it.
+            Fault::Lie if self.furthest < 10 => {
+                worker.sabotage.lies.store(true, Ordering::Relaxed);
+                self.oracle.liar = Some(id);
+            }
             Fault::Poison => worker.sabotage.poison.store(true, Ordering::Relaxed),
             Fault::Spoil => worker.sabotage.spoil.store(true, Ordering::Relaxed),
             Fault::Exhaust => worker.sabotage.exhaust.store(true, Ordering::Relaxed),

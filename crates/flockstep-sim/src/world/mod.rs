@@ -65,11 +65,11 @@ enum ToWorker {
 }
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "nearly all are inputs")]
 enum ToScheduler {
     Input(Input),
     Tick,
     StoreCommits(Round, Box<Descriptor>, Vec<Receipt>),
+    StoreSetsAside(Round, Patches),
 }
 
 pub(crate) struct World<'a> {

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use flockstep_core::Event;
+use flockstep_core::patch::Patches;
 use flockstep_scheduler::machine::{Action, Input, Machine, Start, StoreRequest};
 
 use super::{Happening, RUN, ToScheduler, World};
@@ -69,7 +70,14 @@ impl World<'_> {
             }
             ToScheduler::Input(input) => input,
             ToScheduler::Tick => Input::Tick,
-            ToScheduler::StoreCommits(..) if !self.schedulers.contains_key(&term) => return Ok(()),
+            ToScheduler::StoreCommits(..) | ToScheduler::StoreSetsAside(..)
+                if !self.schedulers.contains_key(&term) =>
+            {
+                return Ok(());
+            }
+            ToScheduler::StoreSetsAside(id, patches) => {
+                Input::SetAside(id, Ok(self.store.set_aside(&patches)))
+            }
             ToScheduler::StoreCommits(id, descriptor, receipts) => {
                 Input::Committed(id, self.commit_checkpoint(term, &descriptor, &receipts)?)
             }
@@ -99,6 +107,12 @@ impl World<'_> {
                 Action::Store(_, StoreRequest::Commit { id, descriptor, receipts }) => {
                     let commits = ToScheduler::StoreCommits(id, descriptor, receipts);
                     self.after(self.scenario.bulk / 4, Happening::Scheduler(term, commits));
+                }
+                Action::Store(_, StoreRequest::SetAside { id, patches }) => {
+                    // The store answers in order, and no commit takes as long.
+                    let request =
+                        Happening::Scheduler(term, ToScheduler::StoreSetsAside(id, patches));
+                    self.at(self.now + 3 * self.scenario.bulk, request);
                 }
                 Action::Store(_, StoreRequest::Begin | StoreRequest::Abort) => {}
                 Action::Reply(reply) => reply.send(),
@@ -156,6 +170,10 @@ impl World<'_> {
                 self.finished = true;
             }
             Event::Patched { patch } => {
+                // A run that goes back for good must get further than that, and not than before.
+                if Patches::default().with(patch.clone()).go_back() {
+                    (self.furthest, self.progressed) = (patch.step.max(1), self.now);
+                }
                 self.outcome.patches = self.outcome.patches.with(patch.clone())
             }
             Event::RunFinished { .. } => self.finished = true,

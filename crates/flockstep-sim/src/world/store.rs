@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use flockstep_core::message::checkpoint::{
     BestCheckpoint, Checkpoint, CheckpointError, Descriptor, Receipt, Restored, Share,
 };
+use flockstep_core::patch::Patches;
+use flockstep_core::rewind::SetAside;
 use flockstep_core::{BestStep, Digest, Snapshot};
 use flockstep_device::machine::{StoreReply, StoreRequest};
 
@@ -13,7 +15,7 @@ use crate::oracle::Violation;
 
 #[derive(Debug, Default)]
 pub(super) struct Store {
-    pub(super) newest: Option<Checkpoint>,
+    checkpoints: BTreeMap<u64, Checkpoint>,
     /// Every state of which a share was written.
     states: BTreeMap<Digest, Snapshot>,
     /// Every part that was written.
@@ -26,7 +28,18 @@ pub(super) struct Store {
 
 impl Store {
     pub(super) fn newest_step(&self) -> Option<u64> {
-        self.newest.as_ref().map(|checkpoint| checkpoint.head.step)
+        self.checkpoints.keys().next_back().copied()
+    }
+
+    fn newest(&self) -> Option<Checkpoint> {
+        self.checkpoints.values().next_back().cloned()
+    }
+
+    pub(super) fn set_aside(&mut self, patches: &Patches) -> SetAside {
+        let abandoned = self.checkpoints.extract_if(.., |_, it| patches.abandon(&it.head));
+        let kept = Vec::from_iter(abandoned.map(|(step, _)| step));
+        self.rated.retain(|step, _| !kept.contains(step));
+        SetAside { kept, latest: self.newest_step() }
     }
 
     fn union(&self, receipts: &[Receipt]) -> Option<Snapshot> {
@@ -69,11 +82,11 @@ impl World<'_> {
             ),
             StoreRequest::Restore => {
                 self.oracle.restoring(self.store.newest_step().unwrap_or(0))?;
-                StoreReply::Restored(Box::new(Ok(self.store.newest.clone().map(Restored::new))))
+                StoreReply::Restored(Box::new(Ok(self.store.newest().map(Restored::new))))
             }
             StoreRequest::RestorePart(wanted, _) => {
                 self.oracle.restoring(self.store.newest_step().unwrap_or(0))?;
-                let mut newest = self.store.newest.clone();
+                let mut newest = self.store.newest();
                 newest.iter_mut().for_each(|checkpoint| checkpoint.snapshot.narrow(&wanted));
                 StoreReply::Restored(Box::new(Ok(newest.map(Restored::new))))
             }
@@ -115,9 +128,7 @@ impl World<'_> {
                 let snapshot = checkpoint.snapshot.clone();
                 self.store.rated.insert(head.step, BestCheckpoint { step, snapshot });
             }
-            if self.store.newest_step() <= Some(head.step) {
-                self.store.newest = Some(checkpoint);
-            }
+            self.store.checkpoints.insert(head.step, checkpoint);
         }))
     }
 }

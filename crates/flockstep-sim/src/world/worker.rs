@@ -82,6 +82,7 @@ impl World<'_> {
             run: RUN,
             peer,
             pid: id.0,
+            place: format!("seat {}", id.0),
             has_run_dir: true,
             has_tls: false,
             first_session: u64::from(id.0) << 32,
@@ -195,9 +196,9 @@ impl World<'_> {
             Instruction::Train { lease, .. } if !lease.micro_batches.is_empty() => {
                 self.scenario.pace * worker.slowness
             }
-            Instruction::Compute { .. } | Instruction::Evaluate { .. } => {
-                self.scenario.pace * worker.slowness
-            }
+            Instruction::Compute { .. }
+            | Instruction::Audit { .. }
+            | Instruction::Evaluate { .. } => self.scenario.pace * worker.slowness,
             _ => self.scenario.pace * worker.slowness / 8,
         };
         // A slow instruction alone must stay within the compute timeout, even with jitter.

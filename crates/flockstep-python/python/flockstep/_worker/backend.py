@@ -72,11 +72,15 @@ class Backend:
 
     def describe(self) -> Message:
         hardware, memory = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}", None
+        serial = None
         if self.device.type == "cuda":
             hardware, memory = _gpu(self.device.index)
+            uuid = getattr(torch.cuda.get_device_properties(self.device.index), "uuid", None)
+            serial = uuid and f"GPU-{uuid}"
         name = f"{hardware}, torch {torch.__version__}"
         kind = f"{name}, arithmetic {_arithmetic(self.device)}"
-        return {"device": f"{self.device} ({name})", "kind": kind, "memory": memory}
+        device = f"{self.device} ({name})"
+        return {"device": device, "kind": kind, "serial": serial, "memory": memory}
 
     @contextmanager
     def insisting(self) -> Iterator[None]:

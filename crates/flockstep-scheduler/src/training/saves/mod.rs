@@ -123,6 +123,16 @@ impl Saves {
         self.model_is_written = true;
     }
 
+    /// The run has gone back, and `latest` is the newest checkpoint that is left.
+    pub(super) fn go_back_to(&mut self, latest: Option<u64>) {
+        (self.latest, self.unrated, self.failed) = (latest, None, None);
+    }
+
+    /// Whether the run must wait for the save under way, before it can start the next.
+    pub(super) fn holds_up(&self, history: &History) -> bool {
+        self.is_under_way() && self.is_wanted(history, false)
+    }
+
     pub(super) fn note_restored(&mut self, step: u64) {
         self.latest = Some(step);
     }

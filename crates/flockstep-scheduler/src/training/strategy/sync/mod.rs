@@ -60,6 +60,14 @@ impl Strategy for Synchronous {
             return Some(Phase::Boundary);
         }
         run.waiting_for = None;
+        if !run.history.trains_next() {
+            let (step, reason) = (run.history.step() + 1, "a rewind has left its data out".into());
+            run.send_commits();
+            run.cluster.emit(Event::StepSkipped { step, reason });
+            let commit = commit_step(run, None);
+            run.publish(commit, run.now(), |_| false);
+            return Some(Phase::Boundary);
+        }
         let model = run.history.model();
         let leaves = model.batching.leaves(run.history.position());
         self.leases.start_step(leaves, model.outline.train.has_lanes);
@@ -118,22 +126,8 @@ impl Strategy for Synchronous {
             Ok(tally) => tally,
             Err(cause) => return Phase::Ended(run.fail(cause)),
         };
-        let (at, batching) = (run.history.position(), run.history.model().batching);
-        let measure = tally.as_ref().map(|it| it.outcome.measure.clone()).unwrap_or_default();
-        let mut head =
-            run.history.head().next(run.cluster.term(), batching.after(at), measure.mean_loss());
-        head.reproducible &= run.config().compression == Compression::None
-            && !run.checks.is_mixed()
-            && tally.as_ref().is_none_or(|tally| tally.outcome.reproducible);
-        head.is_open = run.config().is_sharded() && tally.is_some();
-        head.lead = run.evaluations.lead(&run.history);
-        let evaluation = run.evaluations.for_workload(&run.history);
-        run.commit(head, |_| false);
-        run.announce_commit(at.epoch, batching.samples(at), &measure);
-
-        let mut commit = Commit::new(head);
-        (commit.attempt, commit.tally, commit.evaluation) =
-            (Some(attempt.round()), tally, evaluation);
+        let mut commit = commit_step(run, tally);
+        commit.attempt = Some(attempt.round());
         run.publish(commit, attempt.started(), |worker| self.leases.has_work(worker));
         self.stragglers.time_step(run.now() - attempt.started());
         self.exchange.committed(run.now(), attempt.started());
@@ -175,6 +169,24 @@ impl Strategy for Synchronous {
     fn can_switch_workload(&self) -> bool {
         true
     }
+}
+
+/// Makes the next step part of the history. With no `tally` it changes nothing.
+fn commit_step(run: &mut Run, tally: Option<Tally>) -> Commit {
+    let (at, batching) = (run.history.position(), run.history.model().batching);
+    let measure = tally.as_ref().map(|it| it.outcome.measure.clone()).unwrap_or_default();
+    let mut head = run.next_head(batching.after(at), measure.mean_loss());
+    head.reproducible &= run.config().compression == Compression::None
+        && !run.checks.is_mixed()
+        && !run.audits.found_impurity()
+        && tally.as_ref().is_none_or(|tally| tally.outcome.reproducible);
+    head.is_open = run.config().is_sharded() && tally.is_some();
+    head.lead = run.evaluations.lead(&run.history);
+    let mut commit = Commit::new(head);
+    (commit.tally, commit.evaluation) = (tally, run.evaluations.for_workload(&run.history));
+    run.commit(head, |_| false);
+    run.announce_commit(at.epoch, batching.samples(at), &measure);
+    commit
 }
 
 impl Synchronous {

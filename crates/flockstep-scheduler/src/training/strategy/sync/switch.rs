@@ -10,7 +10,7 @@ use super::Run;
 pub(super) fn commit(run: &mut Run) {
     run.send_commits();
     // The new workload's data is read from its start.
-    let mut head = run.history.head().next(run.cluster.term(), Position::START, None);
+    let mut head = run.next_head(Position::START, None);
     head.loss = None;
     run.commit(head, |_| false);
     run.announce_commit(0, 0, &Measure::default());

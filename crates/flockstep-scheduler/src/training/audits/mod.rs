@@ -1,0 +1,297 @@
+//! Audits: workers compute the same micro-batch, and a device that gets other bits is evicted.
+//!
+//! A wrong gradient goes into every replica, so no check can find it. An audit follows a check, so
+//! its workers are known to have the same state. All of them take part at once: that takes no longer
+//! than two would, and brings the third opinion with it.
+//!
+//! # Invariants
+//!
+//! 1. A worker gets no lease before it has been in an audit, if there is one of its kind to compare.
+//! 2. No step is made between a mismatch and its verdict.
+//! 3. An eviction is durable before the run goes on, and so is the way back from the device's work.
+
+mod audit;
+mod verdict;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+pub(super) use audit::Audit;
+use flockstep_core::audit::Trust;
+use flockstep_core::config::Interval;
+use flockstep_core::message::control::{Ending, Order, Registration};
+use flockstep_core::patch::Patch;
+use flockstep_core::rewind::{EVICTED, Rewind};
+use flockstep_core::{Event, WorkerId};
+use verdict::Verdict;
+
+use super::Machine;
+use super::checks::{PERIOD, SPACING};
+use super::history::History;
+use super::phase::Phase;
+use super::replica::{Member, Standing};
+use super::run::Run;
+
+/// The most micro-batches in an audit that finds nothing.
+const MOST_TURNS: u32 = 16;
+
+#[derive(Debug, Default)]
+pub(super) struct Audits {
+    due: bool,
+    /// When the last one ended, after which step, and what each of its turns took.
+    last: Duration,
+    step: Option<u64>,
+    cost: Duration,
+    next_index: u32,
+    /// How far the head is vouched for, if an audit has followed its commit.
+    trust: Option<Trust>,
+    /// For each device, the step after which it began to work, and the trust when it last passed.
+    devices: BTreeMap<String, (u64, Trust)>,
+    /// An audit that waits until that time for a third opinion.
+    dispute: Option<(Box<Audit>, Duration)>,
+    /// Why the workload cannot be audited, once that is known.
+    hindrance: Option<&'static str>,
+    /// Why the user was last told that there are no audits.
+    told: Option<&'static str>,
+}
+
+const IMPURE: &str =
+    "the workload is impure: it gives other bits for the same micro-batch on every worker";
+
+impl Audits {
+    /// That of the next commit's head.
+    pub(super) fn trust(&self, history: &History) -> Trust {
+        self.trust.unwrap_or(history.head().trust)
+    }
+
+    pub(super) fn found_impurity(&self) -> bool {
+        self.hindrance == Some(IMPURE)
+    }
+
+    pub(super) fn is_disputed(&self) -> bool {
+        self.dispute.is_some()
+    }
+
+    pub(super) fn adopt(&mut self, history: &History, now: Duration) {
+        (self.due, self.step, self.trust, self.dispute, self.last) = (false, None, None, None, now);
+        // What was vouched for in a history that is lost may be made anew, by anyone.
+        self.devices.retain(|_, (since, _)| *since < history.step());
+        let head = history.head().trust;
+        self.devices.values_mut().filter(|it| it.1.last > head.last).for_each(|it| it.1 = head);
+    }
+
+    pub(super) fn after_commit(&mut self, history: &History, check: Duration, now: Duration) {
+        let usual = Interval::Time(PERIOD.max((self.cost + check) * SPACING));
+        self.due |=
+            history.config().audit_every.unwrap_or(usual).is_due(&history.head(), now - self.last);
+        self.trust = None;
+    }
+}
+
+impl Run {
+    /// The workers that an audit would have: those that can be compared with another.
+    fn auditees(&self) -> Vec<WorkerId> {
+        let is_free = |member: &&Member| member.is_prompt() && !member.leaving;
+        let mut kinds = BTreeMap::<_, Vec<_>>::new();
+        for member in self.cluster.members.iter().filter(is_free) {
+            kinds.entry(&member.kind).or_default().push(member.id());
+        }
+        kinds.into_values().filter(|alike| alike.len() > 1).flatten().collect()
+    }
+
+    fn why_unaudited(&self) -> Option<&'static str> {
+        match () {
+            () if !self.config().audits => Some("--audits is false"),
+            () if !self.equal_replicas => Some("only --mode sync has equal replicas"),
+            () => self.audits.hindrance,
+        }
+    }
+
+    /// Whether an audit should come before the next step, which may be the `last`.
+    pub(super) fn wants_audit(&self, last: u64) -> bool {
+        let (step, members) = (self.history.step(), &self.cluster.members);
+        if step >= last || !self.history.trains_next() || self.why_unaudited().is_some() {
+            return false;
+        }
+        // Time in which the run could not train is free.
+        let waits = self.lacks_workers() || self.saves.holds_up(&self.history);
+        let is_due =
+            self.audits.step != Some(step) && (self.audits.due || step + 1 == last || waits);
+        let is_wanted = |&worker: &WorkerId| is_due || !members[worker].is_audited;
+        (is_due || members.iter().any(|it| !it.is_audited)) && self.auditees().iter().any(is_wanted)
+    }
+
+    pub(super) fn start_audit(&mut self) -> Phase {
+        let Audits { last, cost, next_index, .. } = self.audits;
+        let affordable = ((self.now() - last) / SPACING).saturating_sub(self.checks.cost());
+        let turns = if cost.is_zero() { 1 } else { affordable.div_duration_f64(cost) as u32 };
+        let workers = self.auditees();
+        Phase::Auditing(Box::new(Audit::start(
+            self,
+            &workers,
+            next_index,
+            turns.clamp(1, MOST_TURNS),
+        )))
+    }
+
+    /// Before a step: says so if the run has no audits, unless that was the last thing said.
+    pub(super) fn note_lack_of_audits(&mut self) {
+        let replicas = self.cluster.members.iter().filter(|member| !member.leaving);
+        let is_alone = replicas.map(|member| &member.kind).all({
+            let mut kinds = BTreeSet::new();
+            move |kind| kinds.insert(kind)
+        });
+        let alone = is_alone.then_some("no two workers have the same kind of device");
+        let reason = self.why_unaudited().or(alone);
+        if let Some(reason) = reason.filter(|_| self.audits.told != reason) {
+            self.audits.told = Some(reason);
+            self.cluster.emit(Event::Unaudited { reason: reason.into() });
+        }
+    }
+
+    /// Why the device of `new` is kept out of the run, if it is.
+    pub(super) fn objection_to_device(&self, new: &Registration) -> Option<String> {
+        // A GPU that has a serial number is the same under any host's name.
+        let serial = new.probe.as_ref().and_then(|probe| probe.serial.as_deref());
+        let is_it = |it: &&str| *it == new.device || serial.is_some_and(|own| it.starts_with(own));
+        let device = self.history.patches().evicted().find(is_it)?;
+        Some(format!(
+            "{device} has computed wrong numbers. Once it is mended, resume with --allow-change {EVICTED}"
+        ))
+    }
+
+    fn note_passed(&mut self, audit: &Audit) {
+        let (step, before) = (self.history.step(), self.audits.trust(&self.history));
+        let trust = before.after(step, audit.passed.values().map(|it| it.0).min().unwrap_or(0));
+        for (&worker, &(_, by)) in &audit.passed {
+            self.cluster.emit(Event::Audited { step: step + 1, worker, by });
+            let (device, has_worked) = audit.workers[&worker].clone();
+            self.audits
+                .devices
+                .entry(device)
+                .or_insert((if has_worked { 0 } else { step }, trust))
+                .1 = trust;
+            self.audits.told = None;
+        }
+        // The checkpoints that are kept must do for a worker that has missed this audit, too.
+        let mut others =
+            self.cluster.members.iter().filter(|it| !audit.passed.contains_key(&it.id()));
+        if !audit.passed.is_empty() && !others.any(|it| it.is_audited && it.updates > 0) {
+            self.audits.trust = Some(trust);
+        }
+    }
+
+    /// The step up to which the work of one of an audit's workers is sound, if it has done any.
+    fn sound_until(&self, audit: &Audit, worker: WorkerId, is_always_wrong: bool) -> u64 {
+        let (device, has_worked) = &audit.workers[&worker];
+        let is_shared = audit.workers.values().filter(|other| other.0 == *device).count() > 1;
+        match self.audits.devices.get(device).filter(|_| *has_worked || !is_shared) {
+            Some(&(since, trust)) => trust.sound_until(is_always_wrong).max(since),
+            None if *has_worked => self.history.head().trust.sound_until(is_always_wrong),
+            None => self.history.step(),
+        }
+    }
+}
+
+impl Machine {
+    /// Acts on an audit that is over.
+    pub(super) fn conclude_audit(&mut self, audit: Box<Audit>) -> Phase {
+        let (now, run) = (self.run.now(), &mut self.run);
+        run.cluster.record_time("audit", audit.started);
+        (run.audits.due, run.audits.step, run.audits.last) = (false, Some(run.history.step()), now);
+        if audit.mismatch.is_none() {
+            (run.audits.cost, run.audits.next_index) =
+                ((now - audit.started) / audit.turns.max(1), audit.index);
+        }
+        match verdict::of(&audit.votes) {
+            _ if !audit.is_reproducible => {
+                run.audits.hindrance =
+                    Some("the workload's kernels or data do not repeat their bits")
+            }
+            Verdict::Agreed => run.note_passed(&audit),
+            Verdict::Impure => run.audits.hindrance = Some(IMPURE),
+            Verdict::Wrong(wrong) => return self.evict(&audit, &wrong),
+            Verdict::Disputed(_) => {
+                run.audits.dispute = Some((audit, now + run.config().join_timeout));
+                return Phase::Boundary;
+            }
+        }
+        for &worker in audit.workers.keys().filter(|worker| !audit.absent.contains(worker)) {
+            run.cluster.members[worker].is_audited = true;
+        }
+        Phase::Boundary
+    }
+
+    fn evict(&mut self, audit: &Audit, wrong: &BTreeMap<WorkerId, bool>) -> Phase {
+        let step = self.run.history.step();
+        let sound = Vec::from_iter(
+            wrong.iter().map(|(&it, &always)| (it, self.run.sound_until(audit, it, always))),
+        );
+        let to = sound.iter().map(|&(_, until)| until).min().unwrap_or(step);
+        // First of all, so that no crash leaves the wrong steps standing with their device gone.
+        let next = (to < step).then(|| self.go_back(Rewind { to, skip: None }, None));
+        for (worker, sound_until) in sound {
+            let (mut device, run) = (audit.workers[&worker].0.clone(), &mut self.run);
+            let mut right = audit.workers.iter().filter(|(other, _)| !wrong.contains_key(other));
+            if right.any(|(_, other)| other.0 == device) {
+                // Workers that are right have the same device, as a host's CPU workers do.
+                device = format!("one process of {device}");
+            } else if !run.history.patches().evicted().any(|known| known == device) {
+                let settings = [(EVICTED.into(), device.clone())].into();
+                run.record(Patch::new(run.history.step_in_flight(), settings, None));
+            }
+            let cause = format!("{device} computes wrong numbers");
+            run.cluster.emit(Event::DeviceEvicted { step: step + 1, worker, device, sound_until });
+            if run.cluster.members.get(worker).is_some() {
+                run.cluster.order(worker, Order::Dismiss(Ending::Refused(cause.clone())));
+                self.remove(worker, cause);
+            }
+        }
+        if next.is_some() {
+            let reason = format!("a wrong device has worked on the steps after {to}");
+            self.run.cluster.emit(Event::WentBack { step, reason });
+        }
+        next.unwrap_or(Phase::Boundary)
+    }
+
+    /// Between two steps, while workers dispute a micro-batch: asks any worker that has come since,
+    /// or ends the run once none will.
+    pub(super) fn seek_third_opinion(&mut self) -> Option<Phase> {
+        let run = &mut self.run;
+        let (mut audit, deadline) = run.audits.dispute.take()?;
+        let Verdict::Disputed(workers) = verdict::of(&audit.votes) else { return None };
+        let prompt = run.cluster.members.ids(Member::is_prompt);
+        if prompt.iter().any(|worker| !audit.workers.contains_key(worker)) {
+            audit.go_on_with(run, &prompt);
+            return Some(Phase::Auditing(audit));
+        }
+        let is_coming = |member: &Member| matches!(member.standing, Standing::Fetching { .. });
+        if !run.must_wind_down()
+            && (run.now() < deadline || run.cluster.members.iter().any(is_coming))
+        {
+            run.audits.dispute = Some((audit, deadline));
+            run.wait_for("another worker, to say which is wrong (--join-timeout)".into());
+            return None;
+        }
+        let names = workers.iter().map(|worker| format!("{worker} ({})", audit.workers[worker].0));
+        let (step, names) = (run.history.step(), Vec::from_iter(names).join(" and "));
+        let sound = Vec::from_iter(workers.iter().map(|&it| run.sound_until(&audit, it, false)));
+        let (to, all_have_worked) =
+            (sound.iter().copied().fold(step, u64::min), !sound.contains(&step));
+        let advice = match to {
+            _ if all_have_worked => format!(". The run will resume from step {to} or before"),
+            _ if to < step => format!(". Unless it is the newcomer, first run `rewind --to {to}`"),
+            _ => String::new(),
+        };
+        run.shutdown.refuse(&format!(
+            "{names} get different bits for the same micro-batch of step {}, and no third worker \
+             can say which is wrong. Resume with a third, or without the wrong one{advice}",
+            step + 1
+        ));
+        Some(if all_have_worked {
+            self.go_back(Rewind { to, skip: None }, None)
+        } else {
+            Phase::Boundary
+        })
+    }
+}
