@@ -1,6 +1,6 @@
 //! What the user sees of a run: a bar on a terminal, and otherwise a line now and then.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -30,6 +30,7 @@ pub(super) fn show(run_dir: PathBuf) -> Port<Notice> {
         speed: Speed::default(),
         shown: None,
         peak_memory: 0,
+        not_finite: BTreeMap::new(),
     });
     Port::new(move |notice| progress.lock().show(notice))
 }
@@ -49,6 +50,8 @@ struct Progress {
     shown: Option<Instant>,
     /// The most that any worker has used on its device.
     peak_memory: u64,
+    /// Those metrics of the latest evaluation, which a summary leaves out.
+    not_finite: BTreeMap<String, f64>,
 }
 
 impl Progress {
@@ -68,8 +71,16 @@ impl Progress {
             }
             Notice::Alive => return,
         };
+        let mut say: fn(&str) = print;
+        if let Event::Evaluated { metrics, .. } = &event {
+            self.not_finite = metrics.clone();
+            self.not_finite.retain(|_, value| !value.is_finite());
+            if !self.not_finite.is_empty() {
+                say = logging::warn;
+            }
+        }
         if let Some(line) = wording::describe(&event, self.total_steps.is_some()) {
-            self.above_bar(|| print(&line));
+            self.above_bar(|| say(&line));
         }
         if outcome(&event).is_some() {
             self.bar.take().inspect(ProgressBar::finish_and_clear);
@@ -85,7 +96,8 @@ impl Progress {
             Event::StepCommitted { step, loss, samples, count, workers, .. } => {
                 self.advance(step, loss, [samples, count], workers);
             }
-            Event::RunFinished { summary, note } => {
+            Event::RunFinished { mut summary, note } => {
+                summary.evaluation.append(&mut self.not_finite);
                 let took = self.began.elapsed();
                 print(&wording::conclude(&summary, note.as_deref(), &self.run_dir, took));
             }

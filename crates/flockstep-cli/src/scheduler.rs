@@ -12,6 +12,7 @@ use flockstep_launch::node::Scheduler;
 use flockstep_launch::serving::{observe, serve, warn_of_patches, watchdog};
 use flockstep_launch::signals::Signals;
 use flockstep_launch::site::{JOB, Site};
+use flockstep_launch::watcher::show_end;
 use flockstep_run::{Claim, Error, Notice, os, settings};
 
 use super::watch::{self};
@@ -40,7 +41,9 @@ pub(super) async fn run(
     warn_of_patches(&config, &notices)?;
     let mut scheduler = Scheduler::start(&config, Some(site.address), 0, notices).await?;
     let result = serve(&mut scheduler, &config, &site, drain, abort).await;
-    result.or_else(|error| scheduler.fail(error)).map(drop)
+    let result = result.or_else(|error| scheduler.fail(error));
+    show_end(&site, &config.run_dir).await;
+    result.map(drop)
 }
 
 /// A launcher's scheduler: its standard input is the listening socket, and its standard output the

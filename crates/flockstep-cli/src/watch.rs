@@ -3,7 +3,7 @@
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgMatches};
 use flockstep_launch::site::{OFF, Watch};
-use flockstep_rpc as rpc;
+use flockstep_launch::watcher::try_address;
 use flockstep_run::Error;
 use flockstep_security::Security;
 
@@ -25,12 +25,11 @@ pub(super) fn arguments() -> [Arg; 3] {
     .map(|arg| arg.help_heading("Observing"))
 }
 
-/// It tries the dashboard's address, and settles its port for all schedulers of this launch.
+/// It tries the dashboard's address, so that a launch is refused before it begins.
 pub(super) fn given(arguments: &ArgMatches, security: &Security) -> Result<Watch, Error> {
     let address = Some(text(arguments, "dashboard").unwrap_or(ANY_PORT)).filter(|&it| it != OFF);
-    let tried = address.map(|address| rpc::listen_for("--dashboard", address, security));
-    let dashboard = tried.transpose()?.map(|(_, bound)| bound);
-    Ok(Watch { dashboard, ..handed_down(arguments) })
+    let tried = address.map(|address| try_address("--dashboard", address, security));
+    Ok(Watch { dashboard: tried.transpose()?, ..handed_down(arguments) })
 }
 
 /// What a launcher has settled.

@@ -19,8 +19,8 @@ use tokio::task::JoinSet;
 
 use crate::node::{Scheduler, Worker};
 use crate::restarts::{Action, Exit, Restarts, until};
-use crate::serving;
 use crate::site::{Access, Site};
+use crate::{serving, watcher};
 
 /// How long the end of a run waits for a checkpoint that is still being written.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -147,9 +147,8 @@ impl Run {
         let access = Access { security: self.security.clone(), tls: None };
         let mut site = Site::open("the scheduler", "127.0.0.1:0", None, access)?;
         if let Some((address, _)) = self.dashboard {
-            let address = address.to_string();
-            let (_, bound) = flockstep_rpc::listen_for("the dashboard", &address, &self.security)?;
-            site.watch.dashboard = Some(bound);
+            site.watch.dashboard =
+                Some(watcher::try_address("the dashboard", &address.to_string(), &self.security)?);
         }
         Ok(site)
     }
@@ -193,7 +192,9 @@ impl Run {
             result = serving::serve(&mut scheduler, &config, &site, drain, pending()) => result,
             cause = keep_workers(&restarts, worker, &drainer) => Err(cause.into()),
         };
-        result.or_else(|error| scheduler.fail(error))
+        let result = result.or_else(|error| scheduler.fail(error));
+        watcher::show_end(&site, &config.run_dir).await;
+        result
     }
 }
 

@@ -52,7 +52,7 @@ pub async fn serve(
     abort: impl Future<Output = ()>,
 ) -> Result<Summary, Error> {
     let served = scheduler.served();
-    let watcher = Watcher::start(site, &config.run_dir, &served, scheduler.notices())?;
+    let watcher = Watcher::start(site, config, &served, scheduler.notices())?;
     let description = Description {
         job: site.job.clone(),
         measures: site.watch.measures(),
@@ -68,13 +68,20 @@ pub async fn serve(
     let server = Server::start(listener, &site.access.security, description, port, others)?;
     let result = tokio::select! {
         result = scheduler.wait(drain) => result,
-        () = abort => return scheduler.abandon(),
+        () = abort => {
+            let result = scheduler.abandon();
+            // The workers were not dismissed, so nothing waits for them.
+            if let Some(watcher) = watcher {
+                watcher.close(true).await;
+            }
+            return result;
+        }
     };
     // The files are another's by now.
     let watcher = watcher.filter(|_| !result.as_ref().is_err_and(is_deposed));
     let finish = async {
         if let Some(watcher) = watcher {
-            watcher.finish().await;
+            watcher.finish(scheduler.has_ended()).await;
         }
     };
     tokio::join!(server.flush(), finish);

@@ -57,7 +57,10 @@ impl Site {
         }
         if let Some(bound) = self.watch.dashboard.filter(|&it| openness(it, &self.access).is_some())
         {
-            let warning = format!("anyone who reaches {bound} can see the dashboard (--insecure)");
+            let warning = format!(
+                "the dashboard listens on {}, and anyone can see it (--insecure)",
+                bound.ip()
+            );
             notices.send(Notice::Warning(warning));
         }
     }
@@ -95,6 +98,7 @@ impl Access {
 /// What a scheduler is to show.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Watch {
+    /// Port 0 stands for the port of the run's last dashboard, or else for any.
     pub dashboard: Option<SocketAddr>,
     pub tensorboard: bool,
     pub trace: bool,

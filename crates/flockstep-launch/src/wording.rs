@@ -89,6 +89,9 @@ pub fn describe(event: &Event, training: bool) -> Option<String> {
             "the store cannot be reached ({cause}), so step {step} is kept in {path}; \
              a resume will move it to the store"
         ),
+        Event::Evaluated { step, metrics } if metrics.values().any(|it| !it.is_finite()) => {
+            format!("the evaluation of step {step} is not finite: {}", list(metrics))
+        }
         Event::Evaluated { step, metrics } => format!("evaluated step {step}: {}", list(metrics)),
         // These are routine, or are shown by the progress bar or the run's result.
         Event::RevisionRecorded { .. }

@@ -1,36 +1,31 @@
-// Figures in words, and elements. Text is only ever set as text.
+// Figures in words.
 "use strict";
 
-const byId = id => document.getElementById(id);
-
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  made.append(...children);
-  return made;
-}
-
-/** `columns` are `[heading, class]`, and each row has a text or an element for each. */
-function table(columns, rows, ifEmpty) {
-  if (!rows.length) return element("p", "empty", ifEmpty);
-  const row = (tag, cells) =>
-    element("tr", "", ...cells.map((cell, at) => element(tag, columns[at][1], cell)));
-  const head = row("th", columns.map(column => column[0]));
-  return element("table", "", head, ...rows.map(cells => row("td", cells)));
-}
-
 const NONE = "–";
+const sum = values => values.reduce((all, value) => all + value, 0);
 const whole = value => Math.round(value).toLocaleString("en-US");
-const percent = share => (Number.isFinite(share) ? `${Math.round(100 * share)}%` : NONE);
+const counted = (count, one, many = `${one}s`) => `${whole(count)} ${count === 1 ? one : many}`;
+const percent = share => (Number.isFinite(share) ? `${+(100 * share).toPrecision(share < 0.995 ? 2 : 3)}%` : NONE);
 const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });
 const rate = value => (Number.isFinite(value) ? compact.format(value) : NONE);
-const bytes = count => (count < 2 ** 30 ? `${whole(count / 2 ** 20)} MiB` : `${(count / 2 ** 30).toFixed(2)} GiB`);
+const joined = (...parts) => parts.filter(Boolean).join(" · ");
 
-function number(value) {
-  if (!Number.isFinite(value)) return NONE;
+/** The run sends a value that is not finite as text: "NaN", "inf" or "-inf". */
+const isNotFinite = value => typeof value === "string";
+
+function bytes(count) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(count, 1)) / 10), 4);
+  const size = count / 1024 ** power;
+  return `${size < 100 ? +size.toPrecision(3) : whole(size)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+/** A loss or a metric, to so many `digits`. No digit before the point is rounded away. */
+function number(value, digits = 4) {
+  if (!Number.isFinite(value)) return isNotFinite(value) ? value : NONE;
   const size = Math.abs(value);
-  if (size === 0) return "0";
-  return size < 1e-3 || size >= 1e6 ? value.toExponential(2) : String(+value.toPrecision(4));
+  if (size !== 0 && (size < 1e-3 || size >= 1e7)) return (+value.toPrecision(digits)).toExponential();
+  const maximumSignificantDigits = Math.max(digits, whole(size).replaceAll(",", "").length + 1);
+  return (value + 0).toLocaleString("en-US", { maximumSignificantDigits });
 }
 
 function duration(seconds) {
@@ -44,8 +39,12 @@ function duration(seconds) {
   return seconds < 86400 ? two(3600, "h", 60, "m") : two(86400, "d", 3600, "h");
 }
 
-function clock(time, now) {
-  const [date, isToday] = [new Date(time * 1e3), now - time < 12 * 3600];
-  const more = isToday ? { second: "2-digit" } : { month: "short", day: "numeric" };
-  return date.toLocaleString("en-GB", { hour: "2-digit", minute: "2-digit", ...more });
+const TODAY = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
+const ANY_DAY = new Intl.DateTimeFormat("en-GB", { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
+
+/** A time in `run`. A report may be read on any day, so it always has the date. */
+function clock(time, run) {
+  const date = new Date(time * 1e3);
+  if (time == null || Number.isNaN(+date)) return NONE;
+  return (run.live?.now - time < 12 * 3600 ? TODAY : ANY_DAY).format(date);
 }

@@ -7,7 +7,7 @@
 //!   sends a [`Reading`] of its own to the scheduler's [`Monitor`].
 //!
 //! The monitor writes the files, and a [`Dashboard`] serves what it knows. [`report()`] makes the same
-//! page from a run directory alone.
+//! page of runs on disk.
 
 mod dashboard;
 mod journal;
@@ -20,15 +20,30 @@ mod tensorboard;
 mod trace;
 mod view;
 
-pub use dashboard::Dashboard;
+pub use dashboard::{Audience, Dashboard};
 pub use metrics::{Reading, Registry};
 pub use monitor::{Files, Inbox, Monitor};
 pub use report::report;
-pub use source::Source;
+pub use source::{Holdings, Source, Stored};
 
+use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
+use std::{fs, io};
 
 /// Unix seconds, as in the journal.
 fn now() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+/// A file of this crate's own, unless it is missing or damaged.
+fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
+    // To open a pipe would wait for ever.
+    serde_json::from_slice(&path.is_file().then(|| fs::read(path))?.ok()?).ok()
+}
+
+/// Replaces such a file whole.
+fn write_json(path: &Path, value: &impl serde::Serialize) -> io::Result<()> {
+    let draft = path.with_extension("tmp");
+    fs::write(&draft, serde_json::to_vec(value)?)?;
+    fs::rename(draft, path)
 }

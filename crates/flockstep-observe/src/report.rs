@@ -1,30 +1,50 @@
-//! The page of a run on disk, as one file.
+//! The page of one or more runs on disk, as one file.
 
-use std::io;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use std::{io, thread};
 
 use flockstep_core::Port;
 
 use crate::Source;
 use crate::journal::{Follower, Line, Skipped};
 use crate::metrics::Usage;
-use crate::page::{Data, HTML, SCRIPTS, STYLE};
+use crate::page::{Data, HTML, SCRIPT, STYLE};
+use crate::source::Inventory;
 use crate::view::View;
 
-/// The dashboard of the run as it is on disk, as one HTML file that needs nothing else.
+/// A report is made without a store that takes longer.
+const STORE_WITHIN: Duration = Duration::from_secs(20);
+
+/// The dashboard of runs as they are on disk, as one HTML file that needs nothing else. Several
+/// runs are drawn in the same charts.
 ///
-/// Lines of the journal that are not events are left out, with one warning. With no event, it fails.
-pub fn report(source: &Source, warnings: &Port<String>) -> io::Result<String> {
-    let (view, usage) = (read(source, warnings)?, Usage::read(&source.usage));
-    let data = Data { name: &source.name, view: &view, usage, now: None, status: None };
+/// Lines of a journal that are not events are left out, with one warning. With no event, it fails.
+pub fn report(sources: &[Source], warnings: &Port<String>) -> io::Result<String> {
+    let data = |source: &Source| {
+        let view = read(source, warnings).map_err(|error| {
+            io::Error::new(error.kind(), format!("{}: {error}", source.journal.display()))
+        })?;
+        let (usage, inventory) = (Usage::read(&source.usage), inventory(source)?);
+        Ok(serde_json::to_string(&Data::new(&source.name, &view, &inventory, usage, None))?)
+    };
+    let runs = sources.iter().map(data).collect::<io::Result<Vec<_>>>()?;
     // With no `<`, no text can end the element that holds it.
-    let data = serde_json::to_string(&data)?.replace('<', r"\u003c");
+    let runs = runs.join(",").replace('<', r"\u003c");
 
     let style = format!("<style>\n{STYLE}</style>");
-    let mut html = HTML.replace(r#"<link rel="stylesheet" href="style.css">"#, &style);
-    for (name, script) in SCRIPTS {
-        html = html.replace(&format!(r#" src="{name}">"#), &format!(">\n{script}"));
-    }
-    Ok(html.replacen(r#"id="data">"#, &format!(r#"id="data">{data}"#), 1))
+    Ok(HTML
+        .replace(r#"<link rel="stylesheet" href="style.css">"#, &style)
+        .replace(r#" src="app.js">"#, &format!(">\n{SCRIPT}"))
+        .replacen(r#"id="data">"#, &format!(r#"id="data">[{runs}]"#), 1))
+}
+
+fn inventory(source: &Source) -> io::Result<Inventory> {
+    let (holdings, (answer, answered)) = (Arc::clone(&source.holdings), mpsc::channel());
+    // The journal has been read by now, whichever clock wrote it.
+    let take = move || drop(answer.send(Inventory::take(&*holdings, f64::INFINITY)));
+    thread::Builder::new().spawn(take)?;
+    Ok(answered.recv_timeout(STORE_WITHIN).unwrap_or_else(|_| Inventory::missing()))
 }
 
 fn read(source: &Source, warnings: &Port<String>) -> io::Result<View> {

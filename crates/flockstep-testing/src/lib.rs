@@ -2,12 +2,14 @@
 
 #![allow(missing_docs, reason = "only Flockstep's own crates use this one")]
 
+mod browser;
 mod weights;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use browser::Browser;
 use flockstep_core::config::Length;
 use flockstep_core::workload::{Dataset, Measure, MicroBatch};
 use flockstep_core::{Config, Context, Event, Factory, Port, WorkloadError};

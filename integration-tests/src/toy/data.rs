@@ -12,6 +12,8 @@ pub(super) struct Data {
     pub(super) validation: Split,
     pub(super) size: usize,
     tokens: Vec<u64>,
+    /// Whether the validation samples have NaN as their targets.
+    is_spoiled: bool,
 }
 
 /// One target to predict.
@@ -35,7 +37,8 @@ impl Data {
             return Err(WorkloadError::usage("--set tokens: give at least one count"));
         }
         let validation = Split::new("validation", context.get("validation", 7)?);
-        Ok(Self { train, validation, size: context.get("size", 16)?, tokens })
+        let is_spoiled = context.operational("nan-validation")?.unwrap_or(false);
+        Ok(Self { train, validation, size: context.get("size", 16)?, tokens, is_spoiled })
     }
 
     pub(super) fn tokens(&self, sample: u64) -> impl Iterator<Item = Token> {
@@ -46,6 +49,7 @@ impl Data {
                 (0..self.size).map(|_| (4.0 * rng.f32() - 2.0) * scale).collect();
             let signal: f32 =
                 features.iter().zip([1.0, -2.0, 0.5].iter().cycle()).map(|(x, w)| x * w).sum();
+            let signal = if self.is_spoiled && sample >= VALIDATION { f32::NAN } else { signal };
             Token { features, target: signal + 0.1 * rng.f32(), rare: sample.is_multiple_of(25) }
         })
     }

@@ -183,6 +183,11 @@ impl Scheduler {
         self.sink.outcome().unwrap_or(Err(Cause::Stopped { step, checkpoint }.into()))
     }
 
+    /// Whether the run's last event is recorded.
+    pub fn has_ended(&self) -> bool {
+        self.sink.outcome().is_some()
+    }
+
     /// Records that the run ends with `error`, unless it has ended.
     pub fn fail(&self, error: Error) -> Result<Summary, Error> {
         self.sink.outcome().unwrap_or_else(|| {
@@ -267,11 +272,6 @@ impl EventSink {
         let mut state = self.state.lock();
         if state.last.is_some() || self.tenure.check().is_err() {
             return;
-        }
-        if let Event::StepCommitted { metrics, .. } | Event::Evaluated { metrics, .. } = &mut event
-        {
-            // JSON has no NaN, and every line must read back.
-            metrics.retain(|_, value| value.is_finite());
         }
         state.note_code(&event).into_iter().for_each(|it| self.notices.send(Notice::Warning(it)));
         let mended = state.recorder.mend();

@@ -24,8 +24,9 @@ pub(crate) struct Fleet(BTreeMap<WorkerId, Worker>);
 struct Worker {
     heard: f64,
     latest: Reading,
-    /// Its first reading, and then its first once it has computed.
+    /// Where its figures begin. Until a commit `has_begun` them, it is its first reading.
     first: Mark,
+    has_begun: bool,
     recent: VecDeque<Mark>,
 }
 
@@ -33,29 +34,31 @@ impl Fleet {
     /// Takes a worker's `reading`, which came when the scheduler's `own` was made.
     pub(crate) fn hear(&mut self, id: WorkerId, latest: Reading, own: &Reading) {
         let mark = Mark::new(&latest, own);
-        let (mut first, mut recent) = match self.0.remove(&id) {
-            Some(known) if known.latest.uptime <= latest.uptime => (known.first, known.recent),
-            _ => (mark, VecDeque::from([mark])),
+        let (mut first, mut has_begun, mut recent) = match self.0.remove(&id) {
+            Some(known) if known.latest.uptime <= latest.uptime => {
+                (known.first, known.has_begun, known.recent)
+            }
+            _ => (mark, false, VecDeque::from([mark])),
         };
-        if let Some(&last) = recent.back().filter(|last| last.steps < mark.steps) {
-            // The time that it took to start is no part of a step.
-            if first.micro_batches == 0.0 && last.micro_batches > 0.0 {
-                first = last;
+        if let Some(last) = recent.back().filter(|last| last.steps < mark.steps) {
+            // The time that it took to start is no part of a step, so its figures begin after that.
+            if !has_begun || last.warmth() != mark.warmth() || mark.warmth() == [false; 2] {
+                (first, has_begun) = (mark, true);
             }
             recent.push_back(mark);
         }
-        while recent.len() > 2
-            && (mark.uptime - recent[1].uptime >= WINDOW || recent[0].uptime < first.uptime)
+        while recent[0].uptime < first.uptime
+            || (recent.len() > 2 && mark.uptime - recent[1].uptime >= WINDOW)
         {
             recent.pop_front();
         }
-        if recent.len() == 1 && self.0.len() > MAX_SILENT {
+        if !has_begun && self.0.len() > MAX_SILENT {
             let silent = self.0.iter().filter(|(_, it)| own.uptime - it.heard > STALE_AFTER);
             let mut silent = Vec::from_iter(silent.map(|(&id, it)| (it.heard, id)));
             silent.sort_by(|a, b| b.0.total_cmp(&a.0));
             silent.iter().skip(MAX_SILENT).for_each(|(_, id)| drop(self.0.remove(id)));
         }
-        self.0.insert(id, Worker { heard: own.uptime, latest, first, recent });
+        self.0.insert(id, Worker { heard: own.uptime, latest, first, has_begun, recent });
     }
 
     /// The readings of the workers that still report.

@@ -17,7 +17,8 @@ pub(super) struct Mark {
     pub uptime: f64,
     pub steps: f64,
     reducing: f64,
-    pub micro_batches: f64,
+    micro_batches: f64,
+    updates: f64,
     data: f64,
     compute: f64,
     update: f64,
@@ -75,6 +76,7 @@ impl Mark {
             steps: scheduler.total("flockstep_scheduler_steps_total", None).0,
             reducing: scheduler.total("flockstep_scheduler_phase_seconds", reducing).0,
             micro_batches: worker.total("flockstep_device_micro_batches_total", None).0,
+            updates: worker.total("flockstep_device_updates_total", None).0,
             data: worker.total("flockstep_device_data_seconds", None).0,
             compute,
             update,
@@ -82,20 +84,22 @@ impl Mark {
             tasks: PRIORITIES.map(tasks),
         }
     }
+
+    /// Whether the worker has computed, and whether it has updated. The first of each is slow.
+    pub(super) fn warmth(&self) -> [bool; 2] {
+        [self.micro_batches > 0.0, self.updates > 0.0]
+    }
 }
 
 impl Usage {
     /// A file that is missing or damaged has no figures.
     pub(crate) fn read(path: &Path) -> Self {
-        let text = path.is_file().then(|| fs::read(path).ok()).flatten();
-        text.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
+        crate::read_json(path).unwrap_or_default()
     }
 
     pub(crate) fn write(&self, path: &Path) -> io::Result<()> {
-        let draft = path.with_extension("tmp");
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        fs::write(&draft, serde_json::to_vec(self)?)?;
-        fs::rename(draft, path)
+        crate::write_json(path, self)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -211,6 +215,8 @@ mod tests {
             for uptime in [100.0, 101.0].map(|start| start + 16.0 * step) {
                 fleet.hear(WorkerId(1), at(uptime), &at(uptime));
             }
+            let has_figures = !fleet.recent(&at(101.0 + 16.0 * step)).is_empty();
+            assert_eq!(has_figures, step > 1.0, "its start is no part of a step");
         }
         let spent = |steps, compute, waiting| Spent {
             steps,

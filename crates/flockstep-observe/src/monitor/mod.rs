@@ -12,7 +12,7 @@ use std::{io, thread};
 
 use flockstep_core::{Port, WorkerId};
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use writer::Writer;
 
 use crate::metrics::Fleet;
@@ -63,6 +63,8 @@ pub(crate) struct Known {
     pub registry: Registry,
     pub view: Mutex<View>,
     pub fleet: Mutex<Fleet>,
+    /// Until the journal has once been read to its end, the view is of some time in the past.
+    pub has_caught_up: watch::Sender<bool>,
 }
 
 impl Monitor {
@@ -77,8 +79,8 @@ impl Monitor {
         let (readings, queue) = mpsc::sync_channel(MAX_QUEUED_READINGS);
         let ((stop, asked), (done, stopped)) = (oneshot::channel(), oneshot::channel());
         let (inbox, began) = (Inbox { queue: readings, registry: registry.clone() }, now());
-        let known = Known { source, registry, view: Mutex::default(), fleet: Mutex::default() };
-        let known = Arc::new(known);
+        let (view, fleet, has_caught_up) = Default::default();
+        let known = Arc::new(Known { source, registry, view, fleet, has_caught_up });
         let shared = Arc::clone(&known);
         thread::Builder::new().name("flockstep-monitor".into()).spawn(move || {
             Writer::new(shared, files, &warnings, began).run(&queue, asked);

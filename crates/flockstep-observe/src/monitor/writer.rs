@@ -52,6 +52,7 @@ impl Writer {
         if self.catch_up() {
             self.board.write(|board| board.trim());
         }
+        self.known.has_caught_up.send_replace(true);
         let (mut look_at, mut saved) = (Instant::now() + LOOK_EVERY, Instant::now());
         loop {
             let heard = queue.recv_timeout(look_at.saturating_duration_since(Instant::now()));

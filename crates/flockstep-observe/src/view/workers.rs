@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use flockstep_core::{Event, WorkerId};
 use serde::Serialize;
 
-use super::{MAX_KEPT, clip};
+use super::MAX_KEPT;
+use super::text::{Message, clip};
 
 /// Any more are not shown.
 const MAX_WORKERS: usize = 16_384;
@@ -25,7 +26,18 @@ struct Worker {
     device: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     peak_memory: Option<u64>,
-    reason: String,
+    /// The bytes that it holds of a shared optimizer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    holds: Option<u64>,
+    /// The step of its last good audit, and the worker that computed it again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    audited: Option<(u64, WorkerId)>,
+    /// Whether it has failed an audit, and has not been cleared by a good one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    suspect: bool,
+    /// When it went, and why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    went: Option<(f64, String)>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
@@ -36,42 +48,63 @@ enum State {
     Healing,
     Ready,
     Left,
+    /// It computed wrong numbers.
+    Evicted,
     /// It was a member to the end of an earlier scheduler.
     Dismissed,
 }
 
 impl State {
     fn is_gone(self) -> bool {
-        matches!(self, Self::Left | Self::Dismissed)
+        matches!(self, Self::Left | Self::Evicted | Self::Dismissed)
     }
 }
 
 impl Workers {
-    pub(super) fn follow(&mut self, event: &Event) {
+    pub(super) fn follow(&mut self, time: f64, event: &Event) {
         match event {
             Event::SchedulerStarted { .. } => {
                 let members = self.all.iter().filter(|(_, worker)| !worker.state.is_gone());
                 for id in Vec::from_iter(members.map(|(&id, _)| id)) {
-                    self.set(id, State::Dismissed, "");
+                    self.set(id, State::Dismissed);
                 }
             }
             Event::WorkerJoined { worker, .. } => {
                 if self.all.len() < MAX_WORKERS {
                     self.all.entry(worker.0).or_default();
                 }
-                self.set(worker.0, State::Joining, "");
+                self.set(worker.0, State::Joining);
+                self.edit(*worker, |it| (it.audited, it.suspect) = (None, false));
             }
             Event::WorkerProbed { worker, device, .. } => {
-                self.all.entry(worker.0).and_modify(|it| it.device = clip(device));
+                self.edit(*worker, |it| it.device = clip(device));
             }
             &Event::MemoryPeaked { worker, bytes } => {
-                self.all.entry(worker.0).and_modify(|it| it.peak_memory = Some(bytes));
+                self.edit(worker, |it| it.peak_memory = Some(bytes));
             }
             Event::TransferStarted { worker, .. } | Event::ReplicaDiverged { worker, .. } => {
-                self.set(worker.0, State::Healing, "");
+                self.set(worker.0, State::Healing);
             }
-            Event::WorkerReady { worker, .. } => self.set(worker.0, State::Ready, ""),
-            Event::WorkerLeft { worker, reason } => self.set(worker.0, State::Left, reason),
+            Event::WorkerReady { worker, .. } => self.set(worker.0, State::Ready),
+            Event::SharesHeld { shares, .. } => {
+                self.all.values_mut().for_each(|it| it.holds = None);
+                shares.iter().for_each(|&(id, bytes)| self.edit(id, |it| it.holds = Some(bytes)));
+            }
+            &Event::Audited { step, worker, by } => {
+                self.edit(worker, |it| (it.audited, it.suspect) = (Some((step, by)), false));
+            }
+            Event::AuditFailed { workers, .. } => {
+                workers.iter().for_each(|&id| self.edit(id, |it| it.suspect = true));
+            }
+            Event::DeviceEvicted { worker, sound_until, .. } => {
+                self.all.values_mut().for_each(|it| it.suspect = false);
+                let why =
+                    format!("it computes wrong numbers, and is trusted to step {sound_until}");
+                self.part(*worker, State::Evicted, (time, why));
+            }
+            Event::WorkerLeft { worker, reason } if !self.is_evicted(*worker) => {
+                self.part(*worker, State::Left, (time, Message::new(reason).gist()));
+            }
             _ => {}
         }
     }
@@ -84,9 +117,24 @@ impl Workers {
         self.all.values().filter(|worker| worker.state == State::Ready).count()
     }
 
-    fn set(&mut self, id: u32, state: State, reason: &str) {
+    fn is_evicted(&self, id: WorkerId) -> bool {
+        self.all.get(&id.0).is_some_and(|it| it.state == State::Evicted)
+    }
+
+    fn edit(&mut self, id: WorkerId, edit: impl FnOnce(&mut Worker)) {
+        self.all.entry(id.0).and_modify(edit);
+    }
+
+    fn part(&mut self, id: WorkerId, state: State, went: (f64, String)) {
+        self.edit(id, |it| it.went = Some(went));
+        self.set(id.0, state);
+    }
+
+    fn set(&mut self, id: u32, state: State) {
         let Some(worker) = self.all.get_mut(&id) else { return };
-        (worker.state, worker.reason) = (state, clip(reason));
+        worker.state = state;
+        worker.holds.take_if(|_| state.is_gone());
+        worker.went.take_if(|_| !state.is_gone());
         self.gone.retain(|&other| other != id);
         self.gone.extend(state.is_gone().then_some(id));
         if self.gone.len() > MAX_KEPT

@@ -55,7 +55,7 @@ fn prometheus_accepts_that_text() {
 #[tokio::test]
 async fn a_report_has_the_workers_of_every_scheduler() {
     let run = Run::of([scheduler_started(), joined(0), joined(1), scheduler_started(), joined(0)]);
-    // The last scheduler trains nothing.
+    // The last scheduler measures nothing.
     for (workers, steps, micro_batches, wait) in [(2, 1, 4, 1.0), (1, 3, 24, 3.0), (1, 0, 0, 9.0)] {
         let (own, worker) = (Registry::default(), Registry::default());
         let monitor =
@@ -63,13 +63,17 @@ async fn a_report_has_the_workers_of_every_scheduler() {
         let monitor = monitor.unwrap();
         let hear = || (0..workers).for_each(|id| monitor.inbox().send(WorkerId(id), worker.take()));
         hear();
-        with_local_recorder(&own, || counter!("flockstep_scheduler_steps_total").increment(steps));
-        with_local_recorder(&worker, || {
-            counter!("flockstep_device_micro_batches_total").increment(micro_batches);
-            let waits = histogram!("flockstep_comm_wait_seconds", "priority" => "high");
-            waits.record_many(wait, steps as usize);
-        });
-        hear();
+        // The first step has the worker's start in it, and does not count.
+        for (steps, micro_batches, wait) in [(1, 99, 99.0), (steps, micro_batches, wait)] {
+            let committed = || counter!("flockstep_scheduler_steps_total").increment(steps);
+            with_local_recorder(&own, committed);
+            with_local_recorder(&worker, || {
+                counter!("flockstep_device_micro_batches_total").increment(micro_batches);
+                let waits = histogram!("flockstep_comm_wait_seconds", "priority" => "high");
+                waits.record_many(wait, steps as usize);
+            });
+            hear();
+        }
         monitor.finish().await;
     }
     let data = data_in(&run.report());

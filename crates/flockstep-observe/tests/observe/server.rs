@@ -46,9 +46,24 @@ pub(crate) fn await_journal(address: SocketAddr, token: &str) {
 #[test]
 fn a_viewer_is_told_who_is_silent_but_not_where_they_are() {
     let run = Run::new();
+    *run.mock.waits.lock() = true;
     let (_served, address) = run.serve("127.0.0.1", &Security::default());
     let data = await_words(address, "/data.json", "", "\"silent\":[0]");
     assert!(!data.contains("127.0.0.1"), "{data}");
+}
+
+#[tokio::test]
+async fn tabs_are_handed_to_the_next_dashboard_and_a_closed_one_does_not_keep_a_run_from_ending() {
+    let (run, security) = (Run::new(), Security::default());
+    let (served, address) = run.serve("127.0.0.1", &security);
+    await_words(address, "/data.json?tab=none&wait=-1", "", "\"step\":300");
+    assert!(!run.audience().is_waiting());
+    await_words(address, "/data.json?tab=7", "", "\"is_last\":false");
+    drop(served);
+    let ((_monitor, dashboard), again) = run.serve("127.0.0.1", &security);
+    assert!(again == address && run.audience().is_waiting());
+    dashboard.finish().await;
+    assert!(!run.audience().is_waiting());
 }
 
 #[test]
@@ -104,7 +119,8 @@ fn off_loopback_it_needs_a_secret_and_has_the_runs_tls() {
     let run = Run::new();
     let (monitor, listener) =
         (run.monitor(Files::default(), Port::new(drop)), TcpListener::bind("0.0.0.0:0").unwrap());
-    let open = Dashboard::start(listener, &Security::default(), &monitor, Port::new(drop));
+    let open =
+        Dashboard::start(listener, &Security::default(), &monitor, Port::new(drop), run.audience());
     assert!(matches!(open, Err(SecurityError::Exposed(_))));
 
     let credentials = Credentials::generate(&run.folder.path().join("keys"), &[], 1).unwrap();
@@ -123,5 +139,5 @@ fn off_loopback_it_needs_a_secret_and_has_the_runs_tls() {
     let config = Arc::new(config.with_root_certificates(roots).with_no_client_auth());
     let tls = rustls::ClientConnection::new(config, "localhost".try_into().unwrap()).unwrap();
     let stream = rustls::StreamOwned::new(tls, TcpStream::connect(address).unwrap());
-    assert!(ask(stream, "GET /metrics", &headers).contains("flockstep_run_step"));
+    assert!(ask(stream, "GET /data.json", &headers).contains("\"step\":300"));
 }

@@ -1,5 +1,8 @@
 //! What a run shows of itself: its metrics, its files, its logs, and what it waits for.
 
+mod page;
+mod remote;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{Read, Write};
@@ -8,7 +11,7 @@ use std::sync::mpsc;
 
 use flockstep::config::Length;
 use flockstep::{ErrorKind, Event};
-use integration_tests::harness::{Process, Signal, eventually};
+use integration_tests::harness::{Process, Signal, eventually, own_loopback};
 use integration_tests::next;
 use integration_tests::toy::{self, Verdict};
 use serde_json::Value;
@@ -44,7 +47,7 @@ fn assert_json(lines: &str) {
 #[test]
 fn one_scrape_has_every_actor_of_every_worker_and_outlasts_the_scheduler() {
     let mut cluster = endless("--checkpoint-every 20 --min-workers 2").undirected();
-    let run = cluster.run("--workers 2");
+    let run = cluster.run(&format!("--workers 2 --dashboard {}:0", own_loopback()));
     let address = dashboards(&run).remove(0);
     let of_worker = |id| {
         [
@@ -72,11 +75,21 @@ fn one_scrape_has_every_actor_of_every_worker_and_outlasts_the_scheduler() {
     let (_, scheduler) = cluster.journal.scheduler();
     cluster.signal(scheduler, Signal::KILL);
     let again = eventually("another dashboard", || dashboards(&run).get(1).cloned());
-    // Unless another test has taken the port meanwhile.
-    if !run.output().contains("cannot listen") {
-        assert_eq!(again, address);
-        eventually("every metric again", has_all);
-    }
+    assert_eq!(again, address);
+    eventually("every metric again", has_all);
+}
+
+#[test]
+fn an_evaluation_that_is_not_finite_is_in_its_event_on_the_terminal_and_a_fault_in_the_report() {
+    let mut cluster = cluster("--steps 2 --set nan-validation=true").undirected();
+    let output = cluster.run("--workers 1").exits(0);
+    let (live, summary) = output.split_once("finished 2 steps").unwrap();
+    assert_mentions(live, &["warning: the evaluation of step 2 is not finite", "loss NaN"]);
+    assert_mentions(summary, &["loss NaN"]);
+    assert!(next!(cluster, Event::Evaluated { metrics, .. } => metrics["loss"]).is_nan());
+    cluster.start("report run").exits(0);
+    let report = fs::read_to_string(cluster.path("report.html")).unwrap();
+    assert_mentions(&report, &["\"fault_count\":1,", "\"latest\":\"NaN\""]);
 }
 
 #[test]
@@ -99,7 +112,7 @@ fn a_finished_run_leaves_a_trace_of_all_workers_tensorboard_json_logs_and_a_repo
 
     cluster.start("report run").exits(0);
     let report = fs::read_to_string(cluster.path("report.html")).unwrap();
-    assert_mentions(&report, &[&cluster.summary().digest.to_string(), "\"communication\":"]);
+    assert_mentions(&report, &[&cluster.summary().digest.to_string()]);
     assert_mentions(&cluster.start("report nowhere").exits(2), &["nowhere"]);
     assert_mentions(&cluster.start("report run -o no/where").exits(1), &["no/where"]);
     fs::write(

@@ -1,0 +1,54 @@
+//! How the run works at present: what it trains, how it exchanges and shares, and its audits.
+
+use std::collections::VecDeque;
+
+use flockstep_core::Event;
+use serde::Serialize;
+
+use super::keep;
+use super::text::clip;
+
+#[derive(Debug, Default, Serialize)]
+pub(super) struct Setup {
+    workload: Option<String>,
+    /// The form, and the reason for it.
+    exchange: Option<(String, String)>,
+    /// The copies of a shared optimizer's state, and the workers that hold them.
+    shared: Option<(u32, usize)>,
+    planned_memory: Option<u64>,
+    good_audits: u64,
+    /// The step of the last of them.
+    audited: Option<u64>,
+    /// Why there are no audits now.
+    unaudited: Option<String>,
+    /// The devices that are kept out.
+    evicted: VecDeque<String>,
+}
+
+impl Setup {
+    pub(super) fn follow(&mut self, event: &Event) {
+        match event {
+            Event::WorkerProbed { workload, .. } | Event::WorkloadSwitched { workload, .. } => {
+                self.workload = Some(clip(workload));
+            }
+            // A scheduler says these again, if they still hold.
+            Event::SchedulerStarted { .. } => {
+                (self.exchange, self.shared, self.unaudited) = (None, None, None);
+            }
+            Event::ExchangeChosen { form, reason, .. } => {
+                self.exchange = Some((clip(form), clip(reason)));
+            }
+            Event::SharesHeld { copies, shares, .. } => self.shared = Some((*copies, shares.len())),
+            &Event::MemoryPlanned { bytes } => self.planned_memory = Some(bytes),
+            &Event::Audited { step, .. } => {
+                self.good_audits += 1;
+                (self.audited, self.unaudited) = (Some(step), None);
+            }
+            Event::Unaudited { reason } => self.unaudited = Some(clip(reason)),
+            Event::DeviceEvicted { device, .. } if !self.evicted.contains(&clip(device)) => {
+                keep(&mut self.evicted, clip(device));
+            }
+            _ => {}
+        }
+    }
+}

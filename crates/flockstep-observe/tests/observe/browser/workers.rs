@@ -1,0 +1,76 @@
+//! The workers' table.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use super::{assert_fits_a_phone, count, report_of};
+use crate::{Run, joined, left, steps};
+
+/// 256 workers, of which number 200 is slow, with these events after their tenth step.
+fn crowd(more: impl IntoIterator<Item = Value>) -> Run {
+    let device = "cuda (NVIDIA H100 80GB HBM3, torch 2.16.0+cu132)";
+    let arrive = |worker| {
+        [
+            joined(worker),
+            json!({"event": "worker_probed", "worker": worker, "device": device, "workload": "w",
+                   "samples_per_second": 1.0}),
+            json!({"event": "worker_ready", "worker": worker, "step": 0}),
+        ]
+    };
+    let run = Run::of((0..256).flat_map(arrive).chain(steps(10)).chain(more));
+    let spent = |worker: u32| {
+        let compute = if worker == 200 { 4.0 } else { 1.0 };
+        let spent = json!({"steps": 9, "micro_batches": 2, "data": 0, "compute": compute,
+                           "communication": 1, "update": 1, "other": 0, "waiting": 4.0 - compute});
+        (worker.to_string(), spent)
+    };
+    let queue = json!({"priority": "critical", "queued": 0, "running": 0, "tasks": 1,
+                       "wait": 0.00123, "run": 0.0123});
+    let usage =
+        json!({"workers": serde_json::Map::from_iter((0..256).map(spent)), "queues": [queue]});
+    fs::write(&run.source.usage, usage.to_string()).unwrap();
+    run
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn of_256_workers_the_failed_and_the_slow_come_first() {
+    let failed = json!({"event": "audit_failed", "step": 10, "workers": [255]});
+    let mut page = report_of(&[&crowd((100..120).map(|id| left(id, "it died")).chain([failed]))]);
+    let ids = page.texts("#workers td.name");
+    assert_eq!(
+        (&ids[..7], ids.len()),
+        (&["255", "119", "118", "117", "116", "200", "0"].map(String::from)[..], 12)
+    );
+    page.shows("#tally", "1 suspect · 20 left · 1 slow · 234 ready");
+    page.tap("#more");
+    page.shows("#more", "Show the first 12");
+    assert_eq!(count(&mut page, "#workers td.name"), 256);
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn the_exchange_shares_audits_and_memory_are_shown_and_a_phone_has_all_of_a_row() {
+    let mut page = report_of(&[&crowd([
+        json!({"event": "exchange_chosen", "step": 1, "form": "nccl", "reason": "all have GPUs"}),
+        json!({"event": "memory_planned", "bytes": 1u64 << 32}),
+        json!({"event": "memory_peaked", "worker": 200, "bytes": 1u64 << 33}),
+        json!({"event": "shares_held", "step": 1, "copies": 2, "shares": [[0, 1024], [200, 3 << 20]]}),
+        json!({"event": "audited", "step": 7, "worker": 200, "by": 3}),
+        json!({"event": "unaudited", "reason": "kernels vary"}),
+    ])]);
+    for fact in [
+        "Exchange nccl (all have GPUs)",
+        "Optimizer shared out among 2 workers, in 2 copies",
+        "Memory 8 GiB at the peak · at least 4 GiB a worker",
+        "Audits none now: kernels vary · 1 good, the last of step 7",
+    ] {
+        page.shows("#setup", fact);
+    }
+    let row = "#workers [data-key='200'] td";
+    let cells = page.texts(row);
+    assert_eq!(cells[3..9], ["8 GiB", "3 MiB", "step 7, by 3", "2 s", "0.39%", "6 s"]);
+    assert_fits_a_phone(&mut page);
+    assert_eq!(page.texts(row), cells);
+}
