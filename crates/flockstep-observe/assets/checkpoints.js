@@ -12,6 +12,13 @@ function choiceOf({ checkpoints }) {
   return { ...chosen, why };
 }
 
+/** That choice in a sentence, with the last checkpoint if it is another. */
+function adviceOn(run) {
+  const [choice, last] = [choiceOf(run), run.checkpoints.find(exists)];
+  const take = choice ? `Take the checkpoint of step ${whole(choice.step)}, ${choice.why}.` : `It has no ${last ? "sound " : ""}checkpoint.`;
+  return last && last.step > (choice?.step ?? -1) ? `${take} The last is of step ${whole(last.step)}.` : take;
+}
+
 function drawCheckpoints(run) {
   const row = it => {
     const states = [it.state.replace("_", " "), it.best && "best", it.pinned && "pinned"].filter(Boolean);

@@ -6,7 +6,7 @@ const TONES = {
   blue: ["finished", "best"],
   violet: ["pinned"],
   red: ["failed", "left", "evicted", "silent", "suspect", "damaged", "doubted"],
-  amber: ["waiting", "joining", "healing", "slow", "writing", "local", "offline"],
+  amber: ["waiting", "joining", "healing", "slow", "writing", "local", "offline", "stalled"],
   grey: ["stopped", "unfinished", "dismissed", "abandoned", "set aside"],
 };
 const toneOf = state => Object.keys(TONES).find(tone => TONES[tone].includes(state)) ?? "green";
@@ -75,7 +75,7 @@ function table(columns, rows, ifEmpty) {
 }
 
 /** A message in one line, with its error if it has one. */
-const gist = ({ text, error }) => (error ? `${text}: ${error}` : text);
+const gist = ({ text, error }) => (error ? `${text}: ${error.split("\n")[0]}` : text);
 
 /** The whole of a message that has more than that line. */
 function detailOf({ error, detail }, open = false) {

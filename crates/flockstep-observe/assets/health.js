@@ -5,7 +5,10 @@ const RECENT = 600;
 
 /** `run.isOffline` is the page's own: the dashboard has stopped answering. */
 function stateOf({ end, live, isOffline }) {
-  const said = end?.how ?? (!live ? "unfinished" : isOffline ? "offline" : live.status?.state ?? "starting");
+  if (end) return end.how;
+  if (!live) return "unfinished";
+  if (isOffline) return "offline";
+  const said = live.status?.state ?? "stalled";
   return said.startsWith("waiting") ? "waiting" : said;
 }
 
@@ -13,23 +16,24 @@ const isRunning = run => run.live && !run.end && !run.isOffline;
 /** A run that has failed is shown as far as it came, though it may have started again since. */
 const stepOf = run => (run.end?.how === "failed" ? run.reached : run.step);
 const lossOf = run => (stepOf(run) > run.step ? run.loss.lost.at(-1)?.[2] : null) ?? run.loss.latest;
-const perSecond = (run, what) => (stateOf(run) === "waiting" || stateOf(run) === "offline" ? NaN : run.pace[what] / run.pace.seconds);
+const perSecond = (run, what) => (["waiting", "stalled", "offline"].includes(stateOf(run)) ? NaN : run.pace[what] / run.pace.seconds);
+
+/** A sentence on the workers of a live run that are in `state`, if any are. */
+function sentenceOn(run, workers, state, words) {
+  const ids = workers.filter(worker => worker.state === state).map(worker => worker.id);
+  const list = ids.slice(0, 5).join(", ") + (ids.length > 5 ? ` and ${whole(ids.length - 5)} more` : "");
+  return isRunning(run) && ids.length > 0 && (ids.length > 1 ? `Workers ${list} are ${words}.` : `Worker ${list} is ${words}.`);
+}
 
 /** What is wrong at present, each as a sentence. */
 function concernsOf(run, workers) {
   const notFinite = (curves, what) => Object.entries(curves).filter(([, curve]) => isNotFinite(curve.latest))
     .map(([name, { latest, gaps }]) => `The ${what}'s ${name} is ${latest}, since step ${whole(gaps.at(-1).first)}.`);
-  const named = (state, words) => {
-    const ids = workers.filter(worker => worker.state === state).map(worker => worker.id);
-    const list = ids.slice(0, 5).join(", ") + (ids.length > 5 ? ` and ${whole(ids.length - 5)} more` : "");
-    return isRunning(run) && ids.length > 0 && (ids.length > 1 ? `Workers ${list} are ${words}.` : `Worker ${list} is ${words}.`);
-  };
   const unsaved = run.checkpoints.find(({ state }) => state === "failed" || state === "local");
   return [
     ...[...notFinite(run.evaluations, "evaluation"), ...notFinite(run.metrics, "training")].slice(0, 4),
-    named("silent", "silent"),
-    named("suspect", "in doubt after a failed audit"),
-    named("slow", "slow"),
+    sentenceOn(run, workers, "silent", "silent"),
+    sentenceOn(run, workers, "suspect", "in doubt after a failed audit"),
     unsaved && `The checkpoint of step ${whole(unsaved.step)} ${unsaved.state === "local" ? "is" : "failed:"} ${unsaved.remark}.`,
   ].filter(Boolean);
 }
@@ -38,23 +42,27 @@ function concernsOf(run, workers) {
 function verdictOf(run, isSound) {
   const { end, live } = run;
   const [step, when] = [`step ${whole(stepOf(run))}`, clock(run.time, run)];
-  const choice = choiceOf(run);
-  const take = choice ? `Take the checkpoint of step ${whole(choice.step)}, ${choice.why}.` : `It has no ${run.checkpoints.some(exists) ? "sound " : ""}checkpoint.`;
+  const take = adviceOn(run);
   switch (stateOf(run)) {
-    case "failed":
-      return [end.cause.error ?? end.cause.text, end.cause.error && end.cause.text, `The run failed after ${step} (${when}). ${take}`];
+    case "failed": {
+      const lines = [...(end.cause.error?.split("\n") ?? []), end.cause.text];
+      return [...lines, `The run failed after ${step} (${when}). ${take}`];
+    }
     case "finished":
       return [`The run finished at ${step} (${when}).`, end.summary.stopped_early && `It ended early: ${end.summary.stopped_early}`, take];
     case "stopped":
       return [`The run was stopped at ${step} (${when}).`, `${take} The same command resumes the run.`];
     case "unfinished":
-      return [`The run had not ended when this report was made.`, `Its last event was at ${step} (${when}). ${take}`];
+      return ["The run had not ended when this report was made.", `Its last event was at ${step} (${when}). ${take}`];
     case "offline":
       return [`The run has not answered since ${clock(live.now, run)}.`, "This is the last that it said. It was killed, or cannot be reached, and the page goes on when it is back. `flockstep report` shows what is on its disk."];
     case "waiting":
       return [`The run is ${live.status.state}.`];
+    case "stalled":
+      return ["The scheduler does not say what it is doing.", `Its last event was at ${step} (${when}).`];
     default:
-      return [run.committed_at === null ? "The run is starting." : isSound ? "The run is healthy." : "The run needs attention."];
+      if (!isSound) return ["The run needs attention."];
+      return [["starting", "restoring"].includes(stateOf(run)) ? `The run is ${stateOf(run)}.` : "The run is healthy."];
   }
 }
 
@@ -69,8 +77,9 @@ function drawHealth(run, workers) {
   fill(
     byId("banner"),
     element("b", "", headline),
-    ...[...lines, ...concerns].map(paragraph),
-    fault && paragraph(`The latest fault${isOver ? ", which it got over," : ""} was at step ${whole(fault.step)}: ${gist(fault)}`),
+    // A slow worker gets less work, so it is no ill health.
+    ...[...lines, ...concerns, sentenceOn(run, workers, "slow", "slow")].map(paragraph),
+    fault && paragraph(`${isOver ? "It has trained on since its latest fault," : "The latest fault was"} at step ${whole(fault.step)}: ${gist(fault)}`),
     run.end?.cause ? keyed("cause", detailOf(run.end.cause, true) ?? dim()) : fault && detailOf(fault),
   );
   byId("banner").className = isSound || state === "failed" ? toneOf(state) : "amber";

@@ -63,7 +63,7 @@ const WORKER_COLUMNS = [
   ["A micro-batch", "number", ({ each }) => Number.isFinite(each) && duration(each)],
   ["Work", "number", ({ spent, share }) => spent && percent(share)],
   ["A step", "number", ({ spent }) => spent && duration(stepTime(spent))],
-  ["Where its time goes", "wide bare", ({ spent, went }) => (went ? dim(went[1]) : spent && stack(spent))],
+  ["Where its time goes", "wide bare", ({ spent, went }) => (went ? dim(went[1].split("\n")[0]) : spent && stack(spent))],
 ];
 
 function drawWorkers(workers) {

@@ -19,6 +19,8 @@ pub(super) struct Checkpoints {
     saves: VecDeque<Checkpoint>,
     /// The step and the loss of the latest evaluation.
     evaluated: Option<(u64, f64)>,
+    /// After an eviction, the last step that is sound, and what speaks against the later ones.
+    sound_until: Option<(u64, String)>,
 }
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -76,13 +78,14 @@ impl Checkpoints {
                 self.evaluated = metrics.get("loss").map(|&loss| (step, loss));
                 self.judge();
             }
-            Event::TrainingStarted { step, .. } => _ = self.evaluated.take_if(|it| it.0 > step),
+            Event::TrainingStarted { step, .. } => {
+                self.evaluated.take_if(|it| it.0 > step);
+                self.sound_until = None;
+            }
             Event::DeviceEvicted { sound_until, ref device, .. } => {
                 let why = clip(&format!("it may have wrong numbers from {device}"));
-                self.saves
-                    .iter_mut()
-                    .filter(|it| it.step > sound_until)
-                    .for_each(|it| it.doubt(&why));
+                self.sound_until = Some((sound_until, why));
+                self.judge();
             }
             Event::Rewound { to, ref kept, .. } => {
                 self.saves.retain(|it| it.step <= to);
@@ -148,8 +151,11 @@ impl Checkpoints {
         keep(&mut self.saves, save);
     }
 
-    /// Holds the latest evaluation against the newest checkpoint. Either may come first.
+    /// Holds an eviction and the latest evaluation against the checkpoints. Either may come first.
     fn judge(&mut self) {
+        if let Some((step, why)) = &self.sound_until {
+            self.saves.iter_mut().filter(|it| it.step > *step).for_each(|it| it.doubt(why));
+        }
         let Some(((step, loss), save)) = self.evaluated.zip(self.saves.back_mut()) else { return };
         if save.step == step {
             save.score = Some(("loss".into(), Value(loss)));

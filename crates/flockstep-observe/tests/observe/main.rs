@@ -40,6 +40,8 @@ struct Mock {
     patches: Mutex<Option<Vec<u64>>>,
     /// Whether worker 0 is silent.
     waits: Mutex<bool>,
+    /// Whether the scheduler gives no answer.
+    is_stuck: Mutex<bool>,
 }
 
 impl Holdings for Mock {
@@ -170,7 +172,9 @@ impl Run {
             let peer = Peer { id: WorkerId(0), address: ([127, 0, 0, 1], 7070).into() };
             status.workers.push(MemberStatus::new(peer, 0));
             status.workers[0].last_seen = Duration::from_secs(if waits { 6 } else { 0 });
-            if let Request::Status(reply) = request {
+            if let Request::Status(reply) = request
+                && !*mock.is_stuck.lock()
+            {
                 reply.send(status);
             }
         });

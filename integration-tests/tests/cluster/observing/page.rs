@@ -1,7 +1,5 @@
 //! A browser tab that stays open while a real run goes on, ends and comes back.
 
-use std::fs;
-
 use flockstep::Event;
 use flockstep_testing::Browser;
 use integration_tests::harness::{Cluster, Etcd, Process, Signal, eventually, own_loopback};
@@ -52,7 +50,7 @@ fn a_tab_follows_a_run_through_a_stop_and_a_resume_to_its_finish() {
     gate.open();
     run.exits(0);
     page.shows("#banner", "The run finished at step 50 ");
-    page.shows("#banner", "Take the checkpoint of step 10, the best.");
+    page.shows("#banner", "Take the checkpoint of step 10, the best. The last is of step 50.");
     page.shows("#events", "50 the run finished");
     assert_eq!(page.texts("#checkpoints td:first-child"), ["50", "40", "20", "10"]);
 
@@ -65,7 +63,7 @@ fn a_tab_follows_a_run_through_a_stop_and_a_resume_to_its_finish() {
 
 #[test]
 #[ignore = "needs chromium"]
-fn a_tab_hears_of_a_failure_for_which_the_launcher_kills_the_scheduler() {
+fn a_tab_hears_of_a_failure_with_its_cause_and_its_step() {
     let mut cluster = cluster("--steps 50");
     let gate = cluster.director.gate(|call| call.computes(7));
     cluster.director.inject(Verdict::Fail, |call| call.computes(8));
@@ -81,21 +79,37 @@ fn a_tab_hears_of_a_failure_for_which_the_launcher_kills_the_scheduler() {
 
 #[test]
 #[ignore = "needs chromium"]
-fn a_tab_hears_of_a_stop_that_does_not_wait_for_its_checkpoint() {
-    let mut cluster = cluster("--steps 50");
-    let _gate = cluster.director.gate(|call| call.computes(7));
-    let run = cluster.run("--workers 1");
+fn the_launcher_tells_a_tab_of_a_failure_that_no_scheduler_lives_to_tell() {
+    let mut cluster = endless("").undirected();
+    let run = cluster.run("--workers 1 --max-restarts 0");
     let mut page = open(&run);
-    page.shows("#figures", "Step 6of 50");
-    run.signal(Signal::INT);
-    run.says("stopping");
-    // A second signal that comes at once is taken for the same.
-    eventually("the run to end", || {
-        run.signal(Signal::INT);
-        all!(cluster, Event::RunStopped { .. } => ()).pop()
-    });
-    run.exits(75);
-    page.shows("#events", "6 the run was stopped, with no checkpoint");
+    goes_on(&mut page, &mut cluster);
+    let (_, scheduler) = cluster.journal.scheduler();
+    cluster.signal(scheduler, Signal::KILL);
+    run.exits(1);
+    page.shows("#banner b", "the scheduler failed");
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn a_tab_hears_of_a_stop_that_does_not_wait_for_its_checkpoint() {
+    for has_launcher in [true, false] {
+        let mut cluster = cluster("--steps 50");
+        let _gate = cluster.director.gate(|call| call.computes(7));
+        let (run, _worker) = match has_launcher {
+            true => (cluster.run("--workers 1"), None),
+            false => (cluster.scheduler("127.0.0.1:0", ""), Some(cluster.worker(""))),
+        };
+        let mut page = open(&run);
+        page.shows("#figures", "Step 6of 50");
+        // A second signal that comes at once is taken for the same.
+        eventually("the run to end", || {
+            run.signal(Signal::INT);
+            all!(cluster, Event::RunStopped { .. } => ()).pop()
+        });
+        run.exits(75);
+        page.shows("#events", "6 the run was stopped, with no checkpoint");
+    }
 }
 
 #[test]
@@ -130,7 +144,7 @@ fn a_report_of_two_runs_of_one_name_tells_them_apart() {
     }
     assert_mentions(&cluster.start("report a/run nowhere").exits(2), &["nowhere"]);
     cluster.start("report a/run b/run").exits(0);
-    let file = fs::canonicalize(cluster.home().join("report.html")).unwrap();
+    let file = cluster.home().join("report.html");
     let mut page = Browser::open(&format!("file://{}", file.display()));
     page.shows("#compared", "a/run finished 3 ");
     page.shows("#compared", "b/run finished 5 ");

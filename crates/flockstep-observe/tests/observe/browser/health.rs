@@ -28,7 +28,7 @@ fn evaluated(step: u64, loss: &str) -> Value {
 #[test]
 #[ignore = "needs chromium"]
 fn a_failure_has_its_error_first_and_the_curve_that_led_up_to_it() {
-    let cause = format!("worker 0 failed: {}", traceback());
+    let cause = format!("worker 0 failed: {}\nA second line", traceback());
     let mut events = vec![joined(0), start(0)];
     events.extend((1..=30).map(|step| commit(step, step as f64)));
     events.extend([left(0, &traceback()), start(0), commit(1, 1.0)]);
@@ -36,7 +36,7 @@ fn a_failure_has_its_error_first_and_the_curve_that_led_up_to_it() {
     let mut page = report_of(&[&Run::of(events)]);
 
     assert_eq!(page.texts("#banner b"), [ERROR]);
-    page.shows("#banner", "worker 0 failed The run failed after step 30");
+    page.shows("#banner", "A second line worker 0 failed The run failed after step 30");
     page.shows("#banner", "It has no checkpoint.");
     assert_eq!(page.eval("document.querySelector('#banner pre').innerText"), cause);
     page.shows("#workers", ERROR);
@@ -94,12 +94,13 @@ fn after_an_eviction_and_a_rewind_the_page_has_the_history_that_holds() {
         json!({"event": "audit_failed", "step": 40, "workers": [0, 1]}),
         json!({"event": "device_evicted", "step": 40, "worker": 1, "device": "b cuda:1", "sound_until": 12}),
         left(1, "it was sent away"),
+        saved(39),
         json!({"event": "went_back", "step": 40, "reason": "of that"}),
         start(10),
     ]);
     let mut page = report_of(&[&Run::of(events.clone())]);
     assert_eq!(page.texts("#workers .pill"), ["evicted", "joining"]);
-    assert_eq!(page.texts("#checkpoints .pill"), ["doubted", "saved"]);
+    assert_eq!(page.texts("#checkpoints .pill"), ["doubted", "doubted", "saved"]);
     page.shows("#setup", "Kept out b cuda:1");
     page.shows("#figures", "Step 10of 400 Loss 1 ");
     assert_eq!(count(&mut page, "#loss .curve"), 1);

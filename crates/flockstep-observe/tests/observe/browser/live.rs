@@ -28,6 +28,8 @@ fn a_live_run_says_what_it_waits_for_and_then_that_it_does_not_answer() {
 
     *run.mock.waits.lock() = true;
     page.shows("#banner", "The run is waiting for worker 0. Worker 0 is silent.");
+    *run.mock.is_stuck.lock() = true;
+    page.shows("#banner", "The scheduler does not say what it is doing.");
     drop(served);
     page.shows("#banner", "The run has not answered since");
     page.shows("#figures", "Step 300of 400 Loss 0.25 Samples a second – ");
