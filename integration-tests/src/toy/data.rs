@@ -14,6 +14,9 @@ pub(super) struct Data {
     tokens: Vec<u64>,
     /// Whether the validation samples have NaN as their targets.
     is_spoiled: bool,
+    /// What is added to every target, and the sample whose targets are far too large.
+    staleness: f32,
+    spike: Option<u64>,
 }
 
 /// One target to predict.
@@ -38,7 +41,9 @@ impl Data {
         }
         let validation = Split::new("validation", context.get("validation", 7)?);
         let is_spoiled = context.operational("nan-validation")?.unwrap_or(false);
-        Ok(Self { train, validation, size: context.get("size", 16)?, tokens, is_spoiled })
+        let (size, spike) = (context.get("size", 16)?, context.optional("spike")?);
+        let staleness = context.operational("stale")?.unwrap_or(0.0);
+        Ok(Self { train, validation, size, tokens, is_spoiled, staleness, spike })
     }
 
     pub(super) fn tokens(&self, sample: u64) -> impl Iterator<Item = Token> {
@@ -50,6 +55,7 @@ impl Data {
             let signal: f32 =
                 features.iter().zip([1.0, -2.0, 0.5].iter().cycle()).map(|(x, w)| x * w).sum();
             let signal = if self.is_spoiled && sample >= VALIDATION { f32::NAN } else { signal };
+            let signal = if self.spike == Some(sample) { 1e3 } else { signal + self.staleness };
             Token { features, target: signal + 0.1 * rng.f32(), rare: sample.is_multiple_of(25) }
         })
     }

@@ -12,6 +12,7 @@
 //! | `momentum` | 0.9 | The optimizer's momentum |
 //! | `lr`, `warmup` | 0.02, 10 | The rate rises for `warmup` steps, and halves by the last step |
 //! | `clip` | none | The limit on the gradient's norm |
+//! | `spike` | none | A sample whose targets are far too large |
 //! | `detached` | false | No parameter gets a gradient |
 //!
 //! These do not change the run's revision:
@@ -24,6 +25,7 @@
 //! | `drift` | Each update adds this to the unused parameter, whose value is then a metric |
 //! | `scale-deltas` | A snapshot multiplies the weights' change since the last load by this |
 //! | `data` | A file that must exist |
+//! | `stale` | Added to every target, as if this host had another copy of the data |
 //! | `gpus` | How many `cuda` devices it claims to find |
 //!
 //! On `--device wgpu` and `cuda` it still computes on the CPU, but its sums leave in buckets. On

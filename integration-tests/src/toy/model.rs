@@ -151,6 +151,7 @@ impl Workload for Toy {
         match verdict {
             Verdict::NanLoss => measure.loss = f64::NAN,
             Verdict::NanGradient => sums[0] = f32::NAN,
+            Verdict::Flip(bit) => sums[0] = f32::from_bits(sums[0].to_bits() ^ 1 << bit),
             _ => {}
         }
 

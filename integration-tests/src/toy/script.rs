@@ -58,6 +58,8 @@ pub enum Verdict {
     NanLoss,
     /// A micro-batch has a NaN in its gradient, and a finite loss.
     NanGradient,
+    /// A micro-batch silently has one other bit in its gradient: the one of this number.
+    Flip(u8),
     /// An update silently changes the last bit of the unused parameter, which only a digest shows.
     Corrupt,
 }

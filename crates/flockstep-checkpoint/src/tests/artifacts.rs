@@ -4,7 +4,6 @@ use flockstep_core::patch::{Patch, Patches, WORKLOAD};
 
 use flockstep_core::Round;
 use flockstep_core::audit::Trust;
-use flockstep_core::patch::Patches;
 use flockstep_core::rewind::Rewind;
 
 use super::*;

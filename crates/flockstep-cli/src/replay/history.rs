@@ -27,10 +27,10 @@ impl History {
         for line in journal.split(b'\n') {
             match serde_json::from_slice(&line.map_err(os("read the run's events"))?) {
                 Ok(Event::StepCommitted { step, loss, .. }) => {
-                    drop(history.losses.insert(step, loss))
+                    _ = history.losses.insert(step, loss)
                 }
                 Ok(Event::ReplicasChecked { step, digest, .. }) => {
-                    drop(history.digests.insert(step, digest))
+                    _ = history.digests.insert(step, digest)
                 }
                 Ok(Event::Evaluated { step, metrics }) => {
                     drop(history.evaluations.insert(step, metrics))

@@ -140,7 +140,7 @@ impl World {
             Order::Dismiss(ending) => return self.dismissed.insert(id, ending).and(None),
             Order::Restore => {
                 let head = fake.stored.unwrap_or(Head::START);
-                (ms(1), Answer::Restored { head, skipped: Vec::new() })
+                (ms(1), Answer::Restored { head: head.into(), skipped: Vec::new() })
             }
             Order::Process(batch) => {
                 let mut time = fake.item * batch.items.clone().count() as u32;
