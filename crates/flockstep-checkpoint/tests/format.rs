@@ -22,6 +22,7 @@ fn checkpoint(step: u8) -> Checkpoint {
     let mut head = Head::START;
     (head.term, head.step, head.position) = (2, step.into(), Position { epoch: 1, offset: 96 });
     (head.chain, head.loss) = (Digest::of(&[step]), Some(0.1 + 0.2));
+    head.trust = flockstep_core::audit::Trust::at(step.into());
     Checkpoint::new(head, snapshot.digest(), snapshot)
 }
 

@@ -75,9 +75,9 @@ def main() -> None:
     except (ImportError, OSError) as error:
         install = "install it with `" + python + " -m pip install torch`"
         return refuse(channel, python + " cannot import torch (" + str(error) + "): " + install)
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 3):
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
         return refuse(
-            channel, python + " has torch " + torch.__version__ + ", and not 2.3 or later"
+            channel, python + " has torch " + torch.__version__ + ", and not 2.4 or later"
         )
 
     # Any optimizer would import it.

@@ -11,7 +11,7 @@ import flockstep
 from flockstep._worker.build import Built
 from flockstep._worker.feed.kinds import source
 from flockstep._worker.feed.source import Order, Setting
-from flockstep._worker.memory import Buffer
+from flockstep._worker.memory import Buffer, new_file
 from flockstep._worker.replica import Replica
 from flockstep._worker.slots import Place
 from flockstep._worker.state import Snapshot
@@ -78,7 +78,7 @@ class Local:
         self.replica.prepare([self.order(range(at, at + SIZE)) for at in starts], lambda: None)
 
     def buffer(self):
-        file = os.memfd_create("test")
+        file = new_file("test")
         os.ftruncate(file, self.replica.packing.buckets[-1].end + 64)
         return Buffer(file)
 

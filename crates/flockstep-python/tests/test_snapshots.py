@@ -67,7 +67,7 @@ def test_a_copy_is_of_its_own_step_while_forward_passes_change_the_buffers(monke
     live, expected = local.replica.state.snapshot(), local.snapshot()
     tensors = live.model | live.state
     offsets, total = memory.place(list(tensors.values()))
-    file, (ours, theirs) = os.memfd_create("test"), map(Channel, socket.socketpair())
+    file, (ours, theirs) = memory.new_file("test"), map(Channel, socket.socketpair())
     os.ftruncate(file, total)
     ours.send({}, file)
     copy = copier.Copier()

@@ -82,7 +82,7 @@ fn the_table_covers_every_field_of_the_config() {
 
 #[test]
 fn written_settings_read_back() {
-    let in_sync = "shard = 'optimizer'\nshard-copies = 3\naccumulate = 2\nexchange = 'host'\nexchange-without-tls = true\nworkers = 'auto'\ncompile = true\nedition = 1\nkeep-best = 'max:f1'\neval-every = 'epoch'\npatience = 3\nmin-delta = 0.01";
+    let in_sync = "shard = 'optimizer'\nshard-copies = 3\naccumulate = 2\nexchange = 'host'\nexchange-without-tls = true\nworkers = 'auto'\ncompile = true\nedition = 1\nkeep-best = 'max:f1'\neval-every = 'epoch'\npatience = 3\nmin-delta = 0.01\naudits = false\naudit-every = 9";
     let unusual = [UNUSUAL, OTHER_MODES[0], OTHER_MODES[1], in_sync];
     let unusual = unusual.map(|text| from_toml("unusual", text).unwrap());
     for setting in Setting::all() {

@@ -13,7 +13,16 @@ from flockstep._worker.channel import Message
 ALIGNMENT = 64
 """As torch's own allocations have. Some kernels round differently at other addresses."""
 
-_libc = ctypes.CDLL(None)
+_CLOSE_ON_EXEC = 1
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def new_file(name: str) -> int:
+    """An empty memory file. Some Pythons, such as conda-forge's, lack `os.memfd_create`."""
+    if (file := int(_libc.memfd_create(name.encode(), _CLOSE_ON_EXEC))) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return file
 
 
 def map_file(file: int) -> Tensor:

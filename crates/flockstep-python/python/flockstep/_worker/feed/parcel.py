@@ -24,7 +24,7 @@ def pack(batch: Any) -> int:
     encoder = _Encoder()
     form = encoder.encode(batch, "batch")
     offsets, _ = memory.place(list(encoder.tensors.values()))
-    with os.fdopen(os.memfd_create("flockstep-batch"), "wb") as file:
+    with os.fdopen(memory.new_file("flockstep-batch"), "wb") as file:
         tensors = {}
         for (name, tensor), offset in zip(encoder.tensors.items(), offsets, strict=True):
             # Written in the order of its strides, so that it arrives with the same ones.
