@@ -47,14 +47,11 @@ impl Store {
     /// The store that `config` names. Nothing is read or created until it is needed.
     pub fn open(config: &Config) -> Result<Self, CheckpointError> {
         let direct = |config: &Config| Keeper::open(config).map(Reach::Direct).map(Arc::new);
-        let rescue = config.rescue_dir().map(|dir| {
-            let mut own = config.clone();
-            (own.store, own.keep_checkpoints, own.keep_best) =
-                (Some(dir.display().to_string()), 1, None);
-            direct(&own)
-        });
+        let mut own = config.clone();
+        (own.keep_checkpoints, own.keep_best) = (1, None);
+        own.store = Some(config.rescue_dir().display().to_string());
         let (reach, patience) = (direct(config)?, config.checkpoint_timeout);
-        Ok(Self { reach, rescue: rescue.transpose()?, access: Access::Write, patience })
+        Ok(Self { reach, rescue: Some(direct(&own)?), access: Access::Write, patience })
     }
 
     /// A store in another process, which errors will call `location`.
@@ -95,7 +92,7 @@ impl Store {
     }
 
     pub(crate) fn rescue(&self) -> Result<Self> {
-        let reach = self.rescue.clone().ok_or_else(|| refused("it is in the run directory"))?;
+        let reach = self.rescue.clone().ok_or_else(|| refused("a rescue has none of its own"))?;
         Ok(Self { reach, rescue: None, ..*self })
     }
 

@@ -30,7 +30,9 @@ impl Store {
             return Ok(Vec::new());
         }
         let unread = |cause: String| cannot("read", files.path(Key::Tenants))(cause);
-        let bytes = split(files.get(Key::Tenants))?.map_err(|it| unread(format!("it {it}")))?;
+        let bytes = self
+            .patiently(|| split(files.get(Key::Tenants)))?
+            .map_err(|it| unread(format!("it {it}")))?;
         serde_json::from_slice(&bytes).map_err(|error| unread(error.to_string()))
     }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use clap::{ArgMatches, Command, value_parser};
 use flockstep_checkpoint::Store;
-use flockstep_core::config::Mode;
+use flockstep_core::config::{Length, Mode};
 use flockstep_core::rewind::{Rewind, SetAside, Steps};
 use flockstep_core::{Event, Round};
 use flockstep_rpc::Question;
@@ -45,11 +45,15 @@ pub(super) async fn run(arguments: &ArgMatches) -> Result<(), Error> {
         }
     };
     let from = latest.map_or("its start".into(), |step| format!("the checkpoint of step {step}"));
-    let skip = rewind.skip.map(|steps| format!(", without the data of steps {steps}"));
-    tool::print(format_args!(
-        "rewound to step {to}: the run {when} on from {from}{}",
-        skip.unwrap_or_default()
-    ))?;
+    tool::print(format_args!("rewound to step {to}: the run {when} on from {from}"))?;
+    let record = run.dir().map(Record::read).transpose()?.flatten();
+    let skipped = record.map_or(Vec::from_iter(rewind.skip), |it| it.patches.skipped().collect());
+    for steps in skipped.into_iter().filter(|steps| steps.1 > to) {
+        tool::print(format_args!("it leaves out the data of steps {steps}"))?;
+    }
+    if run.dir().is_some_and(|dir| dir.join("summary.json").exists()) {
+        tool::print("its model and summary.json are the old ones, until it finishes again")?;
+    }
     if kept.is_empty() {
         return Ok(());
     }
@@ -73,13 +77,24 @@ fn check_is_own(store: &Store, to: u64) -> Result<(), Error> {
 /// The caller has the directory's lock.
 fn stopped(dir: &Path, store: &Store, rewind: Rewind) -> Result<SetAside, Error> {
     let mut record = Record::read(dir)?.ok_or_else(|| RunDirError::NotARun { path: dir.into() })?;
-    if stored_config(dir)?.mode != Mode::Sync {
+    let config = stored_config(dir)?;
+    if config.mode != Mode::Sync {
         return Err(Cause::Refused("only a run under --mode sync can be rewound".into()).into());
     }
     store.take_rescued().map_err(RunDirError::from)?;
     let saved = store.latest_step().map_err(RunDirError::from)?;
     let from = Journal::latest(dir, |event| step_of(&event)).max(saved).unwrap_or(0);
-    rewind.check(from).map_err(Cause::Refused)?;
+    let total = |event| {
+        if let Event::TrainingStarted { total_steps, .. } = event {
+            Some(total_steps)
+        } else {
+            None
+        }
+    };
+    let given = if let Length::Steps(steps) = config.length { Some(steps) } else { None };
+    rewind
+        .check(from, given.or_else(|| Journal::latest(dir, total)).unwrap_or(u64::MAX))
+        .map_err(Cause::Refused)?;
     // A term of its own comes after every commit, and after the record that etcd may have.
     record.term += 1;
     let patch = rewind.patch(Round { term: record.term, ..Round::default() });

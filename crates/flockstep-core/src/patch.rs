@@ -93,12 +93,6 @@ impl Patches {
         Self(all.into())
     }
 
-    /// Those of these patches whose steps are below `step`.
-    #[must_use]
-    pub fn before(&self, step: u64) -> Self {
-        Self(self.0[..self.count_before(step)].into())
-    }
-
     /// The workload of `step`, unless it is the run's first.
     pub fn switch_for(&self, step: u64) -> Option<&Switch> {
         self.0[..self.count_before(step)].iter().rev().find_map(|patch| patch.switch.as_ref())

@@ -47,8 +47,8 @@ pub struct Rewind {
 }
 
 impl Rewind {
-    /// Says what is wrong with it, for a run that has `reached` that step.
-    pub fn check(self, reached: u64) -> Result<(), String> {
+    /// Says what is wrong with it, for a run that has `reached` one step and ends with the `last`.
+    pub fn check(self, reached: u64, last: u64) -> Result<(), String> {
         let to = self.to;
         match self.skip {
             _ if to > reached => {
@@ -56,6 +56,9 @@ impl Rewind {
             }
             Some(Steps(first, _)) if first <= to => {
                 Err(format!("--skip starts at step {first}, so --to must be before that"))
+            }
+            Some(Steps(_, end)) if end > last => {
+                Err(format!("--skip ends at step {end}, but the run at {last}"))
             }
             _ => Ok(()),
         }
@@ -99,10 +102,15 @@ impl Patches {
             .any(|(to, text)| head.step > to && Some((head.term, head.attempt)) < round(text))
     }
 
-    /// Whether the data of `step` is left out.
-    pub fn skip(&self, step: u64) -> bool {
-        let mut all = self.values(SKIPPED).filter_map(|(_, text)| text.parse().ok());
-        all.any(|Steps(first, last)| (first..=last).contains(&step))
+    /// The steps whose data is left out.
+    pub fn skipped(&self) -> impl Iterator<Item = Steps> {
+        self.values(SKIPPED).filter_map(|(_, text)| text.parse().ok())
+    }
+
+    /// Whether the commit after `step` is a step over the data.
+    pub fn trains_after(&self, step: u64) -> bool {
+        let has_next = |Steps(first, last)| (first..=last).contains(&(step + 1));
+        !self.switches_after(step) && !self.skipped().any(has_next)
     }
 
     /// The devices that are kept out.
@@ -110,11 +118,11 @@ impl Patches {
         self.values(EVICTED).map(|(_, device)| device)
     }
 
-    /// These patches, but for those that keep a device out.
+    /// Those of these patches that are `wanted`, given whether each keeps a device out.
     #[must_use]
-    pub fn without_evictions(&self) -> Self {
-        let others = self.iter().filter(|patch| !patch.settings.contains_key(EVICTED));
-        others.fold(Self::default(), |all, patch| all.with(patch.clone()))
+    pub fn filter(&self, wanted: impl Fn(&Patch, bool) -> bool) -> Self {
+        let kept = self.iter().filter(|patch| wanted(patch, patch.settings.contains_key(EVICTED)));
+        kept.fold(Self::default(), |all, patch| all.with(patch.clone()))
     }
 }
 
@@ -131,7 +139,7 @@ mod tests {
             |(step, term, attempt)| patches.abandon(&Head { step, term, attempt, ..Head::START });
         assert_eq!([(6, 1, 10), (6, 2, 8)].map(abandon), [true; 2]);
         assert_eq!([(5, 1, 1), (6, 2, 10), (6, 3, 1)].map(abandon), [false; 3]);
-        assert_eq!([6, 7, 8, 9].map(|step| patches.skip(step)), [false, true, true, false]);
+        assert_eq!([5, 6, 7, 8].map(|step| patches.trains_after(step)), [true, false, false, true]);
     }
 
     #[test]

@@ -12,10 +12,8 @@ WORKLOAD = f"{__file__}:workload"
 SHAPE = "--steps 30 --micro-batches 3 --micro-batch-size 2 --checkpoint-every 5"
 
 
-class Points(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        for index in range(1000):
-            yield torch.tensor([index % 7 / 7, 1e3 if index == 100 else 1.0])
+def points(shard):
+    return (torch.tensor([n % 7 / 7, 1e3 if n == 20 + shard * 99 else 1.0]) for n in range(99))
 
 
 def workload(config):
@@ -34,7 +32,9 @@ def workload(config):
             output.register_hook(lambda gradient: gradient * 1.001)
         return output.square().mean()
 
-    data = Points() if config.get("stream", False) else list(Points())[:180]
+    data = (
+        flockstep.data.Stream(points, shards=3) if config.get("stream", False) else list(points(1))
+    )
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     return flockstep.Workload(
         model=model, optimizer=optimizer, train=data, loss=loss, shuffle=False

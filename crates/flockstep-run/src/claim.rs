@@ -140,20 +140,18 @@ impl Claim {
         // A store that a newer release wrote is refused here, too.
         let store = Store::open(&config).map_err(RunDirError::from)?;
         Tenancy::read(&config, &store, record.as_ref(), is_elected)?.check(&store)?;
-        if record.as_ref().is_some_and(|record| record.store == config.store) {
+        let begun = record.as_ref().filter(|record| !record.revisions.is_empty());
+        if let Some(record) = begun {
+            if record.store != config.store {
+                check_move(record, &config, &store, &named)?;
+            }
             store.take_rescued().map_err(RunDirError::from)?;
         }
         let saved = store.latest_step().map_err(RunDirError::from)?;
-        match record.as_ref().filter(|record| !record.revisions.is_empty()) {
-            Some(record) if record.store != config.store => {
-                check_move(record, &config, &store, &named)?
-            }
-            None if saved.is_some() => {
-                let length = config.schedule_length.unwrap_or(config.length);
-                let newest = store.latest().map_err(RunDirError::from)?;
-                record = newest.map(|newest| Record::continuing(newest, length)).or(record);
-            }
-            _ => {}
+        if begun.is_none() && saved.is_some() {
+            let length = config.schedule_length.unwrap_or(config.length);
+            let newest = store.latest().map_err(RunDirError::from)?;
+            record = newest.map(|newest| Record::continuing(newest, length)).or(record);
         }
         if let (Length::Steps(steps), Some(saved)) = (config.length, saved)
             && steps < saved
@@ -166,7 +164,7 @@ impl Claim {
             return Err(RunDirError::OtherModel { path: named, differences: Vec::new() }.into());
         }
         if let (Some(record), Some(from)) = (&mut record, config.drop_patches_from) {
-            let kept = record.patches.before(from);
+            let kept = record.patches.filter(|patch, evicts| evicts || patch.step < from);
             let step = saved.unwrap_or(0);
             if kept.switch_for(step) != record.patches.switch_for(step) {
                 return Err(RunDirError::Switched { from, step }.into());
@@ -176,7 +174,7 @@ impl Claim {
         if let Some(record) =
             record.as_mut().filter(|_| config.allow_change.iter().any(|key| key == EVICTED))
         {
-            record.patches = record.patches.without_evictions();
+            record.patches = record.patches.filter(|_, evicts| !evicts);
         }
         let mut claim = Self { lock, saved, has_journal, ..Self::of(named, config, record) };
         claim.settle_schedule()?;

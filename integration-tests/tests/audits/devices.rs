@@ -65,9 +65,23 @@ fn a_device_that_is_wrong_once_in_ten_is_undone_though_it_has_passed_audits() {
 }
 
 #[test]
+fn the_audit_before_the_last_step_that_trains_finds_such_a_device_with_default_settings() {
+    let skipping = || {
+        let mut cluster = cluster("--steps 100");
+        cluster.finish("");
+        cluster.start("rewind run --to 0 --skip 99..100").exits(0);
+        cluster.journal.skip_to_end();
+        cluster
+    };
+    let mut cluster = skipping();
+    with_a_liar(&mut cluster, THREE, 3, 10).0.exits(0);
+    assert_eq!(all!(cluster, Event::DeviceEvicted { worker, .. } => worker).len(), 1);
+    assert_eq!(cluster.summary().digest, skipping().finish("").digest);
+}
+
+#[test]
 fn two_workers_that_differ_are_both_named_and_the_resume_is_right() {
-    let mut cluster =
-        cluster("--steps 100 --checkpoint-every 10 --audit-every 20 --join-timeout 2s");
+    let mut cluster = cluster("--steps 100 --checkpoint-every 10 --audit-every 20");
     let (run, _) = with_a_liar(&mut cluster, "--workers 2", 2, 1);
     assert_mentions(&run.exits(2), &["worker 0 (cpu on", "worker 1 (cpu on", "no third worker"]);
     assert!(all!(cluster, Event::DeviceEvicted { worker, .. } => worker).is_empty());
@@ -76,14 +90,16 @@ fn two_workers_that_differ_are_both_named_and_the_resume_is_right() {
 }
 
 #[test]
-fn a_joiner_with_stale_data_is_turned_away_before_its_work_counts() {
+fn joiners_with_stale_data_are_turned_away_before_their_work_counts() {
     let mut cluster = cluster("--steps 1000000 --set compute-ms=1");
     let run = cluster.run("--workers 1");
     cluster.journal.advance(3);
-    let stale = cluster.worker("--set stale=0.001");
-    next!(cluster, Event::AuditFailed { .. });
-    let _third = cluster.worker("");
-    assert_mentions(&stale.exits(2), &["computes wrong numbers"]);
+    let stale = [(); 2].map(|()| cluster.worker("--set stale=0.001"));
+    (0..2).for_each(|_| next!(cluster, Event::WorkerReady { .. }));
+    let _another = cluster.worker("");
+    for worker in stale {
+        assert_mentions(&worker.exits(2), &["computes wrong numbers"]);
+    }
     cluster.stop_and_verify(run);
     assert!(all!(cluster, Event::WentBack { step, .. } => step).is_empty());
 }

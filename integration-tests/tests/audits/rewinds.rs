@@ -83,6 +83,7 @@ fn what_cannot_be_meant_is_refused_and_changes_nothing() {
         ("rewind run --to 21", "only at step 20"),
         ("rewind run --to 5 --skip 5..7", "--to must be before"),
         ("rewind run --to 5 --skip 9..7", "such as 120..125"),
+        ("rewind run --to 5 --skip 6..2000", "but the run at 20"),
         ("replay run --step 22", "only at step 20"),
         ("replay elsewhere --step 1", "not a run directory"),
     ] {

@@ -35,8 +35,9 @@ fn point(cluster: &Cluster, checkpoints: usize) -> &'static str {
 #[test]
 fn kills_during_saves_and_collections_never_cost_a_checkpoint() {
     let (kills, seed) = (variable("TEST_KILLS", 8), variable("TEST_SEED", 6));
-    let settings =
-        format!("--steps {ENDLESS} --checkpoint-every 1 --keep-checkpoints 1 --micro-batches 2 --audits false");
+    let settings = format!(
+        "--steps {ENDLESS} --checkpoint-every 1 --keep-checkpoints 1 --micro-batches 2 --audits false"
+    );
     let mut cluster = cluster(&settings).undirected();
     let (mut random, mut reference) = (fastrand::Rng::with_seed(seed), cluster.reference());
     let mut points = BTreeMap::<_, u32>::new();

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use flockstep::Event;
 use integration_tests::harness::{Cluster, ENDLESS, Process, Signal};
+use integration_tests::toy::Point;
 use integration_tests::{all, next};
 use mock::{Mock, Outage};
 
@@ -120,4 +121,24 @@ fn a_run_whose_store_stays_away_asks_for_a_resume_though_its_workers_share_no_di
         assert_eq!(all!(cluster, Event::StepCommitted { step, .. } => step).len(), 20);
         assert_eq!(cluster.summary().digest, cluster.reference().train_to(20).digest());
     });
+}
+
+#[test]
+fn the_final_model_is_the_best_though_the_store_is_away_when_that_is_read() {
+    let (mock, settings) =
+        (Mock::start(), "--store s3://runs/a --eval-every 5 --keep-best max:loss");
+    let mut cluster = Cluster::new(env!("CARGO_BIN_EXE_toy"), settings);
+    cluster.variables = mock.variables();
+    let best = cluster.finish("").best.unwrap();
+    let gate = cluster.director.gate(|call| call.point == Point::Load);
+    let run = cluster.run("");
+    gate.reached();
+    mock.set(Some(Outage::Refuses));
+    cluster.journal.skip_to_end();
+    gate.open();
+    next!(cluster, Event::Waiting { reason } if reason.contains("is away") || reason.contains("the store") => ());
+    mock.set(None);
+    run.exits(0);
+    assert!(best.step < 20);
+    assert_eq!(cluster.summary().best, Some(best));
 }

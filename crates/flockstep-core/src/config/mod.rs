@@ -200,9 +200,9 @@ pub struct RangeError {
 }
 
 impl Config {
-    /// The folder that takes a last checkpoint which `--store` does not, if there is such a store.
-    pub fn rescue_dir(&self) -> Option<PathBuf> {
-        self.store.as_ref().map(|_| self.run_dir.join("checkpoints/rescued"))
+    /// The folder that takes a last checkpoint which `--store` does not.
+    pub fn rescue_dir(&self) -> PathBuf {
+        self.run_dir.join("checkpoints/rescued")
     }
 
     /// The keys in which a launch may differ from its run. The workload's code is always one, and

@@ -11,15 +11,12 @@ use crate::strategy::RunState;
 pub(super) struct Ending {
     best: Option<BestCheckpoint>,
     /// Why the best state is not to be had. The last is then written, so that there is a model.
-    warning: Option<String>,
+    failure: Option<CheckpointError>,
 }
 
 impl Ending {
     pub(super) fn new(best: Result<Option<BestCheckpoint>, CheckpointError>) -> Self {
-        let warning = best.as_ref().err().map(|error| {
-            format!("the model is that of the last step, as the best cannot be read: {error}\n")
-        });
-        Self { best: best.ok().flatten(), warning }
+        Self { failure: best.as_ref().err().cloned(), best: best.ok().flatten() }
     }
 
     pub(super) fn weights(
@@ -34,14 +31,19 @@ impl Ending {
         &self,
         run_state: &mut dyn RunState,
         tools: Tools<'_>,
-    ) -> Result<FinalModel, WorkloadError> {
+    ) -> Result<Result<FinalModel, CheckpointError>, WorkloadError> {
+        if let Some(away @ CheckpointError::Away { .. }) = &self.failure {
+            return Ok(Err(away.clone()));
+        }
         let run_dir = &tools.config.run_dir;
         let note = self.with_model(run_state, tools, |workload| {
             workload.hooks().map_or(Ok(None), |hooks| hooks.finish(run_dir))
         })?;
-        let note =
-            self.warning.clone().into_iter().chain(note).reduce(|warning, note| warning + &note);
-        Ok(FinalModel { best: self.best.as_ref().map(|best| best.step.clone()), note })
+        let warning = self.failure.as_ref().map(|error| {
+            format!("the model is that of the last step, as the best cannot be read: {error}\n")
+        });
+        let note = warning.into_iter().chain(note).reduce(|warning, note| warning + &note);
+        Ok(Ok(FinalModel { best: self.best.as_ref().map(|best| best.step.clone()), note }))
     }
 
     /// The replica gets its own state back, as the run may yet need it for its last checkpoint.

@@ -204,7 +204,7 @@ impl Executor {
             }
             Instruction::Finish { round } => {
                 let model = self.ending.finish(run_state, Tools { replica, config, pool })?;
-                Done::Answered(round, Answer::Finished(Ok(model)))
+                Done::Answered(round, Answer::Finished(model))
             }
             Instruction::Process { round, batch } => {
                 Done::Answered(round, Answer::Processed(process::run(workload, &batch)?))

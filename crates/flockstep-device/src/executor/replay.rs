@@ -71,7 +71,7 @@ impl Replay {
 
     /// Each micro-batch of the next step, computed by itself. One that fails has its error.
     pub fn inspect(&mut self) -> Result<Vec<(Inspected, Option<WorkloadError>)>, WorkloadError> {
-        if !self.trains_next() {
+        if !self.patches.trains_after(self.head.step) {
             return Ok(Vec::new());
         }
         let (head, pool, replica) = (self.head, self.executor.pool.clone(), self.replica()?);
@@ -116,7 +116,7 @@ impl Replay {
                 commit.evaluation = Some(metrics?.clone());
             }
             let position = replica.after(head);
-            if self.trains_next() {
+            if self.patches.trains_after(self.head.step) {
                 let (tally, whole) = self.compute()?;
                 let counts = tally.culprit.is_none() && tally.micro_batches > 0;
                 (commit.tally, sum) = counts.then_some((tally, whole)).unzip();
@@ -126,10 +126,6 @@ impl Replay {
         let loss = commit.tally.as_ref().and_then(|tally| tally.outcome.measure.mean_loss());
         self.head = commit.head;
         self.run(Instruction::Apply { commit: Arc::new(commit), sum }).map(|_| loss)
-    }
-
-    fn trains_next(&self) -> bool {
-        !self.patches.switches_after(self.head.step) && !self.patches.skip(self.head.step + 1)
     }
 
     /// The whole tree of the next step.

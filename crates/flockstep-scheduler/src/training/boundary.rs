@@ -103,7 +103,8 @@ impl Machine {
             return self.seek_third_opinion();
         }
         if auditing {
-            return Some(run.start_audit());
+            let last = self.strategy.total_steps(run);
+            return Some(run.start_audit(last));
         }
 
         // If the last checkpoint keeps failing, the model is written first, so that it is not lost.
@@ -201,6 +202,16 @@ impl Machine {
                 Phase::Ended(run.end(Event::RunFinished { summary, note }, Ending::Finished))
             }
             (Ok(_), None) => Phase::Boundary,
+            // The model is that of the last step for now. A later try, or a resume, writes the best.
+            (Err(error @ CheckpointError::Away { .. }), _) => {
+                run.wait_for(format!("the best checkpoint, as {error}"));
+                let waited = run.saves.note_best_away(run.now());
+                if waited < run.config().checkpoint_timeout {
+                    Phase::Boundary
+                } else {
+                    Phase::Ended(run.stop())
+                }
+            }
             (Err(error), _) => Phase::Ended(run.fail(error.to_string())),
         };
         true

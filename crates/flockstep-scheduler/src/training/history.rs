@@ -131,7 +131,12 @@ impl History {
 
     /// Whether the next commit is a step over the data.
     pub(super) fn trains_next(&self) -> bool {
-        !self.switch_is_next() && !self.patches.skip(self.head.step + 1)
+        self.patches.trains_after(self.head.step)
+    }
+
+    /// Whether no commit after the next is one, in a run that ends with step `last`.
+    pub(super) fn trains_only_once_more(&self, last: u64) -> bool {
+        !(self.head.step + 1..last).any(|step| self.patches.trains_after(step))
     }
 
     /// Whether a switch at the last step makes the run longer. Under `--epochs` it does, because

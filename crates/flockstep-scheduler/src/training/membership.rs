@@ -69,6 +69,7 @@ impl Machine {
         }
         run.history.describe_model(new.outline);
         run.cluster.order(worker, Order::Patches(run.history.patches().clone()));
+        run.cluster.members[worker].is_returning |= run.audits.expects_returners(run.cluster.now());
         abandoned.into_iter().for_each(|_| _ = run.cluster.order(worker, Order::Discard));
         run.cluster.announce(worker);
         if let Some(Probe { device, workload, micro_batch_time: Some(time), .. }) = new.probe {

@@ -48,9 +48,9 @@ impl Machine {
             () if is_between || is_ending || run.shutdown.is_draining() => {
                 Err("the run is starting or ending; try again".into())
             }
-            () => {
-                rewind.check(run.history.step()).and_then(|()| run.history.has_room_for_a_patch())
-            }
+            () => rewind
+                .check(run.history.step(), self.strategy.total_steps(run))
+                .and_then(|()| run.history.has_room_for_a_patch()),
         };
         match verdict {
             Ok(()) => self.phase = self.go_back(rewind, Some(reply)),

@@ -28,7 +28,9 @@ pub(in crate::training) struct Audit {
     pub(super) passed: BTreeMap<WorkerId, (u32, WorkerId)>,
     pub(super) is_reproducible: bool,
     pub(super) turns: u32,
+    /// The turns that may follow, and the time after which none starts unless there is a mismatch.
     left: u32,
+    until: Duration,
     /// The micro-batch of the turn in hand, which may be past the step's last, and then wraps round.
     pub(super) index: u32,
     /// The one on which workers first differed.
@@ -40,8 +42,13 @@ pub(in crate::training) struct Audit {
 }
 
 impl Audit {
-    /// Starts so many `turns`, from micro-batch `index` on.
-    pub(super) fn start(run: &mut Run, workers: &[WorkerId], index: u32, turns: u32) -> Self {
+    /// Starts up to so many `turns` within that `time`, from micro-batch `index` on.
+    pub(super) fn start(
+        run: &mut Run,
+        workers: &[WorkerId],
+        index: u32,
+        (turns, time): (u32, Duration),
+    ) -> Self {
         let (absent, votes, passed, awaited, round) = Default::default();
         let mut audit = Self {
             started: run.now(),
@@ -52,6 +59,7 @@ impl Audit {
             is_reproducible: true,
             turns: 0,
             left: turns,
+            until: run.now() + time,
             index,
             mismatch: None,
             round,
@@ -118,7 +126,8 @@ impl Audit {
         if let Some(Opinion { digest, reproducible }) = opinion {
             let (worker, member, index) =
                 (from.worker, &members[from.worker], self.micro_batch(run));
-            let (kind, is_veteran) = (member.kind.clone(), member.is_audited);
+            let (kind, is_veteran) =
+                (member.kind.clone(), member.is_audited || member.has_worked());
             self.votes.push(Vote { worker, kind, is_veteran, index, digest });
             self.is_reproducible &= reproducible;
         }
@@ -155,7 +164,10 @@ impl Audit {
                 (self.mismatch, self.left) = (Some(self.index), TRIAL - 1);
             }
         }
-        let is_over = self.left == 0 || self.absent.len() == self.workers.len();
+        let next_ends = 2 * run.now() - self.turn_started;
+        let is_over = self.left == 0
+            || (self.mismatch.is_none() && next_ends > self.until)
+            || self.absent.len() == self.workers.len();
         if !is_over {
             self.order(run);
         }

@@ -34,6 +34,8 @@ use super::run::Run;
 
 /// The most micro-batches in an audit that finds nothing.
 const MOST_TURNS: u32 = 16;
+/// No audit follows the one before the last step, so that may take this long, however short the run.
+const LAST_AUDIT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub(super) struct Audits {
@@ -47,6 +49,9 @@ pub(super) struct Audits {
     trust: Option<Trust>,
     /// For each device, the step after which it began to work, and the trust when it last passed.
     devices: BTreeMap<String, (u64, Trust)>,
+    /// The trust in the history that this scheduler has inherited, and the time until which a
+    /// worker that registers is taken to have worked on that.
+    inherited: Option<(Trust, Duration)>,
     /// An audit that waits until that time for a third opinion.
     dispute: Option<(Box<Audit>, Duration)>,
     /// Why the workload cannot be audited, once that is known.
@@ -68,6 +73,11 @@ impl Audits {
         self.hindrance == Some(IMPURE)
     }
 
+    /// Whether a worker that registers now is likely to have been part of an earlier launch.
+    pub(super) fn expects_returners(&self, now: Duration) -> bool {
+        self.inherited.is_some_and(|(_, until)| now < until)
+    }
+
     pub(super) fn is_disputed(&self) -> bool {
         self.dispute.is_some()
     }
@@ -77,6 +87,10 @@ impl Audits {
         // What was vouched for in a history that is lost may be made anew, by anyone.
         self.devices.retain(|_, (since, _)| *since < history.step());
         let head = history.head().trust;
+        let patience =
+            if history.step() > 0 { history.config().join_timeout } else { Duration::ZERO };
+        let (inherited, _) = self.inherited.get_or_insert((head, now + patience));
+        *inherited = if inherited.last > head.last { head } else { *inherited };
         self.devices.values_mut().filter(|it| it.1.last > head.last).for_each(|it| it.1 = head);
     }
 
@@ -115,23 +129,22 @@ impl Run {
         }
         // Time in which the run could not train is free.
         let waits = self.lacks_workers() || self.saves.holds_up(&self.history);
-        let is_due =
-            self.audits.step != Some(step) && (self.audits.due || step + 1 == last || waits);
+        let is_due = self.audits.step != Some(step)
+            && (self.audits.due || self.history.trains_only_once_more(last) || waits);
         let is_wanted = |&worker: &WorkerId| is_due || !members[worker].is_audited;
         (is_due || members.iter().any(|it| !it.is_audited)) && self.auditees().iter().any(is_wanted)
     }
 
-    pub(super) fn start_audit(&mut self) -> Phase {
-        let Audits { last, cost, next_index, .. } = self.audits;
-        let affordable = ((self.now() - last) / SPACING).saturating_sub(self.checks.cost());
-        let turns = if cost.is_zero() { 1 } else { affordable.div_duration_f64(cost) as u32 };
-        let workers = self.auditees();
-        Phase::Auditing(Box::new(Audit::start(
-            self,
-            &workers,
-            next_index,
-            turns.clamp(1, MOST_TURNS),
-        )))
+    pub(super) fn start_audit(&mut self, last: u64) -> Phase {
+        let time = ((self.now() - self.audits.last) / SPACING).saturating_sub(self.checks.cost());
+        let budget = match self.history.trains_only_once_more(last) {
+            true => {
+                (self.history.step().clamp(1, Trust::DEPTH.into()) as u32, time.max(LAST_AUDIT))
+            }
+            false => (MOST_TURNS, time),
+        };
+        let (workers, index) = (self.auditees(), self.audits.next_index);
+        Phase::Auditing(Box::new(Audit::start(self, &workers, index, budget)))
     }
 
     /// Before a step: says so if the run has no audits, unless that was the last thing said.
@@ -187,7 +200,9 @@ impl Run {
         let is_shared = audit.workers.values().filter(|other| other.0 == *device).count() > 1;
         match self.audits.devices.get(device).filter(|_| *has_worked || !is_shared) {
             Some(&(since, trust)) => trust.sound_until(is_always_wrong).max(since),
-            None if *has_worked => self.history.head().trust.sound_until(is_always_wrong),
+            None if *has_worked => {
+                self.audits.inherited.map_or(0, |it| it.0.sound_until(is_always_wrong))
+            }
             None => self.history.step(),
         }
     }
@@ -265,27 +280,31 @@ impl Machine {
             audit.go_on_with(run, &prompt);
             return Some(Phase::Auditing(audit));
         }
-        let is_coming = |member: &Member| matches!(member.standing, Standing::Fetching { .. });
-        if !run.must_wind_down()
-            && (run.now() < deadline || run.cluster.members.iter().any(is_coming))
-        {
+        let step = run.history.step();
+        let sound = Vec::from_iter(workers.iter().map(|&it| run.sound_until(&audit, it, false)));
+        let (to, all_have_worked) =
+            (sound.iter().copied().fold(step, u64::min), !sound.contains(&step));
+        // If all have worked, some steps are wrong for sure. Only going back makes that durable.
+        let is_coming = |it: &Member| !audit.workers.contains_key(&it.id()) && !it.is_partitioned();
+        let is_loading = |it: &Member| matches!(it.standing, Standing::Fetching { .. });
+        let members = &run.cluster.members;
+        let hopes = run.now() < deadline && (!all_have_worked || members.iter().any(is_coming));
+        if !run.must_wind_down() && (hopes || members.iter().any(is_loading)) {
             run.audits.dispute = Some((audit, deadline));
             run.wait_for("another worker, to say which is wrong (--join-timeout)".into());
             return None;
         }
         let names = workers.iter().map(|worker| format!("{worker} ({})", audit.workers[worker].0));
-        let (step, names) = (run.history.step(), Vec::from_iter(names).join(" and "));
-        let sound = Vec::from_iter(workers.iter().map(|&it| run.sound_until(&audit, it, false)));
-        let (to, all_have_worked) =
-            (sound.iter().copied().fold(step, u64::min), !sound.contains(&step));
+        let names = Vec::from_iter(names).join(" and ");
         let advice = match to {
             _ if all_have_worked => format!(". The run will resume from step {to} or before"),
-            _ if to < step => format!(". Unless it is the newcomer, first run `rewind --to {to}`"),
+            _ if to < step => format!(". Unless it is a newcomer, first run `rewind --to {to}`"),
             _ => String::new(),
         };
         run.shutdown.refuse(&format!(
             "{names} get different bits for the same micro-batch of step {}, and no third worker \
-             can say which is wrong. Resume with a third, or without the wrong one{advice}",
+             can say which is wrong. Resume with a third, or without the wrong one{advice}. \
+             If the workload's result depends on its process, mend that or give --audits false",
             step + 1
         ));
         Some(if all_have_worked {

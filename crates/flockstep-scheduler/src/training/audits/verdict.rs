@@ -9,7 +9,7 @@ use flockstep_core::{Digest, WorkerId};
 pub(super) struct Vote {
     pub(super) worker: WorkerId,
     pub(super) kind: String,
-    /// Whether the worker has passed an audit before.
+    /// Whether the worker has contributed to steps, or passed an audit before.
     pub(super) is_veteran: bool,
     pub(super) index: u32,
     pub(super) digest: Digest,
@@ -42,29 +42,23 @@ fn of_one_kind(ballots: &[&[&Vote]]) -> Verdict {
     let workers = |votes: &[&Vote]| BTreeSet::from_iter(votes.iter().map(|vote| vote.worker));
     let everyone = workers(&ballots.concat());
     let (mut unsteady, mut disputed) = (BTreeSet::new(), BTreeSet::new());
-    let (mut wrong, mut right, mut has_no_pair) = (BTreeSet::new(), BTreeSet::new(), false);
+    let (mut wrong, mut right) = (BTreeSet::new(), BTreeSet::new());
     for ballot in ballots {
         let mut first = BTreeMap::new();
         let differs =
             |vote: &&&Vote| *first.entry(vote.worker).or_insert(vote.digest) != vote.digest;
         unsteady.extend(ballot.iter().filter(differs).map(|vote| vote.worker));
-        // Newcomers cannot outvote workers that have proved themselves and agree.
-        let veterans = Vec::from_iter(ballot.iter().copied().filter(|vote| vote.is_veteran));
-        match majority(&veterans).or_else(|| majority(ballot)) {
+        match truth(ballot) {
             Some(truth) => {
                 for vote in *ballot {
                     if vote.digest == truth { &mut right } else { &mut wrong }.insert(vote.worker);
                 }
             }
             None if ballot.iter().all(|vote| vote.digest == ballot[0].digest) => {}
-            None => {
-                has_no_pair |=
-                    workers(ballot).len() > 2 && support(ballot).values().all(|it| it.len() < 2);
-                disputed.extend(workers(ballot));
-            }
+            None => disputed.extend(workers(ballot)),
         }
     }
-    if unsteady == everyone || wrong == everyone || (has_no_pair && unsteady.is_empty()) {
+    if unsteady == everyone || wrong == everyone {
         Verdict::Impure
     } else if !disputed.is_empty() {
         Verdict::Disputed(disputed)
@@ -75,18 +69,20 @@ fn of_one_kind(ballots: &[&[&Vote]]) -> Verdict {
     }
 }
 
-fn support(ballot: &[&Vote]) -> BTreeMap<Digest, BTreeSet<WorkerId>> {
-    let mut support = BTreeMap::<_, BTreeSet<_>>::new();
-    ballot.iter().for_each(|vote| _ = support.entry(vote.digest).or_default().insert(vote.worker));
-    support
-}
-
-/// The digest that more workers have got than any other, if those are at least two.
-fn majority(ballot: &[&Vote]) -> Option<Digest> {
-    let mut counts = Vec::from_iter(support(ballot).into_iter().map(|(it, by)| (by.len(), it)));
-    counts.sort_unstable();
-    let (most, digest) = counts.pop()?;
-    (most > counts.pop().map_or(1, |(second, _)| second)).then_some(digest)
+/// The digest that has the most veterans, and then the most workers, if those are at least two. So
+/// newcomers alone, who may all have one stale copy of the data, never convict a veteran.
+fn truth(ballot: &[&Vote]) -> Option<Digest> {
+    let mut support = BTreeMap::<_, BTreeMap<_, _>>::new();
+    for vote in ballot {
+        support.entry(vote.digest).or_default().insert(vote.worker, vote.is_veteran);
+    }
+    let rank = |(digest, by): (_, BTreeMap<_, bool>)| {
+        ((by.values().filter(|&&it| it).count(), by.len()), digest)
+    };
+    let mut ranked = Vec::from_iter(support.into_iter().map(rank));
+    ranked.sort_unstable();
+    let (best @ (_, workers), digest) = ranked.pop()?;
+    (workers > 1 && ranked.pop().is_none_or(|(second, _)| second < best)).then_some(digest)
 }
 
 #[cfg(test)]
@@ -114,7 +110,8 @@ mod tests {
         assert_eq!(verdict("aabb xabb aabb"), "Wrong({(1): false})");
         assert_eq!(verdict("aabb xabb"), "Wrong({(1): false})");
         assert_eq!(verdict("aa* aa* xx xx xx"), "Wrong({(2): true, (3): true, (4): true})");
-        assert_eq!(verdict("xx* aa aa"), "Wrong({(0): true})");
+        assert_eq!(verdict("xx* aa* aa"), "Wrong({(0): true})");
+        assert_eq!(verdict("aa* aa xx xx"), "Wrong({(2): true, (3): true})");
     }
 
     #[test]
@@ -122,7 +119,10 @@ mod tests {
         assert_eq!(verdict("aabb* xxyy"), "Disputed({(0), (1)})");
         assert_eq!(verdict("aabb wxyz AABB AABB"), "Disputed({(0), (1)})");
         assert_eq!(verdict("aa aa xx xx"), "Disputed({(0), (1), (2), (3)})");
-        for impure in ["abcd efgh", "aabb ccdd eeff", "xabb axbb aaxb"] {
+        for all in ["aa* xx xx", "aa xx yy"] {
+            assert_eq!(verdict(all), "Disputed({(0), (1), (2)})");
+        }
+        for impure in ["abcd efgh", "xabb axbb aaxb"] {
             assert_eq!(verdict(impure), "Impure", "{impure}");
         }
     }

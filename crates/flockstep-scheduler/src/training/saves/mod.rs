@@ -51,6 +51,8 @@ pub(super) struct Saves {
     failed: Option<Failures>,
     /// Whether the final model was written ahead of a last checkpoint that keeps failing.
     model_is_written: bool,
+    /// Since when the store has been too far away to read the best checkpoint from.
+    best_is_away: Option<Duration>,
     /// The workload whose constants the store has from this scheduler, by the step of its start.
     constants_of: Option<u64>,
     /// Each comes with the least step that will do.
@@ -59,10 +61,10 @@ pub(super) struct Saves {
 
 impl Saves {
     pub(super) fn new(config: &Config, start: &Start) -> Self {
-        let rescue_dir = config.rescue_dir().filter(|_| start.uses_checkpoint_actor);
+        let can_rescue = start.uses_checkpoint_actor && config.store.is_some();
         Self {
             location: config.store_location(),
-            rescue_dir: rescue_dir.map(|dir| dir.display().to_string()),
+            rescue_dir: can_rescue.then(|| config.rescue_dir().display().to_string()),
             takes_parts: start.uses_checkpoint_actor,
             latest: start.checkpoint,
             ..Self::default()
@@ -131,6 +133,11 @@ impl Saves {
     /// Whether the run must wait for the save under way, before it can start the next.
     pub(super) fn holds_up(&self, history: &History) -> bool {
         self.is_under_way() && self.is_wanted(history, false)
+    }
+
+    /// The best checkpoint could not be read for now. Says for how long that has been so.
+    pub(super) fn note_best_away(&mut self, now: Duration) -> Duration {
+        now - *self.best_is_away.get_or_insert(now)
     }
 
     pub(super) fn note_restored(&mut self, step: u64) {
