@@ -24,11 +24,18 @@ pub(crate) struct Options {
     /// Only link Burn's CUDA backend, and check what it says when it finds no GPU
     #[arg(long)]
     cuda: bool,
+    /// Run only the tests of the PyTorch bridge, on the oldest and the newest Python and torch
+    #[arg(long)]
+    pythons: bool,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     if options.cuda {
         return cuda::run();
+    }
+    if options.pythons {
+        shell::run(without_burn("build").arg("--bins"))?;
+        return python::test_the_extremes();
     }
     if options.gpu {
         // Unoptimised, which builds in a fraction of the time. The models are tiny.

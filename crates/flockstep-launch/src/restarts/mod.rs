@@ -3,7 +3,7 @@
 //! Invariants:
 //! - Each worker seat, and the scheduler, may be restarted `--max-restarts` times in a row. Only a
 //!   commit beyond the highest step so far refills the budget, so a run that keeps falling back to a
-//!   checkpoint and failing at the same step ends.
+//!   checkpoint and failing at the same step ends. Steps that a rewind or an audit undid do not count.
 //! - A worker that drained or was refused is not replaced, and nothing is during a drain.
 //! - No id is used twice.
 //! - The run does not wait for workers that were given up.
@@ -133,6 +133,9 @@ impl Restarts {
                 self.highest_step = step;
                 self.scheduler.refill();
                 self.seats.iter_mut().for_each(|seat| seat.budget.refill());
+            }
+            Event::Rewound { to: step, .. } | Event::DeviceEvicted { sound_until: step, .. } => {
+                self.highest_step = self.highest_step.min(step);
             }
             Event::WorkerJoined { worker, .. } if worker.0 >= FIRST_OUTSIDE_ID => {
                 self.outsiders.insert(worker);

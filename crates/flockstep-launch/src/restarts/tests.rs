@@ -73,6 +73,16 @@ fn only_a_commit_beyond_the_highest_step_ends_a_budget() {
 }
 
 #[test]
+fn steps_that_follow_a_rewind_are_progress() {
+    let mut script = Script::new(1, 1, 1);
+    script.commit(50);
+    script.kill(0);
+    script.restarts.observe(&Event::Rewound { from: 50, to: 10, skip: None, kept: Vec::new() });
+    script.commit(11);
+    assert_eq!(script.kill(1), ["start 2"]);
+}
+
+#[test]
 fn each_seat_and_the_scheduler_count_for_themselves() {
     let mut script = Script::new(2, 1, 1);
     assert_eq!([script.kill(0), script.kill(1)], [["start 2"], ["start 3"]]);
