@@ -20,7 +20,19 @@ struct Mutant {
     wrong: &'static str,
 }
 
-const MUTANTS: [Mutant; 20] = [
+const MUTANTS: [Mutant; 22] = [
+    Mutant {
+        name: "a wrong device is evicted, and its work stays",
+        file: "scheduler/src/training/audits/mod.rs",
+        correct: "let next = (to < step).then(",
+        wrong: "let next = false.then(",
+    },
+    Mutant {
+        name: "an audit believes the minority",
+        file: "scheduler/src/training/audits/verdict.rs",
+        correct: "if vote.digest == truth {",
+        wrong: "if vote.digest != truth {",
+    },
     Mutant {
         name: "a run goes on though nobody holds one tensor's state",
         file: "scheduler/src/training/shares/mod.rs",

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use crate::{peers, shell};
+use crate::{conda, peers, shell};
 
 /// The tools live apart, so that they never change what the peers' environment has resolved.
 const TOOLS: [&str; 8] = [
@@ -71,6 +71,44 @@ pub(crate) fn test_quickly() -> Result<()> {
 pub(crate) fn test_the_rest() -> Result<()> {
     let others = format!("namespaces or not ({})", QUICK.join(" or "));
     shell::run(pytest(&libraries()?)?.args(["-k", &others]))
+}
+
+/// The oldest Python and torch that Flockstep accepts, and the newest.
+const EXTREMES: [(&str, &str); 2] = [("3.10", "torch==2.4.0"), ("3.15", "torch==2.16.0")];
+
+/// The tests of the bridge, loaders among them, that need no library but torch.
+const BRIDGE: [&str; 13] = [
+    "audits",
+    "batches",
+    "data",
+    "exchange",
+    "faults",
+    "fit",
+    "gradients",
+    "refusals",
+    "reproducible",
+    "sharing",
+    "snapshots",
+    "state",
+    "training",
+];
+
+pub(crate) fn test_the_extremes() -> Result<()> {
+    for (version, torch) in EXTREMES {
+        let prefix = shell::target_dir().join(format!("python-{version}"));
+        let python = prefix.join("bin/python");
+        if !python.exists() {
+            conda::install(&prefix, &[&format!("python={version}"), "pip"])?
+                .context("install micromamba, mamba or conda")?;
+        }
+        let others = ["numpy", "msgpack", "cloudpickle", "safetensors", "pytest", "pytest-xdist"];
+        shell::run(at_root(&python).args(["-m", "pip", "install", "--quiet", torch]).args(others))?;
+        let files = BRIDGE.map(|name| format!("crates/flockstep-python/tests/test_{name}.py"));
+        let mut pytest = at_root(&python);
+        pytest.env("TEST_FLOCKSTEP", shell::target_dir().join("debug/flockstep"));
+        shell::run(pytest.args(["-m", "pytest", "-n2", "--dist=loadfile", "-rfEs"]).args(files))?;
+    }
+    Ok(())
 }
 
 /// The environments of the libraries that users train with.

@@ -39,6 +39,9 @@ OPTIMIZERS = {
     "adafactor": lambda parameters: optim.Adafactor(parameters, 0.02),
     "adagrad": lambda parameters: optim.Adagrad(parameters, 0.1, initial_accumulator_value=0.5),
 }
+# An old torch lacks these.
+LACKING = [name for name in ("Muon", "Adafactor") if not hasattr(optim, name)]
+OPTIMIZERS = {name: make for name, make in OPTIMIZERS.items() if name.title() not in LACKING}
 
 
 def make(optimizer="adamw", dtype="float32", width=8, trap=0, damage=0):

@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+import torch
 
 from cluster import Cluster, train
 from conftest import EVERYTHING, STEPS
@@ -37,6 +38,7 @@ def test_accumulated_leaves_keep_their_bits_through_a_kill_and_a_join(tmp_path_f
     assert_same_result(cluster, alone)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="compiled code needs torch 2.10")
 @pytest.mark.parametrize("how", ["--compile", "--set own=true"])
 def test_compiled_code_has_the_same_bits_whichever_shapes_a_worker_meets(tmp_path_factory, how):
     # Compiling takes longer than this, at least the first time.

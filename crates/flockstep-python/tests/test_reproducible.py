@@ -141,6 +141,7 @@ def test_kernels_must_be_deterministic_until_one_cannot():
         assert not local.whole_step(2, CUT[:1])["reproducible"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="an older cond has no backward pass")
 def test_cond_takes_a_shape_that_it_has_not_seen():
     def loss(model, batch):
         x = model(batch[0])

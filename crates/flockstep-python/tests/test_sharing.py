@@ -14,6 +14,7 @@ from local import Local, assert_same, build, regression
 
 WORKLOAD = f"{HERE / 'sharing.py'}:workload"
 SHAPE = "--micro-batches 4 --micro-batch-size 4 --schedule-length 60steps"
+RECENT = pytest.mark.skipif(bool(sharing.LACKING), reason=f"this torch lacks {sharing.LACKING}")
 
 
 def step_all(holders, step, shares):
@@ -129,7 +130,11 @@ def digest_of_one(tmp_path_factory):
     ("kind", "cluster"),
     [
         ("", "--workers 3 --exchange gloo"),
-        ("--set optimizer=muon --precision bf16-weights --accumulate 2", "--workers 3"),
+        pytest.param(
+            "--set optimizer=muon --precision bf16-weights --accumulate 2",
+            "--workers 3",
+            marks=RECENT,
+        ),
     ],
 )
 def test_a_holder_is_killed_and_no_checkpoint_is_read(tmp_path, digest_of_one, kind, cluster):
@@ -144,7 +149,9 @@ def test_a_holder_is_killed_and_no_checkpoint_is_read(tmp_path, digest_of_one, k
     assert (len(after["shares"]), after["copies"]) == (len(before["shares"]), 2) == (3, 2)
 
 
-@pytest.mark.parametrize(("optimizer", "workers"), [("sgd", 4), ("adafactor", 5)])
+@pytest.mark.parametrize(
+    ("optimizer", "workers"), [("sgd", 4), pytest.param("adafactor", 5, marks=RECENT)]
+)
 def test_more_holders_give_the_digest_of_one(tmp_path, digest_of_one, optimizer, workers):
     flags = f"{SHAPE} --steps 12 --set optimizer={optimizer}"
     cluster = f"--workers {workers} --min-workers {workers} --shard optimizer"

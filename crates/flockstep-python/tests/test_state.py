@@ -72,6 +72,7 @@ WORKLOADS = {
     **{
         name: partial(regression, optimizer=getattr(optim, name))
         for name in ["Adafactor", "Adagrad", "ASGD", "NAdam", "RMSprop", "Rprop"]
+        if hasattr(torch.optim, name)
     },
     "nesterov": partial(regression, optimizer=partial(optim.SGD, momentum=0.9, nesterov=True)),
     "custom": partial(regression, optimizer=Remembering),

@@ -67,9 +67,9 @@ impl Case {
         let [plain, ours, staged] = runs;
 
         let mut rows = Vec::new();
-        for (peer, theirs, [stall, durable]) in [
-            ("async_save", &plain, [Bar::AtMost(0.2), Bar::AtMost(1.0)]),
-            ("async_save with a stager", &staged, [Bar::None; 2]),
+        for (peer, theirs, [stall, durable, lost]) in [
+            ("async_save", &plain, [0.2, 1.0, 1.0].map(Bar::AtMost)),
+            ("async_save with a stager", &staged, [Bar::None; 3]),
         ] {
             let mut row = |what: &str, unit, bar, figure: &dyn Fn(&Run) -> f64| {
                 let name = format!("{}: {what}, beside {peer}", self.name);
@@ -80,7 +80,7 @@ impl Case {
             row("stall", "ms", stall, &|run| ms(&run.stall));
             row("durable", "ms", durable, &|run| ms(&run.durable));
             let what = format!("throughput lost at a save in {} steps", self.every);
-            row(&what, "%", Bar::None, &|run| {
+            row(&what, "%", lost, &|run| {
                 100.0 * ms(&run.lost) / (ms(&run.lost) + 1e3 * run.step * f64::from(self.every))
             });
         }

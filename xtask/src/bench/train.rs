@@ -20,7 +20,8 @@ pub(super) const METHOD: &str = "PyTorch on two workers, beside `torchrun` DDP o
     log2(micro-batches) + 1 gradients plus 32 MiB. The straggler is one of three workers whose \
     compute is simulated by waiting. The neighbour is a process that takes a core for a quarter of \
     the time, in random bursts. The bytes a parameter are the slope of the peak PSS between 32 \
-    layers of width 512 and of 1,024, with 4 micro-batches a worker and `--accumulate 4`.";
+    layers of width 512 and of 1,024, with 4 micro-batches a worker and `--accumulate 4`. \
+    Audits go by the clock, so the runs with and without them train at once, for a minute.";
 
 /// How often the sides are started.
 const ROUNDS: usize = 3;
@@ -93,6 +94,13 @@ pub(super) fn run(options: &Options) -> Result<Vec<Row>> {
         rows.push(
             Row::new(name, slopes["ours"], slopes["ddp"], "B", bar).against_rival(Better::Lower),
         );
+    }
+    let name = "gpt with audits, beside none";
+    if options.wants(name) {
+        let flockstep = shell::build_release(&["flockstep"])?.join("flockstep");
+        let round = |_| peers::measure("audits.py", flockstep.as_ref(), "");
+        let rounds = (0..ROUNDS).map(round).collect::<Result<_>>()?;
+        rows.push(Row::of_middle_round(name, rounds, "steps/s", Bar::AtLeast(0.99)));
     }
     Ok(rows)
 }
