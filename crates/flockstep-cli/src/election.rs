@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Arg, ArgMatches};
 use flockstep_run::Error;
-use flockstep_run::etcd::{Certificates, Etcd};
+use flockstep_run::etcd::{Certificates, Etcd, User};
 use flockstep_run::settings::SettingsError;
 
 use super::flag::{text, with_variable};
@@ -43,7 +43,24 @@ pub(super) fn etcd(arguments: &ArgMatches, run_dir: &Path) -> Result<Option<Etcd
         }
     };
     let certificates = Certificates { ca: file("ETCDCTL_CACERT"), identity };
-    Ok(Some(Etcd::new(urls, text(arguments, "etcd-key").unwrap_or(&own), &certificates)?))
+    let etcd = Etcd::new(urls, text(arguments, "etcd-key").unwrap_or(&own), &certificates)?;
+    Ok(Some(etcd.signed_in_as(user()?)))
+}
+
+/// The user that `etcdctl` would sign in as.
+fn user() -> Result<Option<User>, SettingsError> {
+    let [user, password] = ["ETCDCTL_USER", "ETCDCTL_PASSWORD"]
+        .map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()));
+    let both = match (&user, &password) {
+        (None, None) => return Ok(None),
+        (Some(user), None) => user.split_once(':'),
+        _ => user.as_deref().zip(password.as_deref()),
+    };
+    let (name, password) = both.ok_or_else(|| SettingsError::Value {
+        given: "ETCDCTL_USER and ETCDCTL_PASSWORD".into(),
+        expected: "set both, or the first to NAME:PASSWORD".into(),
+    })?;
+    Ok(Some(User { name: name.into(), password: password.into() }))
 }
 
 pub(super) fn lease(arguments: &ArgMatches) -> Result<Duration, SettingsError> {

@@ -122,6 +122,9 @@ impl Candidate {
 
     async fn suffer(&mut self, cause: String) -> Result<(), EtcdError> {
         let (urls, patience) = (self.client.etcd.urls.clone(), self.patience);
+        if self.client.is_refused {
+            return Err(EtcdError::Refused { urls, cause });
+        }
         if self.failing_since.is_none() {
             self.notices.send(Notice::Warning(format!("waiting for etcd at {urls}: {cause}")));
         }

@@ -1,23 +1,28 @@
 //! Single calls to etcd. Each has a time limit, and after a failure the next goes to another member.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{MutexGuard, PoisonError};
 use std::time::Duration;
 
 use flockstep_security::grpc::root_cause;
 use tokio::task::JoinSet;
 use tokio_stream::StreamExt;
-use tonic::Status;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
+use tonic::{Code, Request, Status};
 
+use super::proto::auth_client::AuthClient;
 use super::proto::compare::{Expected, Field};
 use super::proto::kv_client::KvClient;
 use super::proto::lease_client::LeaseClient;
 use super::proto::watch_client::WatchClient;
 use super::proto::{
-    Compare, KeyValue, LeaseGrantRequest, LeaseRequest, PutRequest, RangeRequest, RequestOp,
-    TxnRequest, WatchCreateRequest, WatchRequest,
+    AuthenticateRequest, Compare, KeyValue, LeaseGrantRequest, LeaseRequest, PutRequest,
+    RangeRequest, RequestOp, TxnRequest, WatchCreateRequest, WatchRequest,
 };
-use super::{Etcd, RETRY};
+use super::{Etcd, RETRY, User};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a watch is trusted. A member that is cut off says nothing, and looks like no news. It is
@@ -27,8 +32,23 @@ const WATCH_TIME: Duration = Duration::from_secs(30);
 pub(super) struct Client {
     pub etcd: Etcd,
     pub timeout: Duration,
+    /// Whether the last call failed for its user or password, which another try will not mend.
+    pub is_refused: bool,
     member: usize,
     channels: Vec<Option<Channel>>,
+}
+
+/// Adds the token of a client that has signed in to each call.
+struct Signature(Option<AsciiMetadataValue>);
+type Signed = InterceptedService<Channel, Signature>;
+
+impl Interceptor for Signature {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(token) = &self.0 {
+            request.metadata_mut().insert("token", token.clone());
+        }
+        Ok(request)
+    }
 }
 
 /// What came of a transaction.
@@ -51,7 +71,7 @@ pub(super) fn has_lease(key: String, lease: i64) -> Compare {
 impl Client {
     pub(super) fn new(etcd: Etcd) -> Self {
         let (member, channels) = (etcd.answering.load(Relaxed), vec![None; etcd.endpoints.len()]);
-        Self { etcd, timeout: CALL_TIMEOUT, member, channels }
+        Self { etcd, timeout: CALL_TIMEOUT, is_refused: false, member, channels }
     }
 
     /// Reads `keys` at one instant, as a quorum has them.
@@ -112,7 +132,7 @@ impl Client {
     pub(super) async fn watch(&mut self, key: String, revision: i64) {
         let mut watches = JoinSet::new();
         for member in 0..self.channels.len() {
-            let changed = changed(self.channel(member), key.clone(), revision);
+            let changed = changed(self.signed(member), key.clone(), revision);
             watches.spawn(async move { (member, changed.await) });
         }
         let news = async {
@@ -137,17 +157,51 @@ impl Client {
         self.channels[member].get_or_insert_with(connect).clone()
     }
 
+    fn token(&self) -> MutexGuard<'_, Option<AsciiMetadataValue>> {
+        self.etcd.token.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn signed(&mut self, member: usize) -> Signed {
+        let token = self.token().clone();
+        Signed::new(self.channel(member), Signature(token))
+    }
+
+    /// Gets a token, if there is a user and no token.
+    async fn sign_in(&mut self) -> Result<(), Status> {
+        let user = self.etcd.user.clone().filter(|_| self.token().is_none());
+        let Some(User { name, password }) = user else { return Ok(()) };
+        let mut auth = AuthClient::new(self.channel(self.member));
+        match auth.authenticate(AuthenticateRequest { name, password }).await {
+            Ok(answer) => *self.token() = answer.into_inner().token.parse().ok(),
+            // It has authentication off.
+            Err(status) if status.code() == Code::FailedPrecondition => {}
+            Err(status) => return Err(status),
+        }
+        Ok(())
+    }
+
     async fn call<T, F: Future<Output = Result<T, Status>>>(
         &mut self,
-        call: impl FnOnce(Channel) -> F,
+        call: impl FnOnce(Signed) -> F,
     ) -> Result<T, String> {
-        let cause = match tokio::time::timeout(self.timeout, call(self.channel(self.member))).await
-        {
+        let (timeout, was_signed_in) = (self.timeout, self.token().is_some());
+        self.is_refused = false;
+        let call = async {
+            self.sign_in().await?;
+            call(self.signed(self.member)).await
+        };
+        let cause = match tokio::time::timeout(timeout, call).await {
             Ok(Ok(answer)) => {
                 self.stay_with(self.member);
                 return Ok(answer);
             }
-            Ok(Err(status)) => root_cause(&status),
+            Ok(Err(status)) => {
+                self.is_refused = is_denied(&status) && !was_signed_in;
+                if is_denied(&status) || is_outdated(&status) {
+                    *self.token() = None;
+                }
+                root_cause(&status)
+            }
             Err(_) => "it was silent".into(),
         };
         self.channels[self.member] = None;
@@ -156,8 +210,21 @@ impl Client {
     }
 }
 
+/// Whether etcd does not know the user, or does not let it do that.
+fn is_denied(status: &Status) -> bool {
+    // It gives these two a code that other errors have too.
+    let known = ["authentication failed", "user name is empty"];
+    status.code() == Code::PermissionDenied || known.iter().any(|it| status.message().contains(it))
+}
+
+/// Whether the token has ended, as it does after a while, and at any change to users or roles.
+fn is_outdated(status: &Status) -> bool {
+    let known = ["revision in header is old", "revision of auth store is old"];
+    status.code() == Code::Unauthenticated || known.iter().any(|it| status.message().contains(it))
+}
+
 /// Returns once `key` has changed since `revision`.
-async fn changed(channel: Channel, key: String, revision: i64) -> Result<(), Status> {
+async fn changed(channel: Signed, key: String, revision: i64) -> Result<(), Status> {
     let create_request = Some(WatchCreateRequest { key, start_revision: revision + 1 });
     // The watch lasts only as long as the stream of requests does.
     let requests =

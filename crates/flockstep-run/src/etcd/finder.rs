@@ -82,7 +82,8 @@ async fn follow(mut client: Client, tell: &watch::Sender<Seen>) {
             }
             Err(cause) => {
                 tell.send_modify(|seen| seen.absence = format!("etcd fails: {cause}"));
-                tokio::time::sleep(RETRY).await;
+                // etcd takes a tenth of a second to check a password.
+                tokio::time::sleep(if client.is_refused { 20 * RETRY } else { RETRY }).await;
             }
         }
     }

@@ -17,8 +17,8 @@ mod tenure;
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use candidate::{Candidate, Election};
@@ -27,6 +27,7 @@ use flockstep_core::Event;
 use flockstep_security::grpc::root_cause;
 use serde::{Deserialize, Serialize};
 pub use tenure::Tenure;
+use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
 use crate::run_dir::Record;
@@ -48,6 +49,16 @@ pub struct Etcd {
     /// The endpoint that last answered any client of this process. A new client starts there.
     answering: Arc<AtomicUsize>,
     name: String,
+    user: Option<User>,
+    /// What etcd last gave any client of this process for the user's password.
+    token: Arc<Mutex<Option<AsciiMetadataValue>>>,
+}
+
+/// Who signs in, where etcd has authentication on.
+#[derive(Clone)]
+pub struct User {
+    pub name: String,
+    pub password: String,
 }
 
 /// The PEM files for an `https` URL.
@@ -69,6 +80,8 @@ pub enum EtcdError {
         humantime::format_duration(*patience)
     )]
     Unreachable { urls: String, patience: Duration, cause: String },
+    #[error("etcd at {urls} refuses this client: {cause}; check ETCDCTL_USER and ETCDCTL_PASSWORD")]
+    Refused { urls: String, cause: String },
     #[error("etcd's key {key} is not as this release writes it ({cause}); give another --etcd-key")]
     Foreign { key: String, cause: serde_json::Error },
 }
@@ -109,7 +122,13 @@ impl Etcd {
         });
         let endpoints: Arc<[_]> = endpoints.collect::<Result<_, _>>()?;
         let answering = Arc::new(fastrand::usize(..endpoints.len()).into());
-        Ok(Self { urls: urls.into(), endpoints, answering, name: name.into() })
+        let (user, token) = Default::default();
+        Ok(Self { urls: urls.into(), endpoints, answering, name: name.into(), user, token })
+    }
+
+    #[must_use]
+    pub fn signed_in_as(self, user: Option<User>) -> Self {
+        Self { user, ..self }
     }
 
     pub fn urls(&self) -> &str {
@@ -143,7 +162,7 @@ impl fmt::Debug for Etcd {
 
 fn endpoint(url: &str, tls: &Certificates) -> Result<Endpoint, String> {
     if url.contains('@') {
-        return Err("a user and password are not supported; use a client certificate".into());
+        return Err("a user and password go in ETCDCTL_USER and ETCDCTL_PASSWORD".into());
     }
     let expected = || "expected http://HOST:PORT or https://HOST:PORT".to_owned();
     let endpoint = Endpoint::from_shared(url.to_owned()).map_err(|_| expected())?;
