@@ -1,30 +1,35 @@
 //! The `launch` command: the same on every node, with one worker for each process of the job.
 //!
-//! Rank 0 is `run` with one worker, and the other ranks each keep a worker that joins it. Under
-//! `--etcd` all keep a worker, and each host has a scheduler that stands for election.
+//! Rank 0 is `run` with one worker, and the other ranks each keep a worker that joins it. If rank 0
+//! is lost, one of them takes its place (`succession`). Under `--etcd` all keep a worker, and each
+//! host has a scheduler that stands for election.
 
-use std::mem::discriminant;
+mod gpus;
+mod succession;
+
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-use flockstep_core::config::{Device, Placement};
-use flockstep_core::workload::Hardware;
+use flockstep_core::config::Placement;
 use flockstep_core::{Config, Factory};
-use flockstep_launch::launcher::{self, Join, RemoteHost};
+use flockstep_launch::launcher::{Join, RemoteHost};
 use flockstep_launch::node::block_on;
 use flockstep_launch::rank::{Meeting, Rank, RankError};
-use flockstep_launch::serving;
-use flockstep_launch::signals::Signals;
 use flockstep_launch::site::Site;
 use flockstep_rpc::network::{self, Advertised, Host};
-use flockstep_run::{Claim, Error, ErrorKind, Notice};
+use flockstep_run::{Error, ErrorKind, os};
+pub(super) use gpus::{devices, like_the_runs};
+use succession::Job;
 
 use super::flag::{option, text, with_variable};
 use super::{access, doctor, election, progress, site, standby};
 
 /// How long a scheduler and a worker of one process wait for each other's end.
 const GRACE: Duration = Duration::from_secs(3);
+const STATUS_FILE: &str = "status-file";
 
 pub(super) fn command() -> Command {
     let host = "The host of rank 0 [default: the one that the job's variables name]";
@@ -34,6 +39,11 @@ pub(super) fn command() -> Command {
         .args([
             Arg::new("DOCTOR").value_parser(["doctor"]).help("Check the cluster, and do not train"),
             with_variable("scheduler-host", "HOST", host),
+            with_variable(
+                STATUS_FILE,
+                "FILE",
+                "Where to write the run's exit status, once it has one",
+            ),
             // Kubernetes sets FLOCKSTEP_PORT for a service called `flockstep`.
             port.env("FLOCKSTEP_SCHEDULER_PORT").value_parser(value_parser!(u16).range(1..)),
         ])
@@ -56,47 +66,64 @@ pub(super) fn run(
     access.security.check_listen(loopback.unwrap_or(Ipv4Addr::UNSPECIFIED.into()))?;
 
     let size = rank.size.unwrap_or(config.workers);
+    if matches!(config.device, Placement::Unset | Placement::Auto) && gpus::were_allotted() {
+        gpus::insist(&factory.hardware(&config)?)?;
+    }
     config.device = devices(&config.device, rank.local, || factory.hardware(&config))?;
     (config.workers, config.grows) = (1, false);
     let (index, launcher, device) = (rank.index, rank.launcher, config.device.of_worker(0));
     let on =
         if config.device == Placement::Unset { String::new() } else { format!(", on {device}") };
     progress::print(&format!("rank {index} of {size} under {launcher}{on}"));
-    let open = |port| {
+    let open = |port, advertised| {
         let (listen, advertised) = listening(&rank, port, loopback, advertised)?;
         let site = Site::open("--port", &listen.to_string(), Some(advertised), access.clone())?;
         site::watched(Site { job: Some(rank.job.clone()), ..site }, arguments)
     };
-    let remote_host = |join| {
-        let (config, access, advertise) =
-            (config.clone(), access.clone(), advertised.map(|a| a.ip));
-        RemoteHost {
-            config,
-            access,
-            advertise,
-            join,
-            job: rank.job.clone(),
-            local_rank: rank.local,
-            lingers: rank.ends_with_any_process(),
-        }
+    let mut worker = RemoteHost {
+        config: config.clone(),
+        access: access.clone(),
+        advertise: advertised.map(|advertised| advertised.ip),
+        join: Join::Job(None),
+        job: rank.job.clone(),
+        local_rank: rank.local,
+        lingers: rank.ends_with_any_process(),
     };
+    worker.config.run_dir =
+        std::path::absolute(&config.run_dir).map_err(os("find the run directory"))?;
+    let status_file = text(arguments, STATUS_FILE).map(Path::new);
 
     let Some(etcd) = etcd else {
         let port = port.unwrap_or(rank.port);
-        let join = match &rank.meeting {
-            _ if index == 0 => return lead(config.clone(), factory, || open(port), size),
-            Meeting::Unknown => Join::RunDir,
-            meeting => Join::Address(address(meeting, loopback, port)),
-        };
-        return block_on(remote_host(join).keep());
+        if rank.meeting != Meeting::Unknown {
+            worker.join = Join::Job(Some(address(&rank.meeting, loopback, port)));
+        }
+        let (rank, open) = (&rank, &open);
+        let job = Job { config, factory, rank, size, port, advertised, open, worker, status_file };
+        return block_on(job.run());
     };
-    let (worker, lease) =
-        (remote_host(Join::Etcd(etcd.clone())).keep(), election::lease(arguments)?);
+    worker.join = Join::Etcd(etcd.clone());
+    let lease = election::lease(arguments)?;
     if rank.local > 0 {
-        return block_on(worker);
+        return block_on(worker.keep());
     }
-    let site = open(port.unwrap_or(0))?;
-    block_on(both(standby::run(config.clone(), factory, site, (etcd, lease), size), worker))
+    let site = open(port.unwrap_or(0), advertised)?;
+    let scheduler = async {
+        let result = standby::run(config, factory, site, (etcd, lease), size).await;
+        write_status(status_file, &result);
+        result
+    };
+    block_on(both(scheduler, pin!(worker.keep())))
+}
+
+/// Leaves the run's exit status for a script, which may not get it from the job's launcher.
+fn write_status(file: Option<&Path>, result: &Result<(), Error>) {
+    let status = result.as_ref().map_or_else(|error| error.kind().exit_status(), |()| 0);
+    if let Some(file) = file
+        && let Err(error) = std::fs::write(file, format!("{status}\n"))
+    {
+        tracing::warn!("cannot write {} (--{STATUS_FILE}): {error}", file.display());
+    }
 }
 
 /// This process's place in its job.
@@ -148,33 +175,13 @@ pub(super) fn listening(
     Ok((SocketAddr::new(loopback.unwrap_or(network::all_like(advertised.ip)), port), advertised))
 }
 
-/// Rank 0. It does not build the workload first, as `run` does, because the others are waiting.
-fn lead(
-    config: Config,
-    factory: &Factory,
-    open: impl FnOnce() -> Result<Site, Error>,
-    size: u32,
-) -> Result<(), Error> {
-    let notices = progress::show(config.run_dir.clone());
-    let (mut claim, site) = (Claim::new(config)?, open()?);
-    claim.place(factory)?.into_iter().for_each(|placed| notices.send(Notice::Note(placed)));
-    block_on(async {
-        let signals = Signals::install()?;
-        let (_lock, config) = claim.commit()?;
-        let _observer = serving::observe(factory, &config)?;
-        site.warn_if_open(&notices);
-        serving::warn_of_patches(&config, &notices)?;
-        launcher::launch(config, site, size - 1, None, signals, notices).await.map(drop)
-    })
-}
-
 /// Runs a scheduler and a worker. The scheduler outlasts a worker that leaves, and not one that
 /// fails, since it might wait for workers without end.
 async fn both(
     scheduler: impl Future<Output = Result<(), Error>>,
-    worker: impl Future<Output = Result<(), Error>>,
+    mut worker: Pin<&mut impl Future<Output = Result<(), Error>>>,
 ) -> Result<(), Error> {
-    tokio::pin!(scheduler, worker);
+    tokio::pin!(scheduler);
     tokio::select! {
         result = &mut scheduler => {
             let patience = match result.as_ref().map_err(Error::kind) {
@@ -192,79 +199,5 @@ async fn both(
             }
             _ => scheduler.await,
         },
-    }
-}
-
-/// The devices of a rank that was given none: those of the kind that its `run` has.
-pub(super) fn like_the_runs(
-    run: &Config,
-    local: u32,
-    factory: &Factory,
-) -> Result<Placement, Error> {
-    let any = match run.device.of_worker(0) {
-        Device::Cuda(_) => Device::Cuda(None),
-        Device::Wgpu(_) => Device::Wgpu(None),
-        other => other,
-    };
-    Ok(devices(&any.into(), local, || factory.hardware(run))?)
-}
-
-/// The devices of this host, starting with that of the process of rank `local` on it.
-pub(super) fn devices<E>(
-    given: &Placement,
-    local: u32,
-    hardware: impl FnOnce() -> Result<Hardware, E>,
-) -> Result<Placement, E> {
-    let mut all = match given {
-        Placement::On(one) if matches!(one[..], [Device::Cuda(None) | Device::Wgpu(None)]) => {
-            let mut found = hardware()?.accelerators;
-            found.retain(|found| discriminant(&found.device) == discriminant(&one[0]));
-            if found.iter().any(|found| found.auto) {
-                found.retain(|found| found.auto);
-            }
-            let found = Vec::from_iter(found.iter().map(|found| found.device));
-            // With none, the workload says why.
-            if found.is_empty() { given.clone() } else { Placement::On(found) }
-        }
-        Placement::Auto => hardware()?.placement(),
-        _ => given.clone(),
-    };
-    if let Placement::On(devices) = &mut all {
-        let own = local as usize % devices.len().max(1);
-        devices.rotate_left(own);
-    }
-    Ok(all)
-}
-
-#[cfg(test)]
-mod tests {
-    use flockstep_core::workload::Accelerator;
-
-    use super::*;
-
-    #[test]
-    fn a_process_takes_the_device_of_its_local_rank_among_those_that_it_sees() {
-        for (given, local, visible, expected) in [
-            ("cuda", 2, 4, "cuda:2"),
-            ("auto", 3, 4, "cuda:3"),
-            ("cuda", 3, 1, "cuda:0"),
-            ("cuda", 1, 0, "cuda"),
-            ("auto", 1, 0, "cpu"),
-            ("wgpu", 1, 2, "wgpu:1"),
-            ("cuda:1", 0, 4, "cuda:1"),
-            ("cuda:2,cuda:3", 1, 4, "cuda:3"),
-            ("cpu", 5, 4, "cpu"),
-        ] {
-            let mut hardware = Hardware::default();
-            for (kind, auto) in [(Device::Cuda as fn(_) -> _, true), (Device::Wgpu, false)] {
-                hardware.accelerators.extend((0..visible).map(|index| {
-                    let mut found = Accelerator::new(kind(Some(index)), "card", "backend");
-                    found.auto = auto;
-                    found
-                }));
-            }
-            let placed = devices(&given.parse().unwrap(), local, || Ok::<_, ()>(hardware));
-            assert_eq!(placed.unwrap().of_worker(0).to_string(), expected, "{given} {local}");
-        }
     }
 }

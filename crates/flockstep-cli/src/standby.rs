@@ -24,6 +24,7 @@ pub(super) async fn run(
     (etcd, lease): (Etcd, Duration),
     expected_workers: u32,
 ) -> Result<(), Error> {
+    Lock::stand_for_election();
     let (mut signals, (ask, asked)) = (Signals::install()?, watch::channel(None));
     tokio::spawn(async move {
         loop {

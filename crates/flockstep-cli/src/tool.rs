@@ -48,7 +48,7 @@ impl Run {
     pub(super) fn dir(&self) -> Option<&Path> {
         match &self.target {
             Target::RunDir { path, .. } => Some(path),
-            Target::Address(_) | Target::Etcd(_) => None,
+            Target::Address(_) | Target::Job { .. } | Target::Etcd(_) => None,
         }
     }
 

@@ -69,7 +69,7 @@ pub(super) async fn run(
     security.check_listen(network.listen.ip())?;
 
     let mut config = settings::from_toml("the scheduler's settings", &description.settings)?;
-    if let Target::RunDir { path, .. } = &target {
+    if let Target::RunDir { path, .. } | Target::Job { dir: path, first: None, .. } = &target {
         config.run_dir.clone_from(path);
     }
     layers.iter_mut().for_each(|layer| anchor_paths(layer, &config));
@@ -143,7 +143,8 @@ fn own_settings(arguments: &ArgMatches) -> Result<[Layer; 2], SettingsError> {
     Ok(layers)
 }
 
-/// `--join` or `--etcd`. Of the two, a flag beats a variable.
+/// `--join` or `--etcd`. Of the two, a flag beats a variable. A rank's worker also follows its job's
+/// run directory.
 fn target(arguments: &ArgMatches, run_dir: &Path) -> Result<Target, Error> {
     let [join, etcd] =
         ["join", "etcd"].map(|name| flag::text(arguments, name).and(arguments.value_source(name)));
@@ -152,10 +153,18 @@ fn target(arguments: &ArgMatches, run_dir: &Path) -> Result<Target, Error> {
             SettingsError::Exclusive { first: "--join".into(), second: "--etcd".into() }.into()
         );
     }
-    match if etcd > join { election::etcd(arguments, run_dir)? } else { None } {
-        Some(etcd) => Ok(Target::Etcd(Finder::start(etcd))),
-        None => Target::parse(flag::text(arguments, "join").unwrap_or_default()),
+    if etcd > join
+        && let Some(etcd) = election::etcd(arguments, run_dir)?
+    {
+        return Ok(Target::Etcd(Finder::start(etcd)));
     }
+    let join = flag::text(arguments, "join");
+    let Some(job) = arguments.get_one::<String>(JOB).cloned() else {
+        return Target::parse(join.unwrap_or_default());
+    };
+    let rank = std::env::var(SETTINGS_VARIABLE).unwrap_or_default();
+    let dir = settings::from_toml("the launcher's settings", &rank)?.run_dir;
+    Ok(Target::Job { job, dir, first: join.map(Into::into) })
 }
 
 /// Makes absolute each of the worker's own `--set` values that names a file here, so that it still

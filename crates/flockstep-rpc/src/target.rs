@@ -4,13 +4,21 @@ use std::fmt;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use flockstep_core::RunId;
 use flockstep_run::Error;
 use flockstep_run::etcd::Finder;
-use flockstep_run::run_dir::{Record, RunDirError};
+use flockstep_run::run_dir::{EVENTS, Journal, Record, RunDirError, beat_of};
 
 use super::RpcError;
+
+/// How often a run directory is asked whether its scheduler has moved.
+const POLL: Duration = Duration::from_millis(500);
+/// How long a name server or a file system is waited for, when there may be another way.
+const PATIENCE: Duration = Duration::from_secs(2);
+const NO_RANK: &str = "the job's variables do not name the host of rank 0, and it has not made \
+                       that run directory on a disk that this host has; give --scheduler-host";
 
 /// What `--join`, `RUN` and `--etcd` name.
 #[derive(Debug, Clone)]
@@ -19,6 +27,9 @@ pub enum Target {
     Address(String),
     /// A run directory. Its record is read at each attempt, so the scheduler may move.
     RunDir { path: PathBuf, run: RunId },
+    /// The scheduler of a job under `launch`: the one that its run directory names, if this host
+    /// has that, or else the one at rank 0's `HOST:PORT`, if that is known.
+    Job { job: String, dir: PathBuf, first: Option<String> },
     /// Whichever scheduler leads.
     Etcd(Finder),
 }
@@ -41,9 +52,16 @@ impl Target {
     /// The addresses to try now.
     pub(super) async fn resolve(&self) -> Result<Vec<SocketAddr>, String> {
         match self {
-            Self::Address(address) => match tokio::net::lookup_host(address).await {
-                Ok(addresses) => Ok(addresses.map(reachable).collect()),
-                Err(error) => Err(error.to_string()),
+            Self::Address(address) => look_up(address).await,
+            Self::Job { first, .. } => match (self.recorded_in_time().await, first) {
+                (None, None) => Err(NO_RANK.into()),
+                (None, Some(first)) => look_up(first).await,
+                (Some(leader), None) => Ok(vec![leader]),
+                (Some(leader), Some(first)) => {
+                    let first = tokio::time::timeout(PATIENCE, look_up(first)).await;
+                    let others = first.into_iter().flatten().flatten().filter(|it| *it != leader);
+                    Ok([leader].into_iter().chain(others).collect())
+                }
             },
             Self::RunDir { path, .. } => {
                 let record = Record::read(path).map_err(|error| error.to_string())?;
@@ -55,22 +73,59 @@ impl Target {
     }
 
     /// Does `work` with the scheduler, unless that is replaced first. One that is cut off closes no
-    /// connection, so only etcd can tell.
+    /// connection, so only etcd or the run directory can tell.
     pub(super) async fn while_it_leads<T>(
         &self,
         work: impl Future<Output = T>,
     ) -> Result<T, String> {
-        let Self::Etcd(finder) = self else { return Ok(work.await) };
+        let before = self.recorded_in_time().await;
         tokio::select! {
             biased;
-            () = finder.deposed() => Err("it leads no more".into()),
+            () = self.replaced(before) => Err("it leads no more".into()),
             done = work => Ok(done),
         }
     }
 
-    /// Whether etcd names a leader, which it does of a dead one until its lease ends.
-    pub fn has_leader(&self) -> bool {
-        matches!(self, Self::Etcd(finder) if finder.absence().is_none())
+    /// Returns when the scheduler is another than the one that was recorded `before`.
+    async fn replaced(&self, before: Option<SocketAddr>) {
+        match self {
+            Self::Address(_) => std::future::pending().await,
+            Self::Etcd(finder) => finder.deposed().await,
+            Self::RunDir { .. } | Self::Job { .. } => loop {
+                tokio::time::sleep(POLL).await;
+                if self.recorded().await.is_some_and(|now| Some(now) != before) {
+                    return;
+                }
+            },
+        }
+    }
+
+    async fn recorded_in_time(&self) -> Option<SocketAddr> {
+        tokio::time::timeout(PATIENCE, self.recorded()).await.ok()?
+    }
+
+    /// The address in the run directory. That is read off this thread, as its file system may stall.
+    async fn recorded(&self) -> Option<SocketAddr> {
+        let target = self.clone();
+        let read = move || {
+            let dir = match &target {
+                Self::RunDir { path, .. } => path,
+                Self::Job { job, dir, .. } => beat_of(dir, job).map(|_| dir)?,
+                Self::Address(_) | Self::Etcd(_) => return None,
+            };
+            Record::read(dir).ok()??.address.map(reachable)
+        };
+        tokio::task::spawn_blocking(read).await.ok()?
+    }
+
+    /// Whether a scheduler that does not answer may yet have a successor.
+    pub fn awaits_successor(&self) -> bool {
+        match self {
+            Self::Address(_) | Self::RunDir { .. } => false,
+            Self::Job { dir, .. } => dir.join(EVENTS).exists() && !Journal::has_ended(dir),
+            // etcd names a dead leader until its lease ends.
+            Self::Etcd(finder) => finder.absence().is_none(),
+        }
     }
 
     /// Why there is no address to try, if that is what a caller waits for.
@@ -82,11 +137,16 @@ impl Target {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Address(address) => address.fmt(f),
-            Self::RunDir { path, .. } => path.display().fmt(f),
+            Self::Address(address) | Self::Job { first: Some(address), .. } => address.fmt(f),
+            Self::RunDir { path, .. } | Self::Job { dir: path, .. } => path.display().fmt(f),
             Self::Etcd(finder) => finder.fmt(f),
         }
     }
+}
+
+async fn look_up(address: &str) -> Result<Vec<SocketAddr>, String> {
+    let found = tokio::net::lookup_host(address).await.map_err(|error| error.to_string())?;
+    Ok(found.map(reachable).collect())
 }
 
 /// Where this host reaches a listener that is bound to `address`.

@@ -85,6 +85,8 @@ pub enum Cause {
     Left,
     #[error("this standby scheduler has left the run")]
     StoodDown,
+    #[error("this rank has saved the run, and left it to the others")]
+    HandedOver,
 }
 
 /// Names the `action` that an I/O error prevented.
@@ -97,9 +99,11 @@ impl From<Cause> for Error {
         let kind = match cause {
             Cause::Os { .. } | Cause::Failed(_) => ErrorKind::Failed,
             Cause::Refused(_) => ErrorKind::Usage,
-            Cause::Stopped { .. } | Cause::Unstarted | Cause::Left | Cause::StoodDown => {
-                ErrorKind::Stopped
-            }
+            Cause::Stopped { .. }
+            | Cause::Unstarted
+            | Cause::Left
+            | Cause::StoodDown
+            | Cause::HandedOver => ErrorKind::Stopped,
         };
         Self::new(kind, cause)
     }

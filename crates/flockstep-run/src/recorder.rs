@@ -7,7 +7,9 @@ use flockstep_core::{Config, Event};
 use crate::claim::write_config;
 use crate::etcd::Tenure;
 use crate::outcome;
-use crate::run_dir::{Journal, LOGS, Lock, Record, RunDirError, SUMMARY, failed_to, replace_json};
+use crate::run_dir::{
+    Fence, Guard, Journal, LOGS, Lock, Record, RunDirError, SUMMARY, failed_to, replace_json,
+};
 
 #[derive(Debug)]
 pub struct Recorder {
@@ -16,6 +18,8 @@ pub struct Recorder {
     journal: Journal,
     /// With it, the record goes to etcd before it goes to the directory.
     tenure: Option<Tenure>,
+    /// With no tenure, this says whether the directory is still this scheduler's.
+    guard: Guard,
     /// Whether the last write to the journal failed. A spell of failures is reported once.
     journal_failing: bool,
     config_written: bool,
@@ -41,6 +45,7 @@ impl Recorder {
             record,
             journal,
             tenure,
+            guard: Guard::new(dir),
             journal_failing: false,
             config_written: false,
             lock: None,
@@ -57,22 +62,27 @@ impl Recorder {
         if self.tenure.is_some() && !Tenure::has_room(&self.record) {
             return Err(RunDirError::EtcdFull);
         }
-        self.record.write(&self.config.run_dir, &self.tenure)
+        self.record.write(&self.config.run_dir, self.fence())
+    }
+
+    fn fence(&self) -> &dyn Fence {
+        if self.tenure.is_some() { &self.tenure } else { &self.guard }
     }
 
     fn write_record(&self) -> Result<(), RunDirError> {
         self.tell_etcd(None)?;
-        self.record.write(&self.config.run_dir, &self.tenure)
+        self.record.write(&self.config.run_dir, self.fence())
     }
 
     fn tell_etcd(&self, ended: Option<&Event>) -> Result<(), RunDirError> {
         self.tenure.as_ref().map_or(Ok(()), |tenure| tenure.write(&self.record, ended))
     }
 
-    /// Makes the directory anew if it was deleted, and gives what to say of that.
+    /// Makes the directory anew if it was deleted, and gives what to say of that. It fails if the
+    /// directory has become another's.
     pub fn mend(&mut self) -> Result<Option<String>, RunDirError> {
         if !self.journal.is_gone() {
-            return Ok(None);
+            return self.fence().check().map(|()| None);
         }
         let dir = &self.config.run_dir;
         match Record::read(dir)? {
@@ -80,10 +90,10 @@ impl Recorder {
             Some(_) => return Err(RunDirError::Replaced { path: dir.clone() }),
             None => {
                 std::fs::create_dir_all(dir.join(LOGS)).map_err(failed_to("create", dir))?;
-                // It is refused if the lock's file is still the one that this run holds.
+                // It is refused if this run still holds the old one.
                 self.lock = Lock::share(dir).ok();
-                self.record.write(dir, &self.tenure)?;
-                write_config(&self.config, &self.tenure)?;
+                self.record.write(dir, self.fence())?;
+                write_config(&self.config, self.fence())?;
             }
         }
         self.journal.restore()?;
@@ -108,10 +118,10 @@ impl Recorder {
             // A worker was admitted, so the settings are now known to be the run's.
             Event::WorkerJoined { .. } if !self.config_written => {
                 self.config_written = true;
-                write_config(&self.config, &self.tenure)
+                write_config(&self.config, self.fence())
             }
             Event::RunFinished { summary, .. } => {
-                replace_json(&self.config.run_dir, SUMMARY, summary, &self.tenure)?;
+                replace_json(&self.config.run_dir, SUMMARY, summary, self.fence())?;
                 self.tell_etcd(Some(event))
             }
             _ if outcome(event).is_some() => self.tell_etcd(Some(event)),
@@ -121,6 +131,7 @@ impl Recorder {
 
     /// Adds `event` to the journal. Training outlasts a full disk, so a failure is only a warning.
     pub fn log(&mut self, event: &Event) -> Option<String> {
+        self.fence().check().ok()?;
         let failure = self.journal.append(event).err();
         let known = std::mem::replace(&mut self.journal_failing, failure.is_some());
         failure.filter(|_| !known).map(|error| format!("{error}; events are lost until it works"))

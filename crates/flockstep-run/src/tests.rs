@@ -217,6 +217,7 @@ fn a_torn_last_line_is_cut_before_the_next_event() {
 fn a_full_disk_is_reported_once_and_leaves_the_record_whole() {
     let dir = tempdir().unwrap();
     let config = launch(&config(dir.path())).unwrap();
+    let _lock = crate::run_dir::Lock::take(dir.path()).unwrap();
     fs::remove_file(dir.path().join(EVENTS)).unwrap();
     std::os::unix::fs::symlink("/dev/full", dir.path().join(EVENTS)).unwrap();
     let mut recorder = Recorder::begin_term(&config, None, None).unwrap();

@@ -6,7 +6,8 @@
 //! - A scheduler is reaped before the next is started, so only one writes the run directory.
 //! - No child outlives the launcher. Linux ties that to the *thread* that spawned the child, so
 //!   [`launch`] must run on a thread that lasts as long as the run.
-//! - However the run ends, the journal gets a last event, unless the launcher is killed.
+//! - However the run ends, the journal gets a last event, unless the launcher is killed. It gets
+//!   none from a launcher that hands the run over, or whose directory another host has taken.
 
 mod growth;
 mod process;
@@ -15,12 +16,13 @@ mod scheduler;
 mod uplink;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::pin::Pin;
 use std::time::{Duration, Instant};
 
 use flockstep_buffer::{free_memory, peak_memory};
 use flockstep_core::{Config, Event, Port, Summary, WorkerId};
-use flockstep_rpc as rpc;
-use flockstep_run::run_dir::Journal;
+use flockstep_rpc::{self as rpc, Question, Remote, Target};
+use flockstep_run::run_dir::{Fence, Guard, Journal};
 use flockstep_run::{Cause, Error, Notice, newest_checkpoint, os, outcome, step_of};
 pub use growth::Growth;
 use growth::Room;
@@ -52,11 +54,36 @@ pub async fn launch(
     signals: Signals,
     notices: Port<Notice>,
 ) -> Result<Summary, Error> {
+    let crew = Crew { own: config.workers, elsewhere, growth, hands_over: false };
+    launch_with(config, site, crew, signals, notices).await
+}
+
+/// The workers of a launcher's run.
+#[derive(Debug)]
+pub struct Crew {
+    /// How many it starts itself.
+    pub own: u32,
+    pub elsewhere: u32,
+    pub growth: Option<Growth>,
+    /// Whether a signal is meant for this host alone. The launcher then saves the run, and leaves
+    /// it to the workers elsewhere, if any stay.
+    pub hands_over: bool,
+}
+
+/// [`launch`], for any `crew`.
+pub async fn launch_with(
+    config: Config,
+    site: Site,
+    Crew { own, elsewhere, growth, hands_over }: Crew,
+    signals: Signals,
+    notices: Port<Notice>,
+) -> Result<Summary, Error> {
     let exits = signal(SignalKind::child()).map_err(os("watch child processes"))?;
-    let scheduler = SchedulerProcess::spawn(&config, &site, config.workers + elsewhere)
+    let scheduler = SchedulerProcess::spawn(&config, &site, own + elsewhere)
         .map_err(os("start the scheduler"))?;
     let mut launcher = Launcher {
-        restarts: Restarts::new(&config),
+        restarts: Restarts::of(&config, own),
+        guard: Guard::new(&config.run_dir),
         step: newest_checkpoint(&config)?.unwrap_or(0),
         config,
         site,
@@ -68,12 +95,15 @@ pub async fn launch(
         signals,
         notices,
         drain_by: None,
+        hands_over,
+        parting_save: None,
     };
     match launcher.supervise().await {
         End::Announced(result) => {
             launcher.see_off().await;
             result
         }
+        End::HandedOver => Err(Cause::HandedOver.into()),
         End::Stopped => launcher.cut_short(None).await,
         End::Failed(error) => launcher.cut_short(Some(error)).await,
     }
@@ -87,6 +117,8 @@ enum End {
     Stopped,
     /// By the launcher, which has given up.
     Failed(Error),
+    /// It goes on under another scheduler.
+    HandedOver,
 }
 
 struct Launcher {
@@ -104,6 +136,10 @@ struct Launcher {
     notices: Port<Notice>,
     step: u64,
     drain_by: Option<Instant>,
+    guard: Guard,
+    hands_over: bool,
+    /// The save before it hands over, which gives whether it worked.
+    parting_save: Option<Pin<Box<dyn Future<Output = bool>>>>,
 }
 
 impl Launcher {
@@ -117,10 +153,14 @@ impl Launcher {
                     Action::Fail(cause) => return End::Failed(cause.into()),
                 }
             }
+            if self.parting_save.is_some() && !self.restarts.has_outsiders() {
+                self.drain();
+            }
             tokio::select! {
                 // Notices come before exits, so that a dismissed worker is not taken for dead.
                 biased;
                 request = self.signals.next() => match request {
+                    Request::Drain if self.hands_over && self.drain_by.is_none() => self.part(),
                     Request::Drain => self.drain(),
                     Request::Abort => return End::Stopped,
                 },
@@ -135,6 +175,10 @@ impl Launcher {
                     Err(cause) => if let Err(error) = self.restart_scheduler(&cause) {
                         return End::Failed(error);
                     },
+                },
+                Some(saved) = async { Some(self.parting_save.as_mut()?.await) } => match saved {
+                    true => return End::HandedOver,
+                    false => self.drain(),
                 },
                 _ = self.exits.recv() => self.reap(),
                 () = until(self.restarts.deadline()) => {}
@@ -211,6 +255,7 @@ impl Launcher {
     }
 
     fn restart_scheduler(&mut self, cause: &str) -> Result<(), Error> {
+        self.guard.check()?;
         self.restarts.scheduler_exited(cause)?;
         let expected = self.restarts.expected_workers();
         self.scheduler = SchedulerProcess::spawn(&self.config, &self.site, expected)
@@ -221,7 +266,18 @@ impl Launcher {
         Ok(())
     }
 
+    /// Begins to hand the run over. It is saved first, as the other hosts may be next to go.
+    fn part(&mut self) {
+        let target = Target::Address(rpc::reachable(self.site.bound).to_string());
+        let (security, timeout) = (self.site.access.security.clone(), self.config.drain_timeout);
+        let scheduler = Remote { target, security, run: None, timeout };
+        self.parting_save.get_or_insert(Box::pin(async move {
+            matches!(scheduler.ask(&Question::Save).await, Ok(Ok::<u64, String>(_)))
+        }));
+    }
+
     fn drain(&mut self) {
+        self.parting_save = None;
         if self.drain_by.is_none() {
             self.drain_by = Some(Instant::now() + self.config.drain_timeout);
             self.restarts.end();
@@ -254,6 +310,7 @@ impl Launcher {
                 return result;
             }
         }
+        self.guard.check()?;
         let (error, event) = match failure {
             None => {
                 let (step, checkpoint) = (self.step, newest_checkpoint(&self.config)?);

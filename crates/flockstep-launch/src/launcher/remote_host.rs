@@ -1,4 +1,4 @@
-//! One worker process on a host with no scheduler, which is replaced while its run goes on.
+//! The worker process of a rank, which is replaced while its run goes on.
 //!
 //! mpirun and torchrun end a whole job when one of its processes dies, so a worker's death must not
 //! be that of its rank. Its output goes where this process's does, for the job's launcher to collect.
@@ -10,9 +10,8 @@ use std::time::{Duration, Instant};
 
 use flockstep_core::Config;
 use flockstep_core::config::Placement;
-use flockstep_rpc::{Overview, Question, Remote, RpcError, Target};
+use flockstep_rpc::{Overview, Question, Remote, Target};
 use flockstep_run::etcd::{Etcd, Finder};
-use flockstep_run::run_dir::Record;
 use flockstep_run::{Cause, Error, ErrorKind, os, settings};
 use rustix::process::{Pid, Signal};
 
@@ -23,21 +22,20 @@ use crate::site::{Access, JOB};
 
 /// The hidden flag by which a rank's worker chooses its device.
 pub const LOCAL_RANK: &str = "local-rank";
-const POLL: Duration = Duration::from_millis(50);
 /// How often a rank whose worker has left asks whether the run goes on.
 const LINGER: Duration = Duration::from_millis(250);
 
 /// Where the worker finds its scheduler.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub enum Join {
-    Address(String),
-    /// In the run directory, once rank 0 has made it.
-    RunDir,
+    /// In the run directory, or else at this address of rank 0.
+    Job(Option<String>),
     Etcd(Etcd),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct RemoteHost {
+    /// Its run directory is an absolute path.
     pub config: Config,
     pub access: Access,
     pub advertise: Option<IpAddr>,
@@ -54,12 +52,8 @@ impl RemoteHost {
     /// Returns when the worker has ended for good. It must run on a thread that lasts that long.
     pub async fn keep(self) -> Result<(), Error> {
         let mut signals = Signals::install()?;
-        tokio::select! {
-            found = self.await_run_dir() => found?,
-            _ = signals.next() => return Err(Cause::Left.into()),
-        }
         let (scheduler, mut budget, mut reached) =
-            (self.scheduler()?, RestartBudget::new(&self.config), 0);
+            (self.scheduler(), RestartBudget::new(&self.config), 0);
         loop {
             let began = Instant::now();
             let status = self.work(&mut signals).await?;
@@ -117,22 +111,6 @@ impl RemoteHost {
         }
     }
 
-    async fn await_run_dir(&self) -> Result<(), Error> {
-        let (dir, timeout) = (&self.config.run_dir, self.config.join_timeout);
-        let made = async {
-            while matches!(self.join, Join::RunDir) && Record::read(dir)?.is_none() {
-                tokio::time::sleep(POLL).await;
-            }
-            Ok(())
-        };
-        tokio::time::timeout(timeout, made).await.unwrap_or_else(|_| {
-            let cause = "the job's variables do not name the host of rank 0, and it has not made \
-                         that run directory on a disk that this host has; give --scheduler-host";
-            let target = dir.display().to_string();
-            Err(RpcError::Unreachable { target, timeout, cause: cause.into() }.into())
-        })
-    }
-
     /// Runs one worker to its end. Once that is asked for, any end but a finish counts as a stop.
     async fn work(&self, signals: &mut Signals) -> Result<ExitStatus, Error> {
         let mut command = process::command("worker", &self.access);
@@ -142,8 +120,7 @@ impl RemoteHost {
         command.args(chooses.then(|| format!("--{LOCAL_RANK}={}", self.local_rank)));
         let job = format!("--{JOB}={}", self.job);
         command.args(match &self.join {
-            Join::Address(address) => vec![format!("--join={address}"), job],
-            Join::RunDir => vec![format!("--join={}", self.config.run_dir.display())],
+            Join::Job(first) => vec![format!("--join={}", first.as_deref().unwrap_or("")), job],
             Join::Etcd(etcd) => {
                 vec![format!("--etcd={}", etcd.urls()), format!("--etcd-key={}", etcd.name()), job]
             }
@@ -168,14 +145,17 @@ impl RemoteHost {
     }
 
     /// Whichever scheduler the run has.
-    fn scheduler(&self) -> Result<Remote, Error> {
+    fn scheduler(&self) -> Remote {
         let target = match &self.join {
-            Join::Address(address) => Target::Address(address.clone()),
-            Join::RunDir => Target::parse(&self.config.run_dir.to_string_lossy())?,
+            Join::Job(first) => Target::Job {
+                job: self.job.clone(),
+                dir: self.config.run_dir.clone(),
+                first: first.clone(),
+            },
             Join::Etcd(etcd) => Target::Etcd(Finder::start(etcd.clone())),
         };
         let (security, timeout) = (self.access.security.clone(), self.config.heartbeat_timeout);
-        Ok(Remote { target, security, run: None, timeout })
+        Remote { target, security, run: None, timeout }
     }
 
     /// The run's step, if it goes on.
@@ -187,7 +167,7 @@ impl RemoteHost {
                 return run.filter(|run| run.state != "ended").map(|run| run.step);
             }
             // A dead leader has no successor until its lease ends, so that wait costs no try.
-            if scheduler.target.has_leader() && began.elapsed() < self.config.join_timeout {
+            if scheduler.target.awaits_successor() && began.elapsed() < self.config.join_timeout {
                 tokio::time::sleep(LINGER).await;
             } else {
                 tries -= 1;

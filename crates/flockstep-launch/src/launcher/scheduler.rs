@@ -5,6 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use flockstep_core::Config;
+use flockstep_run::run_dir::{HOLDER_VARIABLE, Holder};
 use flockstep_run::{Notice, settings};
 use rustix::process::Signal;
 use tokio::time::{Interval, MissedTickBehavior};
@@ -44,6 +45,7 @@ impl SchedulerProcess {
             command.args(site.job.iter().map(|job| format!("--{JOB}={job}")));
             command.arg(format!("--{EXPECTED_WORKERS}={expected_workers}"));
             command.env(SETTINGS_VARIABLE, settings::to_toml(config));
+            command.env(HOLDER_VARIABLE, Holder::this().id.to_string());
             command.stdin(listener).stdout(Stdio::piped())
         })?;
         let downlink = Downlink::new(process.take_stdout().ok_or(io::ErrorKind::BrokenPipe)?)?;

@@ -105,7 +105,7 @@ const SRUN: Dialect = Dialect {
     size: "SLURM_STEP_NUM_TASKS",
     local_rank: "SLURM_LOCALID",
     local_size: "SLURM_STEP_TASKS_PER_NODE",
-    job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    job: &["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"],
 };
 const POD_INDEX: &str = "JOB_COMPLETION_INDEX";
 
@@ -113,6 +113,11 @@ impl Rank {
     /// Whether its launcher ends the whole job when one process exits with a status other than 0.
     pub fn ends_with_any_process(&self) -> bool {
         !matches!(self.launcher, "srun" | "Kubernetes")
+    }
+
+    /// Whether its launcher stops and replaces one process at a time, while the job goes on.
+    pub fn is_replaced_alone(&self) -> bool {
+        self.launcher == "Kubernetes"
     }
 
     /// Reads the variables that `get` has. `run` tells jobs apart whose launcher does not.

@@ -82,6 +82,11 @@ pub struct Restarts {
 
 impl Restarts {
     pub fn new(config: &Config) -> Self {
+        Self::of(config, config.workers)
+    }
+
+    /// The same for so many `workers`. With none, only the scheduler is replaced.
+    pub(crate) fn of(config: &Config, workers: u32) -> Self {
         let mut restarts = Self {
             min_workers: config.min_workers as usize,
             seats: Vec::new(),
@@ -93,7 +98,7 @@ impl Restarts {
             warnings: VecDeque::new(),
             ending: false,
         };
-        restarts.grow(config, config.workers);
+        restarts.grow(config, workers);
         restarts
     }
 
@@ -106,6 +111,11 @@ impl Restarts {
     /// The workers that are running, or will be.
     pub fn expected_workers(&self) -> u32 {
         self.seats.iter().filter(|seat| seat.occupant != Occupant::Nobody).count() as u32
+    }
+
+    /// Whether any member was started by someone else.
+    pub(crate) fn has_outsiders(&self) -> bool {
+        !self.outsiders.is_empty()
     }
 
     /// The seat of worker `id`, which its replacements share, and with it their device.
@@ -214,7 +224,7 @@ impl Restarts {
 
     fn is_stranded(&self) -> bool {
         let needed = if self.failure.is_some() { self.min_workers } else { 1 };
-        self.expected_workers() as usize + self.outsiders.len() < needed
+        !self.seats.is_empty() && self.expected_workers() as usize + self.outsiders.len() < needed
     }
 }
 

@@ -68,6 +68,11 @@ impl Journal {
         Self::latest(dir, |event| step_of(&event).or(outcome(&event).map(|_| 0))).unwrap_or(0)
     }
 
+    /// Whether the last scheduler has ended the run, and so wants no successor.
+    pub fn has_ended(dir: &Path) -> bool {
+        Self::latest(dir, |event| Some(outcome(&event).is_some())).unwrap_or(false)
+    }
+
     /// What `find` makes of the last event that it knows. It is only a hint, so a journal that
     /// cannot be read has none.
     pub fn latest<T>(dir: &Path, find: impl FnMut(Event) -> Option<T>) -> Option<T> {

@@ -3,12 +3,14 @@
 //! Invariants:
 //! - A launch that is refused leaves the directory as it was, or does not create it ([`Claim`](crate::Claim)).
 //! - Only the holder of the [`Lock`], and the processes that it starts, write the directory. Under
-//!   `--etcd` the schedulers share the lock, and only the one that leads writes.
+//!   `--etcd` the schedulers share the lock, and only the one that leads writes. A holder that
+//!   stalls may lose the lock to another host, and its [`Guard`] then stops it.
 //! - A term is durable before its scheduler starts, and a revision before a worker trains under
 //!   it ([`Recorder`](crate::Recorder)).
 //! - Files are replaced whole, and the [`Journal`] holds only whole lines once it is written to.
 
 mod journal;
+mod lease;
 mod lock;
 mod record;
 mod replace;
@@ -20,6 +22,7 @@ use std::path::{Path, PathBuf};
 use flockstep_core::RunId;
 use flockstep_core::message::checkpoint::CheckpointError;
 pub use journal::Journal;
+pub use lease::{Guard, HOLDER_VARIABLE, Holder, beat_of};
 pub use lock::Lock;
 pub use record::Record;
 pub use replace::{Fence, replace};
@@ -29,6 +32,7 @@ pub use tenancy::Tenancy;
 use crate::{Error, ErrorKind};
 
 pub(crate) const LOCK: &str = ".lock";
+const LEASE: &str = ".lease";
 pub(crate) const RECORD: &str = "run.json";
 pub(crate) const CONFIG: &str = "config.toml";
 pub const EVENTS: &str = "events.jsonl";
@@ -123,6 +127,8 @@ pub enum RunDirError {
     EtcdFull,
     #[error("this scheduler leads no more: {0}")]
     Deposed(String),
+    #[error("another process has taken the run directory {} while this one was stalled", path.display())]
+    Taken { path: PathBuf },
     #[error(transparent)]
     Store(#[from] CheckpointError),
     #[error("cannot {action} {}: {cause}", path.display())]
@@ -135,6 +141,7 @@ impl From<RunDirError> for Error {
             error,
             RunDirError::Io { .. }
                 | RunDirError::Deposed(_)
+                | RunDirError::Taken { .. }
                 | RunDirError::Store(CheckpointError::Io { .. } | CheckpointError::Away { .. })
         );
         Self::new(if has_failed { ErrorKind::Failed } else { ErrorKind::Usage }, error)
@@ -146,7 +153,7 @@ pub fn check_output(output: &Path) -> Result<(), RunDirError> {
     let path = tenancy::real(output);
     for (inside, folder) in path.ancestors().zip(path.ancestors().skip(1)) {
         let name = inside.file_name().unwrap_or_default().to_string_lossy();
-        let is_of_run = OWN_NAMES.contains(&&*name) || [LOCK, ".store-id"].contains(&&*name);
+        let is_of_run = OWN_NAMES.contains(&&*name) || [LOCK, LEASE, ".store-id"].contains(&&*name);
         let is_of_store = ["chunks", "drafts", "owner"].contains(&&*name)
             || [".json", ".pin"].iter().any(|ending| name.ends_with(ending));
         let has = |name| folder.join(name).exists();
@@ -158,6 +165,16 @@ pub fn check_output(output: &Path) -> Result<(), RunDirError> {
         return Err(RunDirError::NotAnOutput { path: output.into(), what, owner: folder.into() });
     }
     Ok(())
+}
+
+/// Has this host see what others have made in `dir`. An NFS client remembers for up to a minute that
+/// a name was not found, unless it learns that the folder has changed, and it asks on each open.
+fn refresh(dir: &Path) {
+    let dir = std::path::absolute(dir).unwrap_or_default();
+    let folders = Vec::from_iter(dir.ancestors());
+    let nearest = folders.iter().position(|folder| std::fs::read_dir(folder).is_ok());
+    // The folders below that one may have been made since they were last looked for.
+    folders[..nearest.unwrap_or(0)].iter().rev().for_each(|folder| drop(std::fs::read_dir(folder)));
 }
 
 pub(crate) fn failed_to(action: &'static str, path: &Path) -> impl Fn(io::Error) -> RunDirError {

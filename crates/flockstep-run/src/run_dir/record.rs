@@ -12,7 +12,7 @@ use flockstep_core::{Revision, RunId};
 use serde::{Deserialize, Serialize};
 
 use super::replace::{Fence, replace_json};
-use super::{RECORD, RunDirError};
+use super::{RECORD, RunDirError, refresh};
 use crate::placement::Kind;
 
 /// The version of the run directory's layout.
@@ -79,6 +79,7 @@ impl Record {
             format: u32,
         }
 
+        refresh(dir);
         let path = dir.join(RECORD);
         let bytes = match fs::read(&path) {
             Ok(bytes) => bytes,

@@ -18,7 +18,7 @@ const TRIES: u32 = 3;
 
 /// The right to write, which may end at any moment.
 pub trait Fence {
-    /// Fails as [`RunDirError::Deposed`] once it has ended.
+    /// Fails once it has ended.
     fn check(&self) -> Result<(), RunDirError>;
     /// Whether another may be writing too, so that each draft needs a name of its own.
     fn has_rivals(&self) -> bool {
