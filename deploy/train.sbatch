@@ -13,6 +13,7 @@
 #SBATCH --time=04:00:00
 #SBATCH --signal=USR1@120
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 
 set -u
@@ -34,17 +35,56 @@ if [[ ! -e $FLOCKSTEP_CREDENTIALS ]]; then
     mv -T "$fresh" "$FLOCKSTEP_CREDENTIALS" 2>/dev/null || rm -r "$fresh"
 fi
 
+# The rank that ends the run writes its status here. srun's own will not do: a task that was killed
+# along the way hides it, and a node that is lost holds it up.
+export FLOCKSTEP_STATUS_FILE=$PWD/.flockstep-$SLURM_JOB_ID.status
+: >"$FLOCKSTEP_STATUS_FILE" || exit
+
+# If the node that runs this script is lost, the others train on, but Slurm neither ends the job nor
+# queues it again. So each of them waits for the run's end, and does that if the script has not.
+stand_in() {
+    trap '' USR1
+    local steps began=
+    while sleep 10 && [[ -z $(<"$FLOCKSTEP_STATUS_FILE") ]]; do
+        # About four nodes ask the controller, however many there are.
+        ((RANDOM % SLURM_JOB_NUM_NODES < 4)) || continue
+        steps=$(squeue --noheader --steps --jobs "$SLURM_JOB_ID" --format %j) || continue
+        if grep -qx train <<<"$steps"; then began=yes; elif [[ $began ]]; then break; fi
+    done
+    sleep 15
+    scontrol requeue "$SLURM_JOB_ID"
+}
+
 # This shell has to outlast the save that a signal starts.
 trap : TERM USR1
 
 # The run goes on when a task or a node fails, so Slurm must not end it.
-srun --no-kill --kill-on-bad-exit=0 --wait=0 "$program" launch "$@"
-status=$?
+outlast=(--no-kill --kill-on-bad-exit=0 --wait=0)
+srun --job-name=train "${outlast[@]}" "$program" launch "$@" &
+training=$!
+srun --job-name=stand-in "${outlast[@]}" --overlap --gres=none --ntasks="$SLURM_JOB_NUM_NODES" \
+    --ntasks-per-node=1 bash -c "$(declare -f stand_in); stand_in" &>/dev/null &
 
-# 75 means saved and ready to resume. srun gives the highest status of its tasks, so one that was
-# killed along the way hides it. A job that was cancelled is no longer RUNNING.
-if ((status == 75 || (status > 128 && ${SLURM_RESTART_COUNT:-0} < 20))) &&
-    [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == RUNNING ]]; then
+# Once the run has ended, its tasks have three seconds to print their last lines.
+grace=3
+while ((grace > 0)) && kill -0 "$training" 2>/dev/null; do
+    [[ $(<"$FLOCKSTEP_STATUS_FILE") ]] && grace=$((grace - 1))
+    sleep 1
+done
+status=$(<"$FLOCKSTEP_STATUS_FILE")
+rm -f "$FLOCKSTEP_STATUS_FILE"
+
+if [[ -z $status ]]; then
+    wait "$training"
+    status=$?
+    # Unless its settings were refused, the run has lost its scheduler, and resumes from a checkpoint.
+    if [[ $status != [02] && ${1:-} != doctor ]] && ((${SLURM_RESTART_COUNT:-0} < 20)); then
+        status=75
+    fi
+fi
+
+# 75 means ready to resume. A job that was cancelled or preempted is no longer RUNNING.
+if ((status == 75)) && [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == RUNNING ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

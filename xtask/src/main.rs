@@ -14,6 +14,7 @@ mod mutants;
 mod peers;
 mod python;
 mod s3;
+mod servers;
 mod shell;
 mod test;
 mod wheel;

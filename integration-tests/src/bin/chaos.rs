@@ -19,20 +19,35 @@ struct Options {
     /// What the workers share out: none or optimizer
     #[arg(long, default_value_t = Shard::None)]
     shard: Shard,
+    /// Land this many faults on a job of three hosts instead, with partitions. It needs root
+    #[arg(long, value_name = "FAULTS", conflicts_with_all = ["kills", "shard"])]
+    hosts: Option<usize>,
 }
 
 fn main() {
-    let Options { seed, kills, size, shard } = Options::parse();
+    let Options { seed, kills, size, shard, hosts } = Options::parse();
     let seed = seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
     println!("seed {seed}");
-    let (faults, summary) =
-        chaos::run(&harness::toy_beside_this_program(), seed, kills, size, shard);
-    let chaos::Faults { worker_kills, scheduler_kills, joins, freezes, checkpoints_restored } =
-        faults;
+    let toy = harness::toy_beside_this_program();
+    let summary = if let Some(faults) = hosts {
+        let (counts, summary) = chaos::hosts::run(&toy, seed, faults, size);
+        println!(
+            "{}",
+            Vec::from_iter(counts.iter().map(|(what, n)| format!("{n} {what}"))).join(", ")
+        );
+        summary
+    } else {
+        let (faults, summary) = chaos::run(&toy, seed, kills, size, shard);
+        let chaos::Faults { worker_kills, scheduler_kills, joins, freezes, checkpoints_restored } =
+            faults;
+        println!(
+            "{worker_kills} workers and {scheduler_kills} schedulers killed, {joins} joins, \
+             {freezes} freezes, {checkpoints_restored} checkpoints restored"
+        );
+        summary
+    };
     println!(
-        "{worker_kills} workers and {scheduler_kills} schedulers killed, {joins} joins, \
-         {freezes} freezes, {checkpoints_restored} checkpoints restored\n\
-         step {} has digest {:.16}, as the undisturbed run has",
+        "step {} has digest {:.16}, as the undisturbed run has",
         summary.steps, summary.digest
     );
 }

@@ -17,7 +17,8 @@ pub struct Cluster {
     pub journal: Journal,
     /// The calls of its workers.
     pub director: Director,
-    /// The variables that each process gets from now on. It inherits no `AWS_*` or `FLOCKSTEP_*`.
+    /// The variables that each process gets from now on. It inherits none of Flockstep, AWS,
+    /// etcd or Slurm.
     pub variables: Vec<(&'static str, String)>,
     /// The settings that every `run` and `scheduler` gets.
     pub(super) settings: String,
@@ -76,13 +77,19 @@ impl Cluster {
 
     /// Starts the toy with `arguments` and nothing else.
     pub fn start(&mut self, arguments: &str) -> Process {
-        let words: Vec<_> = self.wrapper.drain(..).chain([self.toy.clone().into()]).collect();
+        let toy = self.toy.clone();
+        self.through([toy]).program(arguments)
+    }
+
+    /// Starts any program in the cluster's folder. `words` follow those given to
+    /// [`through`](Self::through).
+    pub fn program(&mut self, words: &str) -> Process {
+        let words = std::mem::take(&mut self.through(words.split_whitespace()).wrapper);
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]);
-        command.args(arguments.split_whitespace()).current_dir(&self.home);
+        command.args(&words[1..]).current_dir(&self.home);
         for (name, _) in std::env::vars_os() {
             let has = |prefix: &str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
-            if has("AWS_") || has("FLOCKSTEP_") {
+            if ["AWS_", "ETCDCTL_", "FLOCKSTEP_", "SBATCH_", "SLURM_"].into_iter().any(has) {
                 command.env_remove(name);
             }
         }

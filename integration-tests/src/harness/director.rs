@@ -5,6 +5,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
+use std::time::Duration;
 
 use super::eventually;
 use crate::toy::{Call, Verdict};
@@ -22,6 +23,11 @@ pub struct Director {
 pub struct Gate {
     shared: Arc<Shared>,
     index: usize,
+}
+
+/// Slows the run down until it is dropped, so that its end cannot come before a test's faults.
+pub struct Pace {
+    _alive: Arc<()>,
 }
 
 #[derive(Default)]
@@ -66,6 +72,17 @@ impl Director {
         mut matches: impl FnMut(&Call) -> bool + Send + 'static,
     ) {
         self.shared.lock().rules.push(Box::new(move |call| matches(call).then_some(verdict)));
+    }
+
+    /// Lets ten calls a second go on.
+    pub fn pace(&self) -> Pace {
+        let _alive = Arc::new(());
+        let is_on = Arc::downgrade(&_alive);
+        self.inject(Verdict::Go, move |_| {
+            is_on.upgrade().inspect(|_| thread::sleep(Duration::from_millis(100)));
+            false
+        });
+        Pace { _alive }
     }
 
     /// Holds every later call that `matches`.

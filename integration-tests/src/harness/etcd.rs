@@ -1,14 +1,15 @@
-//! A real etcd of one member, whose program `TEST_ETCD` names.
+//! A real etcd, whose program `TEST_ETCD` names.
 
 use std::fs::{self, File};
 use std::net::{IpAddr, TcpListener, TcpStream};
+use std::path::Path;
 use std::process::{Child, Command};
 
 use tempfile::TempDir;
 
 use super::eventually;
 
-/// A server that is killed when dropped.
+/// A member that is killed when dropped.
 #[derive(Debug)]
 pub struct Etcd {
     /// What `--etcd` takes.
@@ -24,32 +25,54 @@ pub fn own_loopback() -> IpAddr {
 }
 
 impl Etcd {
-    /// Starts one on `ip`. It panics without the program.
+    /// Starts a cluster of one on `ip`. It panics without the program.
     pub fn start(ip: IpAddr) -> Self {
         Self::start_with(ip, "http", "")
     }
 
     /// The same, with the URL's `scheme` and `more` arguments.
     pub fn start_with(ip: IpAddr, scheme: &str, more: &str) -> Self {
+        let quick = "--heartbeat-interval 20 --election-timeout 100";
+        let [only] = Self::members(ip, scheme, &format!("{quick} {more}"));
+        only
+    }
+
+    /// Starts the members of one cluster, with `more` arguments.
+    pub fn members<const N: usize>(ip: IpAddr, scheme: &str, more: &str) -> [Self; N] {
         let program = std::env::var_os("TEST_ETCD").expect("TEST_ETCD names etcd's program");
-        let free = [(); 2].map(|()| TcpListener::bind((ip, 0)).unwrap());
-        let [client, peer] = free.map(|listener| listener.local_addr().unwrap());
-        let (url, folder) =
-            (format!("{scheme}://{client}"), TempDir::with_prefix("flockstep-etcd-").unwrap());
-        let arguments = format!(
-            "--data-dir data --unsafe-no-fsync --heartbeat-interval 20 --election-timeout 100 \
-             --listen-client-urls {url} --advertise-client-urls {url} \
-             --listen-peer-urls http://{peer} --initial-advertise-peer-urls http://{peer} \
-             --initial-cluster default=http://{peer} {more}"
-        );
-        let log = File::create(folder.path().join("log")).unwrap();
-        let mut command = Command::new(program);
-        command.args(arguments.split_whitespace()).env_clear().current_dir(&folder);
-        command.stdout(log.try_clone().unwrap()).stderr(log);
-        let mut etcd = Self { url, command, child: None, folder };
-        etcd.restart();
-        eventually("etcd", || TcpStream::connect(client).ok());
-        etcd
+        let free = [(); N].map(|()| [(); 2].map(|()| TcpListener::bind((ip, 0)).unwrap()));
+        let addresses = free.map(|pair| pair.map(|listener| listener.local_addr().unwrap()));
+        let peers = addresses.map(|[_, peer]| format!("{}=http://{peer}", peer.port())).join(",");
+        let members = addresses.map(|[client, peer]| {
+            let (url, folder) =
+                (format!("{scheme}://{client}"), TempDir::with_prefix("flockstep-etcd-").unwrap());
+            let arguments = format!(
+                "--name {} --data-dir data --unsafe-no-fsync --initial-cluster {peers} \
+                 --listen-client-urls {url} --advertise-client-urls {url} \
+                 --listen-peer-urls http://{peer} --initial-advertise-peer-urls http://{peer} {more}",
+                peer.port()
+            );
+            let log = File::create(folder.path().join("log")).unwrap();
+            let mut command = Command::new(&program);
+            command.args(arguments.split_whitespace()).env_clear().current_dir(&folder);
+            command.stdout(log.try_clone().unwrap()).stderr(log);
+            let mut etcd = Self { url, command, child: None, folder };
+            etcd.restart();
+            etcd
+        });
+        for [client, _] in addresses {
+            eventually("etcd", || TcpStream::connect(client).ok());
+        }
+        members
+    }
+
+    /// What the `etcdctl` beside its program prints for `arguments`, if that succeeds.
+    pub fn control(&self, arguments: &str) -> Option<String> {
+        let mut command =
+            Command::new(Path::new(self.command.get_program()).with_file_name("etcdctl"));
+        command.env_clear().args(["--endpoints", &self.url]).args(arguments.split_whitespace());
+        let output = command.output().expect("etcdctl is beside etcd");
+        output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
     }
 
     /// Kills it, and keeps its data.

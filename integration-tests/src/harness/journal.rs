@@ -113,6 +113,33 @@ impl Journal {
         })
     }
 
+    /// The longest time between two commits so far, in seconds.
+    pub fn longest_pause(&mut self) -> f64 {
+        let commits =
+            self.events().iter().filter(|(_, it)| matches!(it, Event::StepCommitted { .. }));
+        let times = Vec::from_iter(commits.map(|(time, _)| time));
+        times.windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max)
+    }
+
+    /// Panics unless the events are those of one scheduler at a time.
+    #[track_caller]
+    pub fn assert_one_writer_at_a_time(&mut self) {
+        let (mut last_term, mut last_step) = (0, None);
+        for (_, event) in self.events() {
+            match *event {
+                Event::SchedulerStarted { term, .. } => {
+                    assert!(term > last_term, "term {term} after {last_term}");
+                    (last_term, last_step) = (term, None);
+                }
+                Event::TrainingStarted { step, .. } => last_step = Some(step),
+                Event::StepCommitted { step, .. } => {
+                    assert_eq!(last_step.replace(step), Some(step - 1), "in term {last_term}");
+                }
+                _ => {}
+            }
+        }
+    }
+
     /// The latest scheduler's members, in rank order.
     pub fn members(&mut self) -> Vec<Member> {
         let mut members: Vec<Member> = Vec::new();

@@ -10,22 +10,26 @@ mod cluster;
 mod director;
 mod etcd;
 mod journal;
+mod kubernetes;
 mod network;
 mod oracle;
 mod process;
+mod slurm;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use capture::Capture;
 pub use cluster::Cluster;
-pub use director::{Director, Gate};
+pub use director::{Director, Gate, Pace};
 pub use etcd::{Etcd, own_loopback};
 pub use journal::{Journal, Member};
+pub use kubernetes::Kubernetes;
 pub use network::{Host, Network};
 pub use oracle::store_in;
 pub use process::{Exit, Process, die_with_harness};
 pub use rustix::process::Signal;
+pub use slurm::Slurm;
 
 /// The `--steps` of a run that goes on until it is stopped, so that no fault can come too late.
 pub const ENDLESS: u64 = 1_000_000_000;
@@ -40,14 +44,30 @@ pub fn toy_beside_this_program() -> PathBuf {
 
 /// Polls until `look` finds something. Panics at the deadline, and says `what` never came.
 #[track_caller]
-pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn eventually<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
+    poll(what, DEADLINE, Duration::from_millis(2), look)
+}
+
+/// The same for what waits on another system's timers, and is costly to ask about.
+#[track_caller]
+pub fn in_due_course<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
+    poll(what, 5 * DEADLINE, Duration::from_millis(400), look)
+}
+
+#[track_caller]
+fn poll<T>(
+    what: &str,
+    deadline: Duration,
+    pause: Duration,
+    mut look: impl FnMut() -> Option<T>,
+) -> T {
     let start = Instant::now();
     loop {
         if let Some(found) = look() {
             return found;
         }
-        assert!(start.elapsed() < DEADLINE, "waited {DEADLINE:?} for {what}");
-        std::thread::sleep(Duration::from_millis(2));
+        assert!(start.elapsed() < deadline, "waited {deadline:?} for {what}");
+        std::thread::sleep(pause);
     }
 }
 

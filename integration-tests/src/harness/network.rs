@@ -2,7 +2,7 @@
 //!
 //! Invariants:
 //! - Nothing is added to this machine's own network, and no packet can leave the hosts.
-//! - The namespaces go when the [`Network`] is dropped. Those of a test that was killed go when the
+//! - The namespaces and their processes go when the [`Network`] is dropped. Those of a test that was killed go when the
 //!   next network is made.
 
 use std::ffi::OsString;
@@ -15,10 +15,11 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 
+use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tempfile::TempDir;
 
-use super::Cluster;
+use super::{Cluster, eventually};
 
 const PREFIX: &str = "flockstep-test";
 const NAMESPACES: &str = "/run/netns";
@@ -26,8 +27,9 @@ const NAMESPACES: &str = "/run/netns";
 const FIREWALL: &str = "add table ip test; add set ip test cut { type ipv4_addr; }; \
     add chain ip test in { type filter hook input priority 0; }; \
     add rule ip test in ip saddr @cut drop";
-/// Takes a host's name, its `/etc/hosts` and its disk, and then becomes the command that follows.
-const BOOT: &str = r#"hostname "$1" && mount --bind "$2" /etc/hosts && mount --bind "$3" "$PWD" &&
+/// Takes a host's name, its files and its disk, and then becomes the command that follows.
+const BOOT: &str = r#"hostname "$1" && mount --bind "$2/hosts" /etc/hosts &&
+    mount --bind "$2/boot_id" /proc/sys/kernel/random/boot_id && mount --bind "$3" "$PWD" &&
     cd "$PWD" && shift 3 && exec "$@""#;
 
 /// Hosts that all reach each other until a link is cut. Make it before the [`Cluster`] that uses
@@ -40,7 +42,7 @@ pub struct Network {
 }
 
 /// One host. Its own name resolves to 127.0.1.1 on it, as Debian has it, and the others' to their
-/// addresses.
+/// addresses. It has a boot id of its own, so its processes take the others' for another kernel's.
 #[derive(Debug)]
 pub struct Host {
     /// Its host name.
@@ -80,6 +82,8 @@ impl Network {
             });
             let names = names.fold("127.0.0.1 localhost\n".to_owned(), |all, one| all + &one);
             fs::write(files.path().join("hosts"), names).unwrap();
+            let boot_id = format!("00000000-0000-4000-8000-{:012x}\n", fastrand::u64(..1 << 48));
+            fs::write(files.path().join("boot_id"), boot_id).unwrap();
             fs::create_dir(files.path().join("disk")).unwrap();
             hosts.push(Host { name: format!("host-{index}"), ip: ip(index), namespace, files });
         }
@@ -99,6 +103,12 @@ impl Network {
         (0..self.hosts.len())
             .filter(|&other| other != host)
             .for_each(|other| self.cut(host, other));
+    }
+
+    /// Ends a host as a power cut would: its connections go silent, and are never closed.
+    pub fn lose(&self, host: usize) {
+        self.isolate(host);
+        self.hosts[host].namespace.kill_all();
     }
 
     /// Mends every cut.
@@ -126,6 +136,16 @@ impl Host {
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
+    /// Signals all of its processes.
+    pub fn signal(&self, signal: Signal) {
+        self.namespace.signal(signal);
+    }
+
+    /// Its live processes.
+    pub fn pids(&self) -> Vec<u32> {
+        self.namespace.pids()
+    }
+
     /// Every IPv4 address on which something listens there for TCP from other hosts.
     pub fn listeners(&self) -> Vec<SocketAddr> {
         let table = self.enter(|| fs::read_to_string("/proc/thread-self/net/tcp").unwrap());
@@ -151,7 +171,7 @@ impl Host {
         let (namespace, name) = (self.namespace.0.as_str(), self.name.as_str());
         let words =
             ["ip", "netns", "exec", namespace, "unshare", "--uts", "sh", "-c", BOOT, "sh", name];
-        let paths = [self.files.path().join("hosts"), disk.into()];
+        let paths = [self.files.path(), disk];
         words.map(OsString::from).into_iter().chain(paths.map(OsString::from)).collect()
     }
 }
@@ -175,23 +195,49 @@ impl Namespace {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let number = COUNT.fetch_add(1, Ordering::Relaxed);
         let name = format!("{PREFIX}-{}-{number}", std::process::id());
-        ip(&format!("netns add {name}")).map(|()| Self(name))
+        ip(&format!("netns add {name}")).map(|_| Self(name))
     }
 
     fn run(&self, program: &str, arguments: &str) -> Result<(), String> {
-        ip(&format!("netns exec {} {program} {arguments}", self.0))
+        ip(&format!("netns exec {} {program} {arguments}", self.0)).map(drop)
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        let listed = ip(&format!("netns pids {}", self.0)).unwrap_or_default();
+        listed.lines().filter_map(|pid| pid.parse().ok()).collect()
+    }
+
+    /// Says whether there was any process to signal.
+    fn signal(&self, signal: Signal) -> bool {
+        let pids = self.pids();
+        for pid in pids.iter().filter_map(|&pid| Pid::from_raw(pid as i32)) {
+            // It may have ended by itself.
+            let _ = kill_process(pid, signal);
+        }
+        !pids.is_empty()
+    }
+
+    /// None of its processes sees another die.
+    fn kill_all(&self) {
+        eventually("a host's processes to die", || {
+            self.signal(Signal::STOP);
+            (!self.signal(Signal::KILL)).then_some(())
+        });
     }
 }
 
 impl Drop for Namespace {
     fn drop(&mut self) {
+        self.kill_all();
         let _ = ip(&format!("netns delete {}", self.0));
     }
 }
 
-fn ip(arguments: &str) -> Result<(), String> {
+fn ip(arguments: &str) -> Result<String, String> {
     let cause = match Command::new("ip").args(arguments.split_whitespace()).output() {
-        Ok(output) if output.status.success() => return Ok(()),
+        Ok(output) if output.status.success() => {
+            return Ok(String::from_utf8_lossy(&output.stdout).into());
+        }
         Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
         Err(error) => error.to_string(),
     };

@@ -1,7 +1,7 @@
 //! One process that the harness started.
 
 use std::fs::{self, File};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
@@ -70,6 +70,12 @@ impl Process {
     pub fn says(&self, words: &str) {
         let said = || self.output().contains(words).then_some(());
         eventually(&format!("process {} to say {words:?}", self.pid()), said);
+    }
+
+    /// How it ended, if it has: by its exit status, or as a shell numbers a signal.
+    pub fn status(&mut self) -> Option<i32> {
+        let status = self.child.try_wait().unwrap()?;
+        status.code().or(status.signal().map(|signal| 128 + signal))
     }
 
     /// Waits for its end.

@@ -57,20 +57,7 @@ fn stop_and_verify(cluster: &mut Cluster, mut schedulers: Vec<Process>, workers:
     for process in schedulers.into_iter().chain(workers) {
         process.exits(75);
     }
-    let (mut last_term, mut last_step) = (0, None);
-    for (_, event) in cluster.journal.events() {
-        match *event {
-            Event::SchedulerStarted { term, .. } => {
-                assert!(term > last_term, "term {term} after {last_term}");
-                (last_term, last_step) = (term, None);
-            }
-            Event::TrainingStarted { step, .. } => last_step = Some(step),
-            Event::StepCommitted { step, .. } => {
-                assert_eq!(last_step.replace(step), Some(step - 1), "in term {last_term}");
-            }
-            _ => {}
-        }
-    }
+    cluster.journal.assert_one_writer_at_a_time();
 }
 
 #[test]
@@ -265,6 +252,54 @@ fn a_run_finishes_though_a_member_of_etcd_never_answers() {
         process.exits(0);
     }
     cluster.assert_equals_reference();
+}
+
+#[test]
+#[ignore = "needs etcd, in TEST_ETCD"]
+fn three_members_with_a_password_outlast_the_loss_of_their_leader_and_the_runs() {
+    let mut cluster = endless("--checkpoint-every 7");
+    let signer = Credentials::generate(&cluster.home().join("etcd"), &[], 1).unwrap().key;
+    let tokens = format!("jwt,priv-key={},sign-method=HS256", signer.display());
+    let mut members = Etcd::members::<3>(
+        own_loopback(),
+        "http",
+        &format!("--bcrypt-cost 4 --auth-token {tokens}"),
+    );
+    eventually("etcd's election", || members[0].control("endpoint health"));
+    for command in [
+        "user add root:master",
+        "user add trainer --new-user-password s3:cret",
+        "role add runs",
+        "role grant-permission runs --prefix=true readwrite /flockstep/",
+        "user grant-role trainer runs",
+        "auth enable",
+    ] {
+        members[0].control(command).unwrap_or_else(|| panic!("etcdctl {command}"));
+    }
+    let urls = Vec::from_iter(members.iter().map(|member| &*member.url)).join(",");
+    cluster.variables.push(("FLOCKSTEP_ETCD", urls));
+    assert_mentions(&cluster.lead("scheduler", "").exits(2), &["ETCDCTL_USER"]);
+    cluster.variables.push(("ETCDCTL_USER", "trainer:guess".into()));
+    let refusal = cluster.lead("scheduler", "").exits(2);
+    assert!(refusal.contains("invalid user ID or password") && !refusal.contains("guess"));
+
+    cluster.variables.push(("ETCDCTL_USER", "trainer:s3:cret".into()));
+    let mut ranks = two_ranks(&mut cluster);
+    cluster.journal.ready(2);
+    // A change to etcd's roles ends the signed tokens that it has given.
+    let renewal = "--user root:master role add readers";
+    members[0].control(renewal).unwrap();
+    cluster.journal.advance(3);
+    let leads = |member: &Etcd| {
+        member
+            .control("--user root:master endpoint status")
+            .is_some_and(|it| it.contains(", true, "))
+    };
+    members[eventually("etcd's leader", || members.iter().position(leads))].kill();
+    let killed = take_leader(&mut cluster, &mut ranks).pid();
+    await_successor(&mut cluster, killed, 1);
+    assert_eq!(all!(cluster, Event::CheckpointRestored { step, .. } => step), [0; 0]);
+    stop_and_verify(&mut cluster, ranks, Vec::new());
 }
 
 #[test]

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use flockstep::Event;
 use integration_tests::all;
-use integration_tests::harness::{Cluster, Network};
+use integration_tests::harness::{Cluster, Network, Signal};
 
 use crate::hosts::{SECURE, hand_out_credentials};
-use crate::{assert_mentions, cluster};
+use crate::{assert_mentions, cluster, endless};
 
 /// The program that `variable` names, or else `name` on the `PATH`.
 fn find(name: &str, variable: &str) -> PathBuf {
@@ -55,4 +55,40 @@ fn torchrun_forms_a_cluster_that_stays_on_loopback_and_needs_no_secret() {
     cluster.on(&network.hosts[0]).through([torchrun]).through(options.split(' '));
     assert_mentions(&launch(&mut cluster, 2, ""), &["rank 1 of 2 under torchrun"]);
     assert!(cluster.journal.scheduler().0.starts_with("127.0.0.1:"));
+}
+
+/// Starts two ranks with `launcher`, and sends it `signal`. The run must save its last step and leave
+/// 75 in its status file. It gives the launcher's own status.
+fn stop(launcher: PathBuf, options: &str, signal: Signal) -> Option<i32> {
+    let network = Network::new(1);
+    let mut cluster = endless("");
+    cluster.on(&network.hosts[0]).through([launcher]).through(options.split(' '));
+    let job = cluster.lead("launch", "--status-file status");
+    cluster.journal.ready(2);
+    cluster.journal.advance(3);
+    job.signal(signal);
+    let status = job.wait().code;
+    assert_eq!(fs::read_to_string(cluster.home().join("status")).unwrap(), "75\n");
+    cluster.assert_equals_reference();
+    status
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables; torchrun"]
+fn torchrun_passes_on_sigterm_and_a_sigusr1_that_it_is_told_of_and_exits_1() {
+    let torchrun = || find("torchrun", "TEST_TORCHRUN");
+    let options = "--standalone --nproc-per-node 2 --no-python";
+    assert_eq!(stop(torchrun(), options, Signal::TERM), Some(1));
+    let options = format!("--signals-to-handle SIGTERM,SIGINT,SIGUSR1 {options}");
+    assert_eq!(stop(torchrun(), &options, Signal::USR1), Some(1));
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables; Open MPI, and version 5 in TEST_MPIRUN_5"]
+fn open_mpi_4_and_5_pass_on_sigusr1_and_exit_75() {
+    let five = std::env::var_os("TEST_MPIRUN_5").expect("TEST_MPIRUN_5 is set");
+    for mpirun in [find("mpirun.openmpi", "TEST_MPIRUN"), five.into()] {
+        let options = "--allow-run-as-root --oversubscribe --bind-to none -n 2";
+        assert_eq!(stop(mpirun, options, Signal::USR1), Some(75));
+    }
 }

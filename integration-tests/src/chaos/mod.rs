@@ -4,6 +4,8 @@
 //! they have all landed, and after each burst it must commit a step that it had never reached. The
 //! seed fixes the random choices, but not the timing of the processes.
 
+pub mod hosts;
+
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -89,12 +91,33 @@ pub fn run(toy: &Path, seed: u64, kills: u32, size: usize, shard: Shard) -> (Fau
     faults.checkpoints_restored = all!(cluster, Event::CheckpointRestored { .. } => ()).len();
     assert_eq!(all!(cluster, Event::ReplicaDiverged { step, .. } => step), [0; 0]);
 
-    // Told that this is its last step, the run evaluates and writes its summary.
+    (faults, assert_ends_undisturbed(&mut cluster, toy, &training, steps))
+}
+
+/// Finishes the `cluster`'s run at step `steps`, and gives its summary. That must equal the summary of
+/// an undisturbed run with the settings `training`.
+fn assert_ends_undisturbed(
+    cluster: &mut Cluster,
+    toy: &Path,
+    training: &str,
+    steps: u64,
+) -> Summary {
     let summary = cluster.finish(&format!("--steps {steps}"));
     let length = format!("--steps {steps} --schedule-length {ENDLESS}steps");
-    let undisturbed = Cluster::new(toy, &training).undirected().finish(&length);
-    assert_eq!(summary, undisturbed);
-    (faults, summary)
+    assert_eq!(summary, Cluster::new(toy, training).undirected().finish(&length));
+    summary
+}
+
+/// The furthest step ever committed. Panics if the run has ended.
+fn furthest(cluster: &mut Cluster) -> u64 {
+    let steps = cluster.journal.events().iter().map(|(_, event)| match event {
+        Event::StepCommitted { step, .. } => *step,
+        Event::RunFailed { .. } | Event::RunStopped { .. } | Event::RunFinished { .. } => {
+            panic!("the run ended before all faults had landed: {event:?}")
+        }
+        _ => 0,
+    });
+    steps.max().unwrap_or(0)
 }
 
 impl Chaos {
@@ -194,23 +217,11 @@ impl Chaos {
     }
 
     fn await_progress(&mut self) {
-        let furthest = self.furthest();
-        eventually(&format!("a step after {furthest}"), || {
+        let reached = furthest(&mut self.cluster);
+        eventually(&format!("a step after {reached}"), || {
             self.thaw();
-            (self.furthest() > furthest).then_some(())
+            (furthest(&mut self.cluster) > reached).then_some(())
         });
-    }
-
-    /// The furthest step ever committed. Panics if the run has ended.
-    fn furthest(&mut self) -> u64 {
-        let steps = self.cluster.journal.events().iter().map(|(_, event)| match event {
-            Event::StepCommitted { step, .. } => *step,
-            Event::RunFailed { .. } | Event::RunStopped { .. } | Event::RunFinished { .. } => {
-                panic!("the run ended before all faults had landed: {event:?}")
-            }
-            _ => 0,
-        });
-        steps.max().unwrap_or(0)
     }
 
     /// The launcher replaces a worker that crashes, which must not hide the crash.
