@@ -1,9 +1,11 @@
 //! `deploy/train.sbatch` under a real Slurm. After `sbatch`, no test helps its job along.
 
 use std::fs;
+use std::time::Duration;
 
 use flockstep::Event;
 use integration_tests::harness::{Cluster, Network, Signal, Slurm, in_due_course};
+use integration_tests::toy::Point;
 use integration_tests::{all, next};
 
 use crate::{assert_mentions, cluster};
@@ -91,7 +93,13 @@ fn a_job_comes_back_after_its_time_limits_signal_and_after_preemption() {
     slurm.ask("scontrol update JobId=1 TimeLimit=60");
     await_requeue(&mut cluster, 1);
 
+    let saving = cluster.director.gate(|call| call.point == Point::Snapshot);
     slurm.ask("sbatch --partition=urgent --nodes=3 --chdir=/ --output=/dev/null --wrap=true");
+    in_due_course("the preemption", || (slurm.job("JobState") != "RUNNING").then_some(()));
+    saving.reached();
+    // A real model's save takes time, in which neither Slurm nor srun may kill it.
+    std::thread::sleep(Duration::from_secs(4));
+    saving.open();
     await_requeue(&mut cluster, 2);
     drop(pace);
     assert_completes(&slurm, &mut cluster, "2");
@@ -113,6 +121,21 @@ fn a_job_outlives_the_node_that_has_its_script_and_its_scheduler() {
     // The job is queued once more, only to end with the run's status.
     assert_completes(&slurm, &mut cluster, "1");
     assert_eq!(all!(cluster, Event::CheckpointRestored { step, .. } => step), [300]);
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables; slurm-wlm"]
+fn a_job_whose_scheduler_has_no_successor_comes_back_from_its_last_checkpoint() {
+    let network = Network::new(2);
+    let mut cluster = cluster(SETTINGS);
+    let slurm = Slurm::start(&network, &mut cluster);
+    let gate = cluster.director.gate(|call| call.computes(150));
+    slurm.submit(&mut cluster, 1, "--gres=none", "--checkpoint-every 100");
+    next!(cluster, Event::CheckpointSaved { step: 100 });
+    cluster.signal(task(&network, 0), Signal::KILL);
+    gate.open();
+    assert_completes(&slurm, &mut cluster, "1");
+    assert_eq!(all!(cluster, Event::CheckpointRestored { step, .. } => step), [100]);
 }
 
 #[test]

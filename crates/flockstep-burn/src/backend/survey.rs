@@ -50,7 +50,8 @@ impl Family {
 pub(crate) fn hardware() -> Hardware {
     let (mut hardware, mut seen) = (Hardware::default(), Vec::new());
     // Vulkan does not heed this, and would bring back the cards that it hides.
-    let rationed = CUDA.compiled && std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+    let rationed = CUDA.compiled && visible.is_some();
     for family in [CUDA, WGPU] {
         let gpus = (family.find)(usize::MAX);
         if gpus.is_empty() {
@@ -72,7 +73,24 @@ pub(crate) fn hardware() -> Hardware {
             }
         }
     }
+    if let Some(visible) = visible.filter(|_| !CUDA.compiled) {
+        ration(&mut hardware, &visible);
+    }
     hardware
+}
+
+/// For a build that cannot ask CUDA: leaves `auto` only the NVIDIA cards whose numbers are in the
+/// list `visible`. If that is as long as the cards are many, the others are out of reach already.
+fn ration(hardware: &mut Hardware, visible: &str) {
+    let is_card = |entry: &&str| entry.parse::<u32>().is_ok() || entry.starts_with("GPU-");
+    let listed = Vec::from_iter(visible.split(',').map(str::trim).take_while(is_card));
+    let cards = hardware.accelerators.iter_mut().filter(|card| card.name.contains("NVIDIA"));
+    let cards = Vec::from_iter(cards);
+    if listed.len() < cards.len() {
+        for (index, card) in cards.into_iter().enumerate() {
+            card.auto &= listed.contains(&index.to_string().as_str());
+        }
+    }
 }
 
 /// Opens the GPU that `--device` names.
@@ -87,4 +105,30 @@ pub(super) fn open(wanted: Device) -> Result<Opened, SetupError> {
     let found = (family.find)(index + 1);
     let gpu = found.get(index).ok_or_else(|| refuse(family.shortage(found.len())))?;
     gpu.open().map_err(|cause| SetupError::Unopened { wanted, cause })
+}
+
+#[cfg(test)]
+mod tests {
+    use flockstep_core::workload::Accelerator;
+
+    use super::*;
+
+    #[test]
+    fn vulkan_takes_only_the_nvidia_cards_that_are_left_to_this_process() {
+        for (visible, expected) in [
+            ("1", [true, false, true]),
+            ("", [true, false, false]),
+            ("-1", [true, false, false]),
+            ("2,3", [true; 3]),
+            ("GPU-a,GPU-b", [true; 3]),
+        ] {
+            let mut hardware = Hardware::default();
+            for (index, name) in (0..).zip(["AMD", "NVIDIA A", "NVIDIA B"]) {
+                hardware.accelerators.push(Accelerator::new(Device::Wgpu(Some(index)), name, ""));
+            }
+            ration(&mut hardware, visible);
+            let taken = Vec::from_iter(hardware.accelerators.iter().map(|card| card.auto));
+            assert_eq!(taken, expected, "{visible:?}");
+        }
+    }
 }

@@ -43,8 +43,8 @@ pub(super) struct Job<'a> {
     pub status_file: Option<&'a Path>,
 }
 
-/// How a rank's time as the leader has ended.
-enum Tenure {
+/// How a rank's turn as the leader has ended.
+enum Turn {
     Over(Result<(), Error>),
     /// Another rank has the run directory.
     Lost,
@@ -56,7 +56,7 @@ impl Job<'_> {
         // It keeps a signal that comes while this rank changes its part.
         let mut signals = Signals::install()?;
         if self.rank.index == 0 {
-            if let Tenure::Over(result) = self.lead_first().await {
+            if let Turn::Over(result) = self.lead_first().await {
                 return result;
             }
             if tokio::time::timeout(Duration::ZERO, signals.next()).await.is_ok() {
@@ -72,7 +72,7 @@ impl Job<'_> {
 
     /// Rank 0's start. It does not build the workload first, as `run` does, because the others are
     /// waiting.
-    async fn lead_first(&self) -> Tenure {
+    async fn lead_first(&self) -> Turn {
         let led = async {
             let mut signals = Signals::install()?;
             let claim = tokio::select! {
@@ -88,9 +88,15 @@ impl Job<'_> {
                     && self.rank.is_replaced_alone()
                     && self.beat().await.is_some() =>
             {
-                Tenure::Lost
+                Turn::Lost
             }
-            result => self.conclude(result),
+            Err(error) if is_deposed(&error) => Turn::Lost,
+            result => {
+                if !result.as_ref().is_err_and(has_handed_over) {
+                    write_status(self.status_file, &result);
+                }
+                Turn::Over(result)
+            }
         }
     }
 
@@ -106,7 +112,7 @@ impl Job<'_> {
             };
             let mut leading = pin!(self.take_over(claim, signals));
             tokio::select! {
-                tenure = &mut leading => if let Tenure::Over(result) = tenure {
+                turn = &mut leading => if let Turn::Over(result) = turn {
                     drop(tokio::time::timeout(GRACE, worker).await);
                     return result;
                 },
@@ -116,8 +122,8 @@ impl Job<'_> {
                     let has_left = result.as_ref().is_err_and(|it| it.kind() == ErrorKind::Stopped);
                     let patience = if has_left { Duration::MAX } else { self.config.drain_timeout };
                     return match tokio::time::timeout(patience, leading).await {
-                        Ok(Tenure::Over(result)) => result,
-                        Ok(Tenure::Lost) | Err(_) => result,
+                        Ok(Turn::Over(result)) => result,
+                        Ok(Turn::Lost) | Err(_) => result,
                     };
                 }
             }
@@ -155,8 +161,8 @@ impl Job<'_> {
         }
     }
 
-    async fn take_over(&self, claim: Claim, signals: Signals) -> Tenure {
-        progress::print("the scheduler's host is lost, and this rank takes its place");
+    async fn take_over(&self, claim: Claim, signals: Signals) -> Turn {
+        progress::print("the rank that had the scheduler is gone, and this one takes its place");
         let led = async {
             // Its address on the way to its predecessor is the one that its worker has.
             let last = Record::read(&self.config.run_dir)?.and_then(|record| record.address);
@@ -165,7 +171,15 @@ impl Job<'_> {
             let open = |port| (self.open)(port, advertised);
             self.lead(claim, open(self.port).or_else(|_| open(0))?, 0, signals).await
         };
-        self.conclude(led.await)
+        let result = led.await;
+        if result.as_ref().is_err_and(is_deposed) {
+            return Turn::Lost;
+        }
+        // If this rank has failed and the run has not, another takes over.
+        if self.look(Journal::has_ended).await {
+            write_status(self.status_file, &result);
+        }
+        Turn::Over(result)
     }
 
     /// Keeps a scheduler and so many `own` workers running.
@@ -187,19 +201,11 @@ impl Job<'_> {
             (Crew { own, elsewhere, growth: None, hands_over }, Guard::new(&config.run_dir));
         let result = launcher::launch_with(config, site, crew, signals, notices).await;
         // A scheduler that has lost the directory fails, in words only.
-        result.map(drop).or_else(|error| Err(guard.check().map(|()| error)?))
-    }
-
-    fn conclude(&self, result: Result<(), Error>) -> Tenure {
-        match &result {
-            Err(error) if matches!(error.downcast_ref(), Some(RunDirError::Taken { .. })) => {
-                tracing::warn!("this rank leads no more: {error}");
-                return Tenure::Lost;
-            }
-            Err(error) if matches!(error.downcast_ref(), Some(Cause::HandedOver)) => {}
-            _ => write_status(self.status_file, &result),
+        if let (Err(_), Err(lost)) = (&result, guard.check()) {
+            tracing::warn!("this rank leads no more: {lost}");
+            return Err(lost.into());
         }
-        Tenure::Over(result)
+        result.map(drop)
     }
 
     async fn beat(&self) -> Option<u64> {
@@ -226,6 +232,14 @@ async fn claim(config: Config) -> Result<Claim, Error> {
 
 fn wants_leader(dir: &Path) -> bool {
     matches!(Record::read(dir), Ok(Some(_))) && !Journal::has_ended(dir)
+}
+
+fn is_deposed(error: &Error) -> bool {
+    matches!(error.downcast_ref(), Some(RunDirError::Taken { .. }))
+}
+
+fn has_handed_over(error: &Error) -> bool {
+    matches!(error.downcast_ref(), Some(Cause::HandedOver))
 }
 
 fn is_in_use(error: &Error) -> bool {
