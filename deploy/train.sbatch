@@ -44,12 +44,13 @@ export FLOCKSTEP_STATUS_FILE=$PWD/.flockstep-$SLURM_JOB_ID.status
 # queues it again. So each of them waits for the run's end, and does that if the script has not.
 stand_in() {
     trap '' USR1
-    local steps began=
+    local first=$1 nodes
     while sleep 10 && [[ -z $(<"$FLOCKSTEP_STATUS_FILE") ]]; do
-        # About four nodes ask the controller, however many there are.
-        ((RANDOM % SLURM_JOB_NUM_NODES < 4)) || continue
-        steps=$(squeue --noheader --steps --jobs "$SLURM_JOB_ID" --format %j) || continue
-        if grep -qx train <<<"$steps"; then began=yes; elif [[ $began ]]; then break; fi
+        # A run may also die with no status. This node then has no step but this one.
+        scontrol listpids "$SLURM_JOB_ID" |
+            awk -v own="$SLURM_STEP_ID" '$3 ~ /^[0-9]+$/ && $3 != own' | grep -q . && continue
+        nodes=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %N) &&
+            ! scontrol show hostnames "$nodes" | grep -qxF "$first" && break
     done
     sleep 15
     scontrol requeue "$SLURM_JOB_ID"
@@ -63,7 +64,8 @@ outlast=(--no-kill --kill-on-bad-exit=0 --wait=0)
 srun --job-name=train "${outlast[@]}" "$program" launch "$@" &
 training=$!
 srun --job-name=stand-in "${outlast[@]}" --overlap --gres=none --ntasks="$SLURM_JOB_NUM_NODES" \
-    --ntasks-per-node=1 bash -c "$(declare -f stand_in); stand_in" &>/dev/null &
+    --ntasks-per-node=1 bash -c "$(declare -f stand_in)"'; stand_in "$1"' bash "$SLURMD_NODENAME" \
+    &>/dev/null &
 
 # Once the run has ended, its tasks have three seconds to print their last lines.
 grace=3

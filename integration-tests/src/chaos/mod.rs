@@ -14,8 +14,8 @@ use fastrand::Rng;
 use flockstep::config::Shard;
 use flockstep::{Event, Summary};
 
-use crate::all;
 use crate::harness::{Cluster, ENDLESS, Member, Process, Signal, eventually};
+use crate::{all, next};
 
 /// The workers that the launcher keeps alive, and the most that join them by hand at a time.
 const WORKERS: usize = 4;
@@ -104,7 +104,14 @@ fn assert_ends_undisturbed(
 ) -> Summary {
     let summary = cluster.finish(&format!("--steps {steps}"));
     let length = format!("--steps {steps} --schedule-length {ENDLESS}steps");
-    assert_eq!(summary, Cluster::new(toy, training).undirected().finish(&length));
+    let mut undisturbed = Cluster::new(toy, training).undirected();
+    let run = undisturbed.run(&format!("{length} --workers 1"));
+    // It takes too long for one wait.
+    for step in 1..=steps {
+        next!(undisturbed, Event::StepCommitted { step: reached, .. } if reached == step);
+    }
+    run.exits(0);
+    assert_eq!(summary, undisturbed.summary());
     summary
 }
 

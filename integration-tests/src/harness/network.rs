@@ -210,7 +210,8 @@ impl Namespace {
     /// Says whether there was any process to signal.
     fn signal(&self, signal: Signal) -> bool {
         let pids = self.pids();
-        for pid in pids.iter().filter_map(|&pid| Pid::from_raw(pid as i32)) {
+        // Children come first, as the kernel wakes a stopped process whose parent has died.
+        for pid in pids.iter().rev().filter_map(|&pid| Pid::from_raw(pid as i32)) {
             // It may have ended by itself.
             let _ = kill_process(pid, signal);
         }

@@ -116,6 +116,7 @@ fn a_job_outlives_the_node_that_has_its_script_and_its_scheduler() {
     assert_eq!(slurm.job("BatchHost"), "host-0");
     network.lose(0);
     next!(cluster, Event::SchedulerStarted { .. });
+    in_due_course("Slurm to give the node up", || (slurm.job("NumNodes") == "2").then_some(()));
     drop(pace);
     in_due_course("the run's end", || all!(cluster, Event::RunFinished { .. } => ()).pop());
     // The job is queued once more, only to end with the run's status.
@@ -133,6 +134,22 @@ fn a_job_whose_scheduler_has_no_successor_comes_back_from_its_last_checkpoint() 
     slurm.submit(&mut cluster, 1, "--gres=none", "--checkpoint-every 100");
     next!(cluster, Event::CheckpointSaved { step: 100 });
     cluster.signal(task(&network, 0), Signal::KILL);
+    gate.open();
+    assert_completes(&slurm, &mut cluster, "1");
+    assert_eq!(all!(cluster, Event::CheckpointRestored { step, .. } => step), [100]);
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables; slurm-wlm"]
+fn a_job_that_loses_its_script_and_all_its_tasks_comes_back_from_its_last_checkpoint() {
+    let network = Network::new(4);
+    let mut cluster = cluster(SETTINGS);
+    let slurm = Slurm::start(&network, &mut cluster);
+    let gate = cluster.director.gate(|call| call.computes(150));
+    slurm.submit(&mut cluster, 2, "--gres=none", "--checkpoint-every 100 --min-workers 2");
+    next!(cluster, Event::CheckpointSaved { step: 100 });
+    network.lose(0);
+    cluster.signal(task(&network, 1), Signal::KILL);
     gate.open();
     assert_completes(&slurm, &mut cluster, "1");
     assert_eq!(all!(cluster, Event::CheckpointRestored { step, .. } => step), [100]);

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use flockstep::Event;
-use integration_tests::harness::{Cluster, Network, Process, Signal, eventually};
+use integration_tests::harness::{Cluster, Network, Process, Signal, eventually, own_loopback};
 use integration_tests::{all, next};
 
 use crate::hosts::{SECURE, hand_out_credentials};
@@ -61,6 +61,36 @@ fn with_default_settings_the_survivors_of_the_first_host_carry_on_and_read_no_ch
     assert_eq!(fs::read_to_string(three.home().join("status")).unwrap(), "0\n");
     three.assert_equals_reference();
     assert_eq!(three.summary().digest, cluster("--steps 100").finish("--workers 1").digest);
+}
+
+#[test]
+fn a_job_on_one_host_outlives_rank_0() {
+    let (mut cluster, host) = (endless(""), format!("MASTER_ADDR={}", own_loopback()));
+    let [first, second] = [0, 1].map(|index| {
+        let variables = format!("env RANK={index} LOCAL_RANK={index} WORLD_SIZE=2");
+        cluster.through(variables.split(' ')).through([&host]).lead("launch", "")
+    });
+    cluster.journal.ready(2);
+    second.says("standing by");
+    cluster.journal.skip_to_end();
+    first.signal(Signal::KILL);
+    next!(cluster, Event::SchedulerStarted { .. });
+    cluster.stop_and_verify(second);
+    assert_eq!(all!(cluster, Event::CheckpointRestored { step, .. } => step), [0; 0]);
+}
+
+#[test]
+fn pods_that_are_all_stopped_at_once_save_before_any_hands_the_run_over() {
+    let (mut cluster, first) = (endless(""), format!("MASTER_ADDR={}", own_loopback()));
+    let pods = [0, 1, 2].map(|index| {
+        let index = format!("JOB_COMPLETION_INDEX={index}");
+        cluster.through(["env", &index, &first]).lead("launch", "--workers 3")
+    });
+    cluster.journal.ready(3);
+    let reached = cluster.journal.advance(3);
+    pods.iter().for_each(|pod| pod.signal(Signal::TERM));
+    pods.into_iter().for_each(|pod| drop(pod.exits(75)));
+    assert!(cluster.checkpoint().head.step >= reached);
 }
 
 /// Its `flock` stays, as that of a dead host does on NFS.

@@ -114,7 +114,14 @@ impl Token {
         is_settled: impl Fn() -> bool,
     ) -> io::Result<Self> {
         // It counts looks and not time, as a file system that stalls holds up the beats as well.
-        for _ in 0..length.min(LENGTH).as_millis().div_ceil(POLL.as_millis()) {
+        let looks = length.min(LENGTH).as_millis().div_ceil(POLL.as_millis());
+        for look in 0..looks {
+            if look == looks / 3 {
+                tracing::warn!(
+                    "waiting for the lease on {} to end, as its holder is silent",
+                    dir.display()
+                );
+            }
             thread::sleep(POLL);
             let now = Self::read(dir)?;
             if now != self || is_settled() {
