@@ -98,15 +98,21 @@ pub async fn launch_with(
         hands_over,
         parting_save: None,
     };
-    match launcher.supervise().await {
+    let result = match launcher.supervise().await {
         End::Announced(result) => {
             launcher.see_off().await;
             result
         }
-        End::HandedOver => Err(Cause::HandedOver.into()),
+        End::HandedOver => return Err(Cause::HandedOver.into()),
         End::Stopped => launcher.cut_short(None).await,
         End::Failed(error) => launcher.cut_short(Some(error)).await,
+    };
+    // The scheduler's process has the dashboard's port for as long as it lives.
+    launcher.scheduler.kill();
+    if launcher.guard.check().is_ok() {
+        crate::watcher::show_end(&launcher.site, &launcher.config.run_dir).await;
     }
+    result
 }
 
 /// How a run comes to its end.
