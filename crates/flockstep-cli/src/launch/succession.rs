@@ -166,6 +166,7 @@ impl Job<'_> {
         let led = async {
             // Its address on the way to its predecessor is the one that its worker has.
             let last = Record::read(&self.config.run_dir)?.and_then(|record| record.address);
+            let last = last.filter(|last| !last.ip().is_loopback());
             let route = last.and_then(|last| flockstep_rpc::local_address(last).ok());
             let advertised = self.advertised.or(route.map(|ip| Advertised { ip, port: None }));
             let open = |port| (self.open)(port, advertised);
