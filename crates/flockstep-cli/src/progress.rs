@@ -5,9 +5,11 @@ use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use flockstep_core::rewind::Steps;
 use flockstep_core::{Event, Port};
 use flockstep_launch::log_format;
 use flockstep_launch::wording;
+use flockstep_run::run_dir::Record;
 use flockstep_run::{Notice, outcome};
 use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use parking_lot::Mutex;
@@ -28,6 +30,8 @@ pub(super) fn show(run_dir: PathBuf) -> Port<Notice> {
         bar: None,
         total_steps: None,
         speed: Speed::default(),
+        left_out: Vec::new(),
+        passed_over: None,
         shown: None,
         peak_memory: 0,
         not_finite: BTreeMap::new(),
@@ -47,6 +51,10 @@ struct Progress {
     /// Known once the current scheduler has started training.
     total_steps: Option<u64>,
     speed: Speed,
+    /// The steps whose data rewinds leave out, in order. They take no time.
+    left_out: Vec<Steps>,
+    /// Such a step, until its commit.
+    passed_over: Option<u64>,
     shown: Option<Instant>,
     /// The most that any worker has used on its device.
     peak_memory: u64,
@@ -92,6 +100,9 @@ impl Progress {
                 self.total_steps = Some(total_steps);
                 self.bar.iter().for_each(|bar| bar.set_length(total_steps));
             }
+            Event::StepSkipped { step, .. } if wording::follows_from_a_rewind(&event) => {
+                self.passed_over = Some(step);
+            }
             Event::MemoryPeaked { bytes, .. } => self.peak_memory = self.peak_memory.max(bytes),
             Event::StepCommitted { step, loss, samples, count, workers, .. } => {
                 self.advance(step, loss, [samples, count], workers);
@@ -115,7 +126,10 @@ impl Progress {
     fn start(&mut self, step: u64, total_steps: u64) {
         self.total_steps = Some(total_steps);
         self.speed = Speed::default();
-        self.speed.record(Instant::now(), step, [0; 2]);
+        self.speed.record(Instant::now(), [0; 3]);
+        let record = Record::read(&self.run_dir).ok().flatten();
+        self.left_out = record.map_or(Vec::new(), |it| it.patches.skipped().collect());
+        self.left_out.sort_by_key(|steps| steps.0);
         if self.bar.is_none() && io::stdout().is_terminal() && !log_format::is_json() {
             let style = ProgressStyle::with_template("{wide_bar:.cyan/dim} {pos}/{len}  {msg}");
             let style =
@@ -130,9 +144,11 @@ impl Progress {
         }
     }
 
-    fn advance(&mut self, step: u64, loss: Option<f64>, trained: [u64; 2], workers: u32) {
+    fn advance(&mut self, step: u64, loss: Option<f64>, [samples, tokens]: [u64; 2], workers: u32) {
         let (now, total) = (Instant::now(), self.total_steps.unwrap_or(step));
-        self.speed.record(now, step, trained);
+        if self.passed_over.take() != Some(step) {
+            self.speed.record(now, [1, samples, tokens]);
+        }
         let every = if self.bar.is_some() { BAR_EVERY } else { LINE_EVERY };
         if step < total && self.shown.is_some_and(|shown| now - shown < every) {
             return;
@@ -149,7 +165,8 @@ impl Progress {
             // A loss that counts more than the samples counts their tokens.
             figures
                 .extend((tokens > samples).then(|| format!("{} tokens/s", wording::rate(tokens))));
-            let left = Duration::try_from_secs_f64(total.saturating_sub(step) as f64 / steps).ok();
+            let left = steps_to_train(step, total, &self.left_out) as f64 / steps;
+            let left = Duration::try_from_secs_f64(left).ok();
             let left = left.filter(|_| step < total);
             figures.extend(left.map(|left| format!("{} left", wording::time(left))));
         }
@@ -163,17 +180,27 @@ impl Progress {
     }
 }
 
+/// The steps after `step`, but for those `left_out`, which are in order and may overlap.
+fn steps_to_train(step: u64, total: u64, left_out: &[Steps]) -> u64 {
+    let (mut left, mut from) = (total.saturating_sub(step), step);
+    for &Steps(first, last) in left_out {
+        left -= last.min(total).saturating_sub(first.saturating_sub(1).max(from));
+        from = from.max(last);
+    }
+    left
+}
+
 /// The recent speed of a run, in bounded memory however quick its steps are.
 #[derive(Debug, Default)]
 struct Speed {
-    /// Times, each with the step, the samples and the tokens so far. The last is the latest.
+    /// Times, each with the steps, the samples and the tokens so far. The last is the latest.
     marks: VecDeque<(Instant, [u64; 3])>,
 }
 
 impl Speed {
-    fn record(&mut self, now: Instant, step: u64, [samples, tokens]: [u64; 2]) {
+    fn record(&mut self, now: Instant, more: [u64; 3]) {
         let before = self.marks.back().map_or([0; 3], |mark| mark.1);
-        let totals = [step, before[1] + samples, before[2].saturating_add(tokens)];
+        let totals = std::array::from_fn(|at| before[at].saturating_add(more[at]));
         let count = self.marks.len();
         if count >= 2 && self.marks[count - 1].0 - self.marks[count - 2].0 < WINDOW / 20 {
             self.marks.pop_back();
@@ -197,12 +224,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn steps_that_are_left_out_take_no_time() {
+        let left_out = [Steps(11, 30), Steps(21, 40), Steps(22, 23), Steps(91, 200)];
+        assert_eq!(
+            [0, 25, 40, 95].map(|step| steps_to_train(step, 100, &left_out)),
+            [60, 50, 50, 0]
+        );
+    }
+
+    #[test]
     fn speed_forgets_a_slow_start_in_bounded_memory() {
         let (start, mut speed) = (Instant::now(), Speed::default());
-        speed.record(start, 0, [0; 2]);
+        speed.record(start, [0; 3]);
         assert_eq!(speed.per_second(), None);
         for step in 1..=60_000 {
-            speed.record(start + Duration::from_millis(100_000 + step), step, [8, 20]);
+            speed.record(start + Duration::from_millis(100_000 + step), [1, 8, 20]);
         }
         assert_eq!(speed.per_second().unwrap().map(f64::round), [1000.0, 8000.0, 20_000.0]);
         assert!(speed.marks.len() < 25);

@@ -6,6 +6,7 @@ use flockstep_coordinator::Coordinator;
 use flockstep_core::config::Device;
 use flockstep_core::message::admin::Request;
 use flockstep_core::message::control::SchedulerMsg;
+use flockstep_core::rewind::Steps;
 use flockstep_core::{Config, Factory, Port, Summary};
 use flockstep_rpc as rpc;
 use flockstep_rpc::{Description, Server};
@@ -96,8 +97,13 @@ pub fn is_deposed(error: &Error) -> bool {
 /// Recorded patches override this launch's flags, which must not come as a surprise.
 pub fn warn_of_patches(config: &Config, notices: &Port<Notice>) -> Result<(), Error> {
     let patches = Record::read(&config.run_dir)?.map(|record| record.patches).unwrap_or_default();
-    if patches.iter().len() > 0 {
-        let all = Vec::from_iter(patches.iter().map(wording::patch)).join("; ");
+    for Steps(first, last) in patches.skipped() {
+        notices
+            .send(Notice::Note(format!("a rewind leaves out the data of steps {first} to {last}")));
+    }
+    let overriding = patches.iter().filter(|patch| wording::changes_settings(patch));
+    let all = Vec::from_iter(overriding.map(wording::patch)).join("; ");
+    if !all.is_empty() {
         notices.send(Notice::Warning(format!(
             "the run's patches override its flags (--drop-patches-from forgets them): {all}"
         )));

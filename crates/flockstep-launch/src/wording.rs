@@ -5,13 +5,20 @@ use std::path::Path;
 use std::time::Duration;
 
 use flockstep_core::config::Bytes;
-use flockstep_core::patch::Patch;
+use flockstep_core::patch::{Patch, Patches};
 use flockstep_core::{BestStep, Event, Summary};
+pub use flockstep_observe::follows_from_a_rewind;
 
 /// The line for an event that a user wants to see. Until `training` has started, the comings of
 /// workers are routine.
 pub fn describe(event: &Event, training: bool) -> Option<String> {
     Some(match event {
+        // The line of the rewind or of the eviction says these.
+        Event::StepSkipped { .. } if follows_from_a_rewind(event) => return None,
+        Event::Patched { patch } if !changes_settings(patch) => return None,
+        Event::CheckpointFailed { step, .. } if follows_from_a_rewind(event) => {
+            format!("the save of step {step} is given up, as the run goes back")
+        }
         Event::SchedulerStarted { address, .. } => format!("the scheduler listens on {address}"),
         Event::WorkerJoined { worker, pid, .. } if training => {
             format!("{worker} joined (pid {pid})")
@@ -55,7 +62,7 @@ pub fn describe(event: &Event, training: bool) -> Option<String> {
             let mut text = format!("rewound from step {from} to step {to}");
             text.extend(skip.map(|(a, b)| format!(", without the data of steps {a} to {b}")));
             if !kept.is_empty() {
-                text += &format!("; later checkpoints are set aside ({})", commas(kept));
+                text += &format!("; later checkpoints are kept as abandoned ({})", commas(kept));
             }
             text
         }
@@ -139,7 +146,22 @@ pub fn conclude(summary: &Summary, note: Option<&str>, run_dir: &Path, took: Dur
     text
 }
 
+/// Whether a patch has a user's settings. The others record a rewind or an eviction.
+pub fn changes_settings(patch: &Patch) -> bool {
+    let alone = Patches::default().with(patch.clone());
+    !alone.go_back() && alone.evicted().next().is_none()
+}
+
 pub fn patch(patch: &Patch) -> String {
+    let alone = Patches::default().with(patch.clone());
+    if let Some(device) = alone.evicted().next() {
+        return format!("{device} is kept out, as it computes wrong numbers");
+    }
+    if alone.go_back() {
+        let skips =
+            alone.skipped().map(|it| format!(", without the data of steps {} to {}", it.0, it.1));
+        return format!("went back to step {}{}", patch.step, String::from_iter(skips));
+    }
     let pairs = patch.settings.iter().map(|(key, value)| format!("{key}={value} "));
     format!("{}after step {}", String::from_iter(pairs), patch.step)
 }

@@ -16,15 +16,15 @@ function choiceOf({ checkpoints }) {
 function adviceOn(run) {
   const [choice, last] = [choiceOf(run), run.checkpoints.find(exists)];
   const take = choice ? `Take the checkpoint of step ${whole(choice.step)}, ${choice.why}.` : `It has no ${last ? "sound " : ""}checkpoint.`;
-  return last && last.step > (choice?.step ?? -1) ? `${take} The last is of step ${whole(last.step)}.` : take;
+  return last && last.step > (choice?.step ?? -1) ? `${take} The last is of step ${whole(last.step)}${last.remark ? `: ${last.remark}` : ""}.` : take;
 }
 
 function drawCheckpoints(run) {
   const row = it => {
-    const states = [it.state.replace("_", " "), it.best && "best", it.pinned && "pinned"].filter(Boolean);
-    const about = joined(it.score && `${it.score[0]} ${number(it.score[1])}`, it.bytes != null && bytes(it.bytes), it.seconds != null && `took ${duration(it.seconds)}`);
+    const states = [it.state, it.best && "best", it.pinned && "pinned"].filter(Boolean);
+    const about = joined(it.id, it.score && `${it.score[0]} ${number(it.score[1])}`, it.bytes != null && bytes(it.bytes), it.seconds != null && `took ${duration(it.seconds)}`);
     const cell = element("div", "", element("span", "pills", ...states.map(pill), dim(about)), it.remark && element("div", "dim", it.remark));
-    return [it.step, whole(it.step), cell, clock(it.time, run)];
+    return [it.id ?? it.step, whole(it.step), cell, clock(it.time, run)];
   };
   const choice = choiceOf(run);
   const command = choice?.state === "saved" && element("code", "", `flockstep checkpoint export RUN --step ${choice.step}`);

@@ -6,8 +6,8 @@ const TONES = {
   blue: ["finished", "best"],
   violet: ["pinned"],
   red: ["failed", "left", "evicted", "silent", "suspect", "damaged", "doubted"],
-  amber: ["waiting", "joining", "healing", "slow", "writing", "local", "offline", "stalled"],
-  grey: ["stopped", "unfinished", "dismissed", "abandoned", "set aside"],
+  amber: ["waiting", "joining", "healing", "slow", "awaited", "writing", "local", "offline", "stalled"],
+  grey: ["stopped", "unfinished", "dismissed", "abandoned", "interrupted"],
 };
 const toneOf = state => Object.keys(TONES).find(tone => TONES[tone].includes(state)) ?? "green";
 

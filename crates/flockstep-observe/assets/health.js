@@ -18,6 +18,22 @@ const stepOf = run => (run.end?.how === "failed" ? run.reached : run.step);
 const lossOf = run => (stepOf(run) > run.step ? run.loss.lost.at(-1)?.[2] : null) ?? run.loss.latest;
 const perSecond = (run, what) => (["waiting", "stalled", "offline"].includes(stateOf(run)) ? NaN : run.pace[what] / run.pace.seconds);
 
+/** The steps still to train. Those that rewinds leave out, which may overlap, are not among them. */
+function stepsLeft({ step, total_steps, left_out }) {
+  let [left, from] = [total_steps - step, step];
+  for (const [first, last] of [...left_out].sort((a, b) => a[0] - b[0])) {
+    left -= Math.max(Math.min(last, total_steps) - Math.max(first - 1, from), 0);
+    from = Math.max(from, last);
+  }
+  return left;
+}
+
+/** What the next launch of a stopped run does. */
+function resumeOf({ step, end: { checkpoint } }) {
+  if (!checkpoint) return "The same command starts the run again from step 0.";
+  return `The same command resumes the run${checkpoint < step ? `, from step ${whole(checkpoint)}` : ""}.`;
+}
+
 /** A sentence on the workers of a live run that are in `state`, if any are. */
 function sentenceOn(run, workers, state, words) {
   const ids = workers.filter(worker => worker.state === state).map(worker => worker.id);
@@ -31,6 +47,7 @@ function concernsOf(run, workers) {
     .map(([name, { latest, gaps }]) => `The ${what}'s ${name} is ${latest}, since step ${whole(gaps.at(-1).first)}.`);
   const unsaved = run.checkpoints.find(({ state }) => state === "failed" || state === "local");
   return [
+    isNotFinite(run.loss.latest) && `No step since step ${whole(run.loss.gaps.at(-1).first - 1)} has been finite, so the model has not changed.`,
     ...[...notFinite(run.evaluations, "evaluation"), ...notFinite(run.metrics, "training")].slice(0, 4),
     sentenceOn(run, workers, "silent", "silent"),
     sentenceOn(run, workers, "suspect", "in doubt after a failed audit"),
@@ -51,7 +68,7 @@ function verdictOf(run, isSound) {
     case "finished":
       return [`The run finished at ${step} (${when}).`, end.summary.stopped_early && `It ended early: ${end.summary.stopped_early}`, take];
     case "stopped":
-      return [`The run was stopped at ${step} (${when}).`, `${take} The same command resumes the run.`];
+      return [`The run was stopped at ${step} (${when}).`, `${take} ${resumeOf(run)}`];
     case "unfinished":
       return ["The run had not ended when this report was made.", `Its last event was at ${step} (${when}). ${take}`];
     case "offline":
@@ -69,7 +86,7 @@ function verdictOf(run, isSound) {
 function drawHealth(run, workers) {
   const [state, concerns] = [stateOf(run), concernsOf(run, workers)];
   const latest = run.end ? null : run.faults.at(-1);
-  const isOver = !latest || latest.time < run.committed_at;
+  const isOver = !latest || latest.time < run.trained_at;
   const fault = latest && (!isOver || run.live?.now - latest.time < RECENT) && latest;
   const isSound = isOver && !concerns.length;
   const [headline, ...lines] = verdictOf(run, isSound);
@@ -85,12 +102,12 @@ function drawHealth(run, workers) {
   byId("banner").className = isSound || state === "failed" ? toneOf(state) : "amber";
   fill(byId("name"), run.name);
   fill(byId("state"), pill(state));
-  fill(byId("about"), joined(run.setup.workload !== "default" && run.setup.workload, `epoch ${whole(run.epoch + 1)}`));
+  fill(byId("about"), joined(run.setup.workload !== "default" && run.setup.workload, run.epoch != null && `epoch ${whole(run.epoch + 1)}`));
 }
 
 function drawFigures(run, workers) {
   const { total_steps, pace, live } = run;
-  const left = isRunning(run) && (total_steps - run.step) / perSecond(run, "steps");
+  const left = isRunning(run) && stepsLeft(run) / perSecond(run, "steps");
   const seconds = run.seconds + (isRunning(run) ? Math.max(live.now - (run.time ?? live.now), 0) : 0);
   const coming = workers.filter(({ state }) => state === "joining" || state === "healing").length;
   const choice = choiceOf(run);

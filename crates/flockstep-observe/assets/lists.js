@@ -26,7 +26,7 @@ function drawSetup({ setup, end }, workers) {
     Exchange: exchange && `${exchange[0]} (${exchange[1]})`,
     Optimizer: shared && `shared out among ${counted(shared[1], "worker")}, in ${counted(shared[0], "copy", "copies")}`,
     Memory: joined(peak && `${bytes(peak)} at the peak`, planned_memory && `at least ${bytes(planned_memory)} a worker, beside activations`),
-    Audits: joined(unaudited && `none now: ${unaudited}`, good_audits && `${whole(good_audits)} good, the last of step ${whole(audited)}`),
+    Audits: joined(unaudited && `none now: ${unaudited}`, audited != null && `${whole(good_audits)} good, the last of step ${whole(audited)}`),
     "Kept out": evicted.join("; "),
     Digest: end?.summary?.digest,
   }).filter(([, words]) => words);

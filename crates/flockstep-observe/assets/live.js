@@ -33,6 +33,7 @@ function tokenFromUser() {
 }
 
 async function follow() {
+  announce("grey", "Asking the run how it is…");
   for (let failures = 0, wait = 0; ; ) {
     const answer = await ask(wait);
     wait = answer?.live ? (document.hidden ? 4 : 1) : 0;
@@ -57,7 +58,13 @@ function showSilence() {
   runs.forEach(run => (run.isOffline = true));
   if (runs.length) return draw();
   if (!byId("login").hidden) return fill(byId("refusal"), SILENCE);
-  Object.assign(byId("banner"), { hidden: false, className: "amber", textContent: SILENCE });
+  announce("amber", SILENCE);
+}
+
+/** What the page says while it has no run to draw. */
+function announce(tone, words) {
+  Object.assign(byId("banner"), { hidden: false, className: tone });
+  fill(byId("banner"), element("p", "", words));
 }
 
 if (byId("data").textContent) {

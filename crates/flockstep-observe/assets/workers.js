@@ -4,7 +4,7 @@ const PHASES = Object.entries({
   data: "amber", compute: "blue", waiting: "faint", communication: "violet", update: "green", other: "grey",
 });
 /** The order of the rows. */
-const STATES = ["silent", "suspect", "evicted", "left", "slow", "healing", "joining", "ready", "dismissed"];
+const STATES = ["silent", "awaited", "suspect", "evicted", "left", "slow", "healing", "joining", "ready", "dismissed"];
 /** A worker is slow if a micro-batch takes it this many times as long as it takes most. */
 const SLOW = 1.5;
 /** Any more that have gone come last, so that old losses do not bury the workers of today. */
@@ -27,9 +27,12 @@ function workersOf({ workers, usage, live, end }) {
   const times = all.map(worker => worker.each).filter(Number.isFinite).sort((a, b) => a - b);
   const [usual, work] = [times[Math.floor((times.length - 1) / 2)], sum(all.map(worker => worker.work))];
   const silent = new Set(live?.status?.silent);
+  // A worker that hangs still sends its heartbeats, so only the scheduler's words name it.
+  const awaited = new Set(!end && live?.status?.state.match(/^waiting for workers? (\d+(?:, \d+)*)/)?.[1].split(", ").map(Number) || []);
   const stateOf = worker => {
     if (hasGone(worker)) return worker.state;
     if (silent.has(worker.id)) return "silent";
+    if (awaited.has(worker.id)) return "awaited";
     if (worker.suspect) return "suspect";
     if (worker.state === "ready" && worker.each > SLOW * usual) return "slow";
     return end ? "dismissed" : worker.state;

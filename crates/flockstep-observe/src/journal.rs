@@ -10,6 +10,8 @@ use std::path::PathBuf;
 use flockstep_core::Event;
 use serde::Deserialize;
 
+use crate::follows_from_a_rewind;
+
 /// The most that is read at once. A longer line is skipped.
 const CHUNK_BYTES: u64 = 1 << 20;
 
@@ -19,6 +21,7 @@ pub(crate) struct Line {
     #[serde(flatten)]
     pub event: Event,
     /// For a commit, the seconds since the one before or since training started, if any passed.
+    /// A step whose data is left out does no work, and has none.
     #[serde(skip)]
     pub took: Option<f64>,
 }
@@ -90,6 +93,9 @@ impl Follower {
         };
         match line.event {
             Event::TrainingStarted { .. } => self.step_began = Some(line.time),
+            Event::StepSkipped { .. } if follows_from_a_rewind(&line.event) => {
+                self.step_began = None
+            }
             Event::StepCommitted { .. } => {
                 let took = self.step_began.replace(line.time).map(|began| line.time - began);
                 line.took = took.filter(|&seconds| seconds > 0.0);

@@ -15,6 +15,7 @@ mod metrics;
 mod monitor;
 mod page;
 mod report;
+mod rewinds;
 mod source;
 mod tensorboard;
 mod trace;
@@ -24,6 +25,7 @@ pub use dashboard::{Audience, Dashboard};
 pub use metrics::{Reading, Registry};
 pub use monitor::{Files, Inbox, Monitor};
 pub use report::report;
+pub use rewinds::follows_from_a_rewind;
 pub use source::{Holdings, Source, Stored};
 
 use std::path::Path;

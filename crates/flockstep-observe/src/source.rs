@@ -26,7 +26,7 @@ pub struct Source {
 /// What a run has now, which its events do not tell: checkpoints are deleted and pinned with no
 /// event, and a launch may drop patches. The methods may block.
 pub trait Holdings: std::fmt::Debug + Send + Sync {
-    /// The checkpoints in its store, or why that cannot be read.
+    /// The checkpoints in its store, abandoned ones too, or why that cannot be read.
     fn checkpoints(&self) -> Result<Vec<Stored>, String>;
 
     /// The step after which each recorded patch holds, if the record can be read.
@@ -38,6 +38,8 @@ pub trait Holdings: std::fmt::Debug + Send + Sync {
 pub struct Stored {
     /// The step whose state it has.
     pub step: u64,
+    /// Its id, if the run has gone back from that state.
+    pub abandoned: Option<String>,
     /// Its size.
     pub bytes: u64,
     /// Whether `--keep-best` makes it the final model.

@@ -1,6 +1,7 @@
 //! Devices that compute wrong numbers, bad data, and the way back from both.
 
 mod devices;
+mod reports;
 mod rewinds;
 
 use integration_tests::harness::Cluster;

@@ -29,16 +29,19 @@ impl RunDirectory {
         let metric = by.as_ref().map_or("loss", Best::metric);
         let stored = |Artifact { id, descriptor, pinned, bytes, damage, .. }: &Artifact| {
             let score = descriptor.as_ref().and_then(|it| it.metrics.get(metric));
+            let is_abandoned = matches!(id.kind, Kind::Abandoned { .. });
             Stored {
+                abandoned: is_abandoned.then(|| id.to_string()),
                 step: id.step,
                 bytes: *bytes,
-                best: best == Some(id.step),
+                best: !is_abandoned && best == Some(id.step),
                 pinned: *pinned,
                 score: score.map(|&score| (metric.into(), score)),
                 damage: damage.first().cloned(),
             }
         };
-        Ok(artifacts.iter().filter(|it| it.id.kind == Kind::Full).map(stored).collect())
+        let is_whole = |it: &&Artifact| matches!(it.id.kind, Kind::Full | Kind::Abandoned { .. });
+        Ok(artifacts.iter().filter(is_whole).map(stored).collect())
     }
 }
 

@@ -7,8 +7,10 @@ use flockstep_core::Event;
 use serde::Serialize;
 
 use super::curve::Value;
+use super::doubts::Doubts;
 use super::text::{Message, clip};
 use super::{MAX_KEPT, keep};
+use crate::rewinds::{follows_from_a_rewind, goes_back_to};
 use crate::source::{Inventory, Stored};
 
 const NOT_FINITE: &str = "the evaluation's loss was not finite by then";
@@ -19,13 +21,16 @@ pub(super) struct Checkpoints {
     saves: VecDeque<Checkpoint>,
     /// The step and the loss of the latest evaluation.
     evaluated: Option<(u64, f64)>,
-    /// After an eviction, the last step that is sound, and what speaks against the later ones.
-    sound_until: Option<(u64, String)>,
+    doubts: Doubts,
+    /// When the run last went back, and to which step.
+    went_back: Option<(f64, u64)>,
 }
 
 #[derive(Debug, Clone, Default, Serialize)]
 pub(crate) struct Checkpoint {
     step: u64,
+    /// What the command line calls an abandoned one, of which a step can have several.
+    id: Option<String>,
     state: State,
     time: Option<f64>,
     /// What it took to save.
@@ -49,10 +54,10 @@ enum State {
     Damaged,
     Writing,
     Failed,
-    /// Its scheduler ended before it was whole.
+    /// Its scheduler ended, or its run went back, before it was whole.
+    Interrupted,
+    /// Its run has gone back from it, and the store keeps it under an id of its own.
     Abandoned,
-    /// A rewind has left it behind.
-    SetAside,
     /// It is kept on a disk, as its store could not be reached.
     Local,
 }
@@ -60,11 +65,19 @@ enum State {
 impl Checkpoints {
     pub(super) fn follow(&mut self, time: f64, event: &Event) {
         let save = |step, state| Checkpoint { step, state, time: Some(time), ..Default::default() };
+        self.doubts.follow(event);
+        if let Some(to) = goes_back_to(event) {
+            self.went_back = Some((time, to));
+            self.saves.retain(|it| it.step <= to);
+        }
         match *event {
             Event::CheckpointStarted { step, .. } => self.put(save(step, State::Writing)),
             Event::CheckpointSaved { step } => {
                 self.put(save(step, State::Saved));
                 self.judge();
+            }
+            Event::CheckpointFailed { step, .. } if follows_from_a_rewind(event) => {
+                self.put(save(step, State::Interrupted));
             }
             Event::CheckpointFailed { step, ref cause } => {
                 let remark = Some(Message::new(cause).gist());
@@ -80,60 +93,68 @@ impl Checkpoints {
             }
             Event::TrainingStarted { step, .. } => {
                 self.evaluated.take_if(|it| it.0 > step);
-                self.sound_until = None;
-            }
-            Event::DeviceEvicted { sound_until, ref device, .. } => {
-                let why = clip(&format!("it may have wrong numbers from {device}"));
-                self.sound_until = Some((sound_until, why));
-                self.judge();
-            }
-            Event::Rewound { to, ref kept, .. } => {
-                self.saves.retain(|it| it.step <= to);
-                kept.iter().for_each(|&step| self.put(save(step, State::SetAside)));
             }
             // A save does not outlast its scheduler.
             Event::SchedulerStarted { .. } | Event::RunStopped { .. } | Event::RunFailed { .. } => {
                 let begun = self.saves.iter_mut().filter(|it| it.state == State::Writing);
-                begun.for_each(|it| it.state = State::Abandoned);
+                begun.for_each(|it| it.state = State::Interrupted);
             }
             _ => {}
         }
     }
 
-    /// Those in the store, and the saves that it does not show, newest first. With no word from the
-    /// store, all that were saved are listed.
+    /// Those in the store, and the saves that it does not show, newest first and the abandoned
+    /// last. With no word from the store, all that were saved are listed.
     pub(super) fn list(&self, inventory: &Inventory) -> Vec<Checkpoint> {
         let stored = inventory.checkpoints.as_deref().unwrap_or_default();
-        let mut all = BTreeMap::from_iter(stored.iter().map(|it| (it.step, self.complete(it))));
+        // The store's answer may be from before the run went back.
+        let stands = |it: &&Stored| {
+            let is_behind = |(time, to)| time > inventory.time && it.step > to;
+            it.abandoned.is_some() || !self.went_back.is_some_and(is_behind)
+        };
+        let row = |it: &Stored| ((it.step, it.abandoned.clone()), self.complete(it));
+        let mut all = BTreeMap::from_iter(stored.iter().filter(stands).map(row));
         let is_unlisted = |it: &Checkpoint| {
             inventory.checkpoints.is_err() || it.time.is_some_and(|time| time > inventory.time)
         };
         let newest = self.saves.iter().rposition(Checkpoint::is_whole);
         for (at, save) in self.saves.iter().enumerate() {
             let is_shown = match save.state {
-                State::Saved | State::Doubted | State::Damaged => is_unlisted(save),
-                State::SetAside => true,
+                State::Saved | State::Doubted | State::Damaged | State::Abandoned => {
+                    is_unlisted(save)
+                }
                 // These matter only until a later save succeeds.
-                State::Writing | State::Failed | State::Abandoned | State::Local => {
+                State::Writing | State::Failed | State::Interrupted | State::Local => {
                     Some(at) > newest
                 }
             };
             if is_shown {
-                all.entry(save.step).or_insert_with(|| save.clone());
+                all.entry((save.step, None)).or_insert_with(|| save.clone());
             }
         }
+        for it in all.values_mut() {
+            self.doubts.against(it.step).into_iter().for_each(|why| it.doubt(why));
+        }
+        // However many are abandoned, they hide none that can be taken.
+        let (abandoned, own): (Vec<_>, _) = all.into_values().rev().partition(|it| it.id.is_some());
         let marked = |(at, it): (usize, Checkpoint)| (at < MAX_KEPT || it.best).then_some(it);
-        all.into_values().rev().enumerate().filter_map(marked).collect()
+        let own = own.into_iter().enumerate().filter_map(marked);
+        own.chain(abandoned.into_iter().take(MAX_KEPT)).collect()
     }
 
     /// What the store says of a checkpoint, with what the events add.
     fn complete(&self, stored: &Stored) -> Checkpoint {
         let told = self.saves.iter().find(|it| it.step == stored.step && it.is_whole());
-        let told = told.cloned().unwrap_or_default();
+        let told = told.filter(|_| stored.abandoned.is_none()).cloned().unwrap_or_default();
         let score = stored.score.as_ref().map(|(name, value)| (clip(name), Value(*value)));
         Checkpoint {
             step: stored.step,
-            state: if stored.damage.is_some() { State::Damaged } else { told.state },
+            id: stored.abandoned.clone(),
+            state: match stored {
+                Stored { abandoned: Some(_), .. } => State::Abandoned,
+                Stored { damage: Some(_), .. } => State::Damaged,
+                _ => told.state,
+            },
             bytes: Some(stored.bytes),
             best: stored.best,
             pinned: stored.pinned,
@@ -151,11 +172,8 @@ impl Checkpoints {
         keep(&mut self.saves, save);
     }
 
-    /// Holds an eviction and the latest evaluation against the checkpoints. Either may come first.
+    /// Holds the latest evaluation against the latest checkpoint. Either may come first.
     fn judge(&mut self) {
-        if let Some((step, why)) = &self.sound_until {
-            self.saves.iter_mut().filter(|it| it.step > *step).for_each(|it| it.doubt(why));
-        }
         let Some(((step, loss), save)) = self.evaluated.zip(self.saves.back_mut()) else { return };
         if save.step == step {
             save.score = Some(("loss".into(), Value(loss)));

@@ -1,13 +1,15 @@
 //! How far the run has come, and the curves of the steps that hold.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use flockstep_core::Event;
 use serde::Serialize;
 
 use super::curve::Curve;
+use super::keep;
 use super::pace::Pace;
 use super::text::clip;
+use crate::follows_from_a_rewind;
 use crate::journal::Line;
 use crate::metrics::Exposition;
 
@@ -22,9 +24,18 @@ pub(super) struct History {
     /// It is beyond `step` while steps that a fall back lost are made again.
     pub reached: u64,
     total_steps: Option<u64>,
-    epoch: u64,
-    /// The time of the latest commit.
-    committed_at: Option<f64>,
+    /// That of `step`, unless the run has gone back beyond all that `epochs` knows.
+    epoch: Option<u64>,
+    /// The latest epochs, each after the first step that was seen of it.
+    #[serde(skip)]
+    epochs: VecDeque<(u64, u64)>,
+    /// The time of the latest commit that changed the model.
+    trained_at: Option<f64>,
+    /// The first and the last of the steps whose data rewinds leave out. They take no time.
+    left_out: VecDeque<(u64, u64)>,
+    /// The step that has been skipped for not being finite, until its commit.
+    #[serde(skip)]
+    not_finite: Option<u64>,
     loss: Curve,
     evaluations: BTreeMap<String, Curve>,
     metrics: BTreeMap<String, Curve>,
@@ -44,7 +55,8 @@ impl History {
                 self.pace.start();
                 self.go_to(step);
             }
-            &Event::Rewound { to, .. } => {
+            &Event::Rewound { to, skip, .. } => {
+                skip.into_iter().for_each(|steps| keep(&mut self.left_out, steps));
                 self.gives_up = true;
                 self.go_to(to);
             }
@@ -53,14 +65,26 @@ impl History {
             | Event::RunFinished { .. }
             | Event::RunStopped { .. }
             | Event::RunFailed { .. } => self.gives_up = true,
+            &Event::StepSkipped { step, .. } if !follows_from_a_rewind(event) => {
+                self.not_finite = Some(step);
+            }
             Event::Merged { total_steps, .. } => self.total_steps = Some(*total_steps),
             &Event::StepCommitted { step, epoch, loss, samples, count, ref metrics, .. } => {
                 if self.step < self.reached && step >= self.reached {
                     self.curves().for_each(Curve::forget_lost);
                 }
                 (self.step, self.reached) = (step, self.reached.max(step));
-                (self.epoch, self.committed_at) = (epoch, Some(time));
-                loss.inspect(|&loss| self.loss.push(step, loss, 1.0));
+                if self.epochs.back().is_none_or(|last| last.1 != epoch) {
+                    keep(&mut self.epochs, (step, epoch));
+                }
+                self.epoch = Some(epoch);
+                if loss.is_some() {
+                    self.trained_at = Some(time);
+                    // A launch can drop a rewind's patch, and no event says so.
+                    self.left_out.retain(|&(first, last)| !(first..=last).contains(&step));
+                }
+                let skipped = self.not_finite.take().filter(|&it| it == step).map(|_| f64::NAN);
+                loss.or(skipped).inspect(|&loss| self.loss.push(step, loss, 1.0));
                 if let Some(took) = took {
                     self.throughput.push(step, samples as f64 / took, took);
                     self.pace.add_step(took, samples, count);
@@ -89,6 +113,9 @@ impl History {
 
     fn go_to(&mut self, step: u64) {
         let from = std::mem::replace(&mut self.step, step);
+        self.epochs.retain(|it| it.0 <= step);
+        self.epoch = self.epochs.back().map(|it| it.1).or((step == 0).then_some(0));
+        self.not_finite = None;
         self.curves().for_each(|curve| curve.fall_back(from, step));
         if std::mem::take(&mut self.gives_up) || step >= self.reached {
             self.reached = step;

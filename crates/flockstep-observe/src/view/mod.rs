@@ -4,6 +4,7 @@
 
 mod checkpoints;
 mod curve;
+mod doubts;
 mod history;
 mod notes;
 mod pace;
@@ -58,7 +59,7 @@ pub(crate) struct View {
 #[serde(tag = "how", rename_all = "snake_case")]
 enum End {
     Finished { summary: Summary },
-    Stopped,
+    Stopped { checkpoint: Option<u64> },
     Failed { cause: Message },
 }
 
@@ -115,7 +116,7 @@ impl View {
             Event::RunFinished { summary, .. } => {
                 self.end = Some(End::Finished { summary: summary.clone() });
             }
-            Event::RunStopped { .. } => self.end = Some(End::Stopped),
+            &Event::RunStopped { checkpoint, .. } => self.end = Some(End::Stopped { checkpoint }),
             Event::RunFailed { cause } => {
                 self.end = Some(End::Failed { cause: Message::new(cause) })
             }
@@ -136,7 +137,9 @@ fn last_words(event: &Event) -> Option<String> {
         Event::RunStopped { checkpoint: Some(step), .. } => {
             format!("the run was stopped, and resumes after step {step}")
         }
-        Event::RunStopped { .. } => "the run was stopped, with no checkpoint".into(),
+        Event::RunStopped { .. } => {
+            "the run was stopped with no checkpoint, and starts again from step 0".into()
+        }
         Event::RunFailed { cause } => format!("the run failed: {cause}"),
         _ => return None,
     })

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::keep;
 use super::text::clip;
+use crate::rewinds::goes_back_to;
 
 #[derive(Debug, Default, Serialize)]
 pub(super) struct Setup {
@@ -19,6 +20,9 @@ pub(super) struct Setup {
     good_audits: u64,
     /// The step of the last of them.
     audited: Option<u64>,
+    /// The steps of the latest of them, for when the run goes back.
+    #[serde(skip)]
+    audits: VecDeque<u64>,
     /// Why there are no audits now.
     unaudited: Option<String>,
     /// The devices that are kept out.
@@ -27,6 +31,12 @@ pub(super) struct Setup {
 
 impl Setup {
     pub(super) fn follow(&mut self, event: &Event) {
+        if let Some(to) = goes_back_to(event) {
+            let known = self.audits.len();
+            self.audits.retain(|&step| step <= to);
+            self.good_audits -= (known - self.audits.len()) as u64;
+            self.audited = self.audits.back().copied();
+        }
         match event {
             Event::WorkerProbed { workload, .. } | Event::WorkloadSwitched { workload, .. } => {
                 self.workload = Some(clip(workload));
@@ -42,6 +52,7 @@ impl Setup {
             &Event::MemoryPlanned { bytes } => self.planned_memory = Some(bytes),
             &Event::Audited { step, .. } => {
                 self.good_audits += 1;
+                keep(&mut self.audits, step);
                 (self.audited, self.unaudited) = (Some(step), None);
             }
             Event::Unaudited { reason } => self.unaudited = Some(clip(reason)),

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::MAX_KEPT;
 use super::text::{Message, clip};
+use crate::rewinds::goes_back_to;
 
 /// Any more are not shown.
 const MAX_WORKERS: usize = 16_384;
@@ -62,6 +63,11 @@ impl State {
 
 impl Workers {
     pub(super) fn follow(&mut self, time: f64, event: &Event) {
+        if let Some(to) = goes_back_to(event) {
+            for worker in self.all.values_mut() {
+                worker.audited.take_if(|it| it.0 > to);
+            }
+        }
         match event {
             Event::SchedulerStarted { .. } => {
                 let members = self.all.iter().filter(|(_, worker)| !worker.state.is_gone());

@@ -40,6 +40,8 @@ struct Mock {
     patches: Mutex<Option<Vec<u64>>>,
     /// Whether worker 0 is silent.
     waits: Mutex<bool>,
+    /// What the scheduler says that it does, if not that.
+    state: Mutex<Option<&'static str>>,
     /// Whether the scheduler gives no answer.
     is_stuck: Mutex<bool>,
 }
@@ -92,6 +94,7 @@ fn describe(event: &Event, _: bool) -> Option<String> {
     match event {
         Event::WorkerLeft { worker, reason } => Some(format!("{worker} left: {reason}")),
         Event::Evaluated { .. } => Some("evaluated".into()),
+        Event::CheckpointFailed { cause, .. } => Some(cause.clone()),
         Event::Patched { .. } => Some("patched".into()),
         _ => None,
     }
@@ -168,7 +171,8 @@ impl Run {
         let mock = Arc::clone(&self.mock);
         let scheduler = Port::new(move |request| {
             let (mut status, waits) = (Status::default(), *mock.waits.lock());
-            status.state = if waits { "waiting for worker 0" } else { "training" }.into();
+            let usual = if waits { "waiting for worker 0" } else { "training" };
+            status.state = mock.state.lock().unwrap_or(usual).into();
             let peer = Peer { id: WorkerId(0), address: ([127, 0, 0, 1], 7070).into() };
             status.workers.push(MemberStatus::new(peer, 0));
             status.workers[0].last_seen = Duration::from_secs(if waits { 6 } else { 0 });

@@ -51,7 +51,7 @@ fn a_run_that_starts_again_has_a_fine_curve_and_no_save_under_way() {
     let run = Run::of(steps(2000).chain([saving, scheduler_started()]).chain(steps(10)));
     let data = data_in(&run.report());
     assert_eq!(data["loss"]["points"].as_array().unwrap().len(), 10);
-    assert_eq!(data["checkpoints"][0]["state"], "abandoned");
+    assert_eq!(data["checkpoints"][0]["state"], "interrupted");
 }
 
 #[test]
@@ -98,4 +98,13 @@ fn numbers_that_are_not_finite_are_written_beside_the_others_and_read_back() {
         let event: Event = serde_json::from_value(line.clone()).unwrap();
         assert_eq!(serde_json::to_value(event).unwrap(), line);
     }
+}
+
+#[test]
+fn a_save_that_is_given_up_to_go_back_is_no_fault() {
+    let failed = |step, cause| json!({"event": "checkpoint_failed", "step": step, "cause": cause});
+    let ends = [failed(4, "the disk is full"), failed(5, "the run goes back")];
+    let data = data_in(&Run::of(steps(5).chain(ends)).report());
+    assert_eq!(data["fault_count"], 1);
+    assert_eq!([0, 1].map(|at| &data["checkpoints"][at]["state"]), ["interrupted", "failed"]);
 }

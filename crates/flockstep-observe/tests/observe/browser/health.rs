@@ -91,16 +91,21 @@ fn after_an_eviction_and_a_rewind_the_page_has_the_history_that_holds() {
     events.extend(steps(10).chain([saved(10)]).chain((11..=40).map(|step| commit(step, 900.0))));
     events.extend([
         saved(40),
-        json!({"event": "audit_failed", "step": 40, "workers": [0, 1]}),
-        json!({"event": "device_evicted", "step": 40, "worker": 1, "device": "b cuda:1", "sound_until": 12}),
+        json!({"event": "audit_failed", "step": 41, "workers": [0, 1]}),
+        json!({"event": "patched", "step": 12, "settings": {"went-back": "1.9"}, "switch": null}),
+        json!({"event": "device_evicted", "step": 41, "worker": 1, "device": "b cuda:1", "sound_until": 12}),
         left(1, "it was sent away"),
-        saved(39),
         json!({"event": "went_back", "step": 40, "reason": "of that"}),
-        start(10),
     ]);
+    let run = Run::of(events.clone());
+    *run.mock.checkpoints.lock() =
+        Some([10, 40].map(|step| Stored { step, ..Stored::default() }).into());
+    assert_eq!(report_of(&[&run]).texts("#checkpoints .pill"), ["doubted", "saved"]);
+
+    events.push(start(10));
     let mut page = report_of(&[&Run::of(events.clone())]);
     assert_eq!(page.texts("#workers .pill"), ["evicted", "joining"]);
-    assert_eq!(page.texts("#checkpoints .pill"), ["doubted", "doubted", "saved"]);
+    assert_eq!(page.texts("#checkpoints .pill"), ["saved"]);
     page.shows("#setup", "Kept out b cuda:1");
     page.shows("#figures", "Step 10of 400 Loss 1 ");
     assert_eq!(count(&mut page, "#loss .curve"), 1);
@@ -113,8 +118,17 @@ fn after_an_eviction_and_a_rewind_the_page_has_the_history_that_holds() {
         commit(11, 2.0),
         json!({"event": "store_away", "cause": "no route", "step": 11, "path": "/disk/a"}),
     ]);
-    let mut page = report_of(&[&Run::of(events)]);
-    assert_eq!(page.texts("#checkpoints .pill"), ["set aside", "local", "saved"]);
+    let run = Run::of(events);
+    let abandoned = |number, pinned| {
+        let abandoned = Some(format!("abandoned-20-{number}"));
+        Stored { step: 20, bytes: 2048, abandoned, pinned, ..Stored::default() }
+    };
+    let sound = Stored { step: 10, ..Stored::default() };
+    *run.mock.checkpoints.lock() = Some(vec![sound, abandoned(1, false), abandoned(2, true)]);
+    let mut page = report_of(&[&run]);
+    let states = ["local", "saved", "abandoned", "pinned", "abandoned"];
+    assert_eq!(page.texts("#checkpoints .pill"), states);
+    page.shows("#checkpoints", "abandoned-20-2 · 2 KiB");
     page.shows("#banner", "The checkpoint of step 11 is in /disk/a");
     assert_eq!(page.texts("#loss .level"), ["1", "1.5", "2"]);
 }
@@ -142,4 +156,40 @@ fn every_label_of_a_state_has_a_contrast_of_4_5_to_1_in_both_themes() {
         let contrast = page.eval(least).as_f64().unwrap();
         assert!(contrast >= 4.5, "{contrast} in {theme}");
     }
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn an_audit_with_no_verdict_puts_in_doubt_what_the_advised_rewind_would_undo() {
+    let cause = "refused: no third worker can say which is wrong. First run `rewind --to 10`.";
+    let run = Run::of(steps(20).chain([
+        saved(10),
+        json!({"event": "audit_failed", "step": 21, "workers": [0, 1]}),
+        saved(20),
+        json!({"event": "run_failed", "cause": cause}),
+    ]));
+    let mut page = report_of(&[&run]);
+    page.shows(
+        "#banner",
+        "step 10, the newest sound one. The last is of step 20: an audit has failed",
+    );
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn a_run_that_is_rewound_to_before_its_checkpoints_says_that_it_starts_again() {
+    let audited = |step| json!({"event": "audited", "step": step, "worker": 0, "by": 1});
+    let mut late = commit(31, 1.0);
+    late["epoch"] = 1.into();
+    let mut page = report_of(&[&Run::of([joined(0)].into_iter().chain(steps(30)).chain([
+        audited(1),
+        audited(31),
+        late,
+        json!({"event": "rewound", "from": 31, "to": 25, "skip": null, "kept": []}),
+        json!({"event": "run_stopped", "step": 25, "checkpoint": null}),
+    ]))]);
+    page.shows("#banner", "The same command starts the run again from step 0.");
+    page.shows("#about", "epoch 1");
+    page.shows("#setup", "1 good, the last of step 1");
+    assert!(!page.texts("#workers")[0].contains("step 31"));
 }

@@ -6,7 +6,7 @@ use flockstep_testing::Browser;
 use serde_json::json;
 
 use super::assert_drawn;
-use crate::{Run, commit, left, saved, scheduler_started, start, steps, stopped};
+use crate::{Run, commit, joined, left, saved, scheduler_started, start, steps, stopped};
 
 fn watch(run: &Run, security: &Security) -> ((Monitor, Dashboard), Browser) {
     let (served, address) = run.serve("127.0.0.1", security);
@@ -106,4 +106,51 @@ fn the_token_form_shows_nothing_of_the_run_and_always_answers() {
     let _served = run.serve("127.0.0.1", &security);
     assert_drawn(&mut page);
     assert!(page.texts("#login").is_empty());
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn a_run_whose_steps_are_not_finite_needs_attention_until_one_is() {
+    let skipped = |step| {
+        let mut commit = commit(step, 0.0);
+        (commit["loss"], commit["count"]) = (json!(null), json!(0));
+        [json!({"event": "step_skipped", "step": step, "reason": "it gave NaN"}), commit]
+    };
+    let run = Run::of(steps(5).chain((6..=9).flat_map(skipped)));
+    let (_served, mut page) = watch(&run, &Security::default());
+    page.shows("#banner", "The run needs attention. No step since step 5 has been finite");
+    page.shows("#figures", "Loss NaN");
+    run.append([commit(10, 1.0)]);
+    page.shows("#banner", "The run is healthy.");
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn steps_that_a_rewind_will_leave_out_are_no_part_of_the_time_left() {
+    let rewound = |skip| json!({"event": "rewound", "from": 5, "to": 5, "skip": skip, "kept": []});
+    let run = Run::of(steps(5).chain([rewound([10, 300]), rewound([200, 374])]));
+    let (_served, mut page) = watch(&run, &Security::default());
+    page.shows("#figures", "30 s left");
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn a_worker_that_holds_the_run_up_comes_first_though_it_is_not_silent() {
+    let run = Run::of((0..3).map(joined).chain(steps(5)));
+    *run.mock.state.lock() = Some("waiting for workers 1, 2 to compute step 6");
+    let (_served, mut page) = watch(&run, &Security::default());
+    page.shows("#tally", "2 awaited");
+    assert_eq!(page.texts("#workers td.name"), ["1", "2", "0"]);
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn the_page_is_not_blank_before_its_first_answer() {
+    let run = Run::of(steps(1));
+    let (report, file) = (run.report(), run.folder.path().join("live.html"));
+    let (head, rest) = report.split_once("id=\"data\">").unwrap();
+    let (_, tail) = rest.split_once("</script>").unwrap();
+    let unanswered = "<script>fetch = () => new Promise(() => {})</script>";
+    std::fs::write(&file, format!("{head}id=\"data\"></script>{unanswered}{tail}")).unwrap();
+    Browser::open(&format!("file://{}", file.display())).shows("#banner", "Asking the run");
 }

@@ -2,10 +2,13 @@
 
 use std::fs;
 
+use flockstep_core::WorkerId;
+use flockstep_observe::{Files, Monitor, Registry};
+use metrics::{counter, with_local_recorder};
 use serde_json::{Value, json};
 
 use super::{assert_fits_a_phone, count, report_of};
-use crate::{Run, joined, left, steps};
+use crate::{Run, joined, left, no_warnings, steps};
 
 /// 256 workers, of which number 200 is slow, with these events after their tenth step.
 fn crowd(more: impl IntoIterator<Item = Value>) -> Run {
@@ -73,4 +76,25 @@ fn the_exchange_shares_audits_and_memory_are_shown_and_a_phone_has_all_of_a_row(
     assert_eq!(cells[3..9], ["8 GiB", "3 MiB", "step 7, by 3", "2 s", "0.39%", "6 s"]);
     assert_fits_a_phone(&mut page);
     assert_eq!(page.texts(row), cells);
+}
+
+#[tokio::test]
+#[ignore = "needs chromium"]
+async fn a_new_workers_step_time_leaves_out_its_start() {
+    let run = Run::of([joined(0)].into_iter().chain(steps(3)));
+    let (own, worker) = (Registry::default(), Registry::default());
+    let monitor = Monitor::start(run.source.clone(), Files::default(), own.clone(), no_warnings());
+    let monitor = monitor.unwrap();
+    // The run goes on while the worker takes 100 s to start. Then a step takes 2 s.
+    for (uptime, updates) in [(0.0, 0), (50.0, 0), (100.0, 1), (102.0, 1), (104.0, 1)] {
+        with_local_recorder(&own, || counter!("flockstep_scheduler_steps_total").increment(1));
+        with_local_recorder(&worker, || {
+            counter!("flockstep_device_updates_total").increment(updates)
+        });
+        let mut reading = serde_json::to_value(worker.take()).unwrap();
+        reading["uptime"] = json!(uptime);
+        monitor.inbox().send(WorkerId(0), serde_json::from_value(reading).unwrap());
+    }
+    monitor.finish().await;
+    assert_eq!(report_of(&[&run]).texts("#workers td[data-label='A step']"), ["2 s"]);
 }
