@@ -138,7 +138,7 @@ fn last_words(event: &Event) -> Option<String> {
             format!("the run was stopped, and resumes after step {step}")
         }
         Event::RunStopped { .. } => {
-            "the run was stopped with no checkpoint, and starts again from step 0".into()
+            "the run was stopped, with no checkpoint, and starts again from step 0".into()
         }
         Event::RunFailed { cause } => format!("the run failed: {cause}"),
         _ => return None,
