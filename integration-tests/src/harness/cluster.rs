@@ -126,7 +126,8 @@ impl Cluster {
 
     /// Starts `command` with the run directory, the cluster's settings and `more`.
     pub fn lead(&mut self, command: &str, more: &str) -> Process {
-        let director = if self.directed { "--set director=director" } else { "" };
+        // A director counts micro-batches, which an audit would repeat.
+        let director = if self.directed { "--set director=director --audits false" } else { "" };
         self.start(&format!("{command} --run-dir run {director} {} {more}", self.settings))
     }
 

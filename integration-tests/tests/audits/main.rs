@@ -7,7 +7,7 @@ mod rewinds;
 use integration_tests::harness::Cluster;
 
 fn cluster(settings: &str) -> Cluster {
-    Cluster::new(env!("CARGO_BIN_EXE_toy"), settings)
+    Cluster::new(env!("CARGO_BIN_EXE_toy"), &format!("--audits true {settings}"))
 }
 
 #[track_caller]
