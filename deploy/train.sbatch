@@ -38,19 +38,25 @@ fi
 # The rank that ends the run writes its status here. srun's own will not do: a task that was killed
 # along the way hides it, and a node that is lost holds it up.
 export FLOCKSTEP_STATUS_FILE=$PWD/.flockstep-$SLURM_JOB_ID.status
-: >"$FLOCKSTEP_STATUS_FILE" || exit
+: >"$FLOCKSTEP_STATUS_FILE" && rm -rf "$FLOCKSTEP_STATUS_FILE.idle" && mkdir "$FLOCKSTEP_STATUS_FILE.idle" || exit
 
 # If the node that runs this script is lost, the others train on, but Slurm neither ends the job nor
 # queues it again. So each of them waits for the run's end, and does that if the script has not.
+# A run may also die with no status. It is dead once all nodes that are left have lost their tasks.
 stand_in() {
     trap '' USR1
-    local first=$1 nodes
-    while sleep 10 && [[ -z $(<"$FLOCKSTEP_STATUS_FILE") ]]; do
-        # A run may also die with no status. This node then has no step but this one.
-        scontrol listpids "$SLURM_JOB_ID" |
-            awk -v own="$SLURM_STEP_ID" '$3 ~ /^[0-9]+$/ && $3 != own' | grep -q . && continue
-        nodes=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %N) &&
-            ! scontrol show hostnames "$nodes" | grep -qxF "$first" && break
+    local idle=$FLOCKSTEP_STATUS_FILE.idle nodes
+    while sleep 5 && [[ -z $(<"$FLOCKSTEP_STATUS_FILE") ]]; do
+        if scontrol listpids "$SLURM_JOB_ID" |
+            awk -v own="$SLURM_STEP_ID" '$3 ~ /^[0-9]+$/ && $3 != own' | grep -q .; then
+            rm -f "$idle/$SLURMD_NODENAME"
+            continue
+        fi
+        touch "$idle/$SLURMD_NODENAME"
+        nodes=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %N) || continue
+        scontrol show hostnames "$nodes" | grep -qvxFf <(ls "$idle") && continue
+        # With all of its nodes, the script learns of the end from srun.
+        (($(scontrol show hostnames "$nodes" | wc -l) < $1)) && break
     done
     sleep 15
     scontrol requeue "$SLURM_JOB_ID"
@@ -64,7 +70,7 @@ outlast=(--no-kill --kill-on-bad-exit=0 --wait=0)
 srun --job-name=train "${outlast[@]}" "$program" launch "$@" &
 training=$!
 srun --job-name=stand-in "${outlast[@]}" --overlap --gres=none --ntasks="$SLURM_JOB_NUM_NODES" \
-    --ntasks-per-node=1 bash -c "$(declare -f stand_in)"'; stand_in "$1"' bash "$SLURMD_NODENAME" \
+    --ntasks-per-node=1 bash -c "$(declare -f stand_in)"'; stand_in "$1"' bash "$SLURM_JOB_NUM_NODES" \
     &>/dev/null &
 
 # Once the run has ended, its tasks have three seconds to print their last lines.
@@ -74,7 +80,7 @@ while ((grace > 0)) && kill -0 "$training" 2>/dev/null; do
     sleep 1
 done
 status=$(<"$FLOCKSTEP_STATUS_FILE")
-rm -f "$FLOCKSTEP_STATUS_FILE"
+rm -rf "$FLOCKSTEP_STATUS_FILE" "$FLOCKSTEP_STATUS_FILE.idle"
 
 if [[ -z $status ]]; then
     wait "$training"

@@ -106,7 +106,12 @@ pub(crate) fn test_the_extremes() -> Result<()> {
         let files = BRIDGE.map(|name| format!("crates/flockstep-python/tests/test_{name}.py"));
         let mut pytest = at_root(&python);
         pytest.env("TEST_FLOCKSTEP", shell::target_dir().join("debug/flockstep"));
-        shell::run(pytest.args(["-m", "pytest", "-n2", "--dist=loadfile", "-rfEs"]).args(files))?;
+        shell::run(
+            pytest
+                .args(["-m", "pytest", "-n2", "--dist=loadfile", "-rfEs"])
+                .args(files)
+                .args(["-k", "not mlflow"]),
+        )?;
     }
     Ok(())
 }

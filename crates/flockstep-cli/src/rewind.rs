@@ -8,8 +8,7 @@ use flockstep_core::config::{Length, Mode};
 use flockstep_core::rewind::{Rewind, SetAside, Steps};
 use flockstep_core::{Event, Round};
 use flockstep_rpc::Question;
-use flockstep_run::etcd::Tenure;
-use flockstep_run::run_dir::{Journal, Lock, Record, RunDirError};
+use flockstep_run::run_dir::{Guard, Journal, Lock, Record, RunDirError};
 use flockstep_run::{Cause, Error, step_of, stored_config};
 
 use super::flag::option;
@@ -34,10 +33,13 @@ pub(super) async fn run(arguments: &ArgMatches) -> Result<(), Error> {
     let (run, rewind) =
         (Run::named(arguments)?, Rewind { to, skip: arguments.get_one("skip").copied() });
     run.with_store(false, move |store| check_is_own(&store, to)).await?;
-    let (SetAside { kept, latest }, when) = match run.dir().filter(|dir| !Lock::is_held(dir)) {
-        Some(dir) => {
-            let dir = dir.to_owned();
-            (run.with_store(true, move |store| stopped(&dir, &store, rewind)).await?, "will go")
+    let lock = run.dir().and_then(|dir| match Lock::take(dir) {
+        Err(RunDirError::InUse { .. }) => None,
+        lock => Some(lock.map(|lock| (dir.to_owned(), lock))),
+    });
+    let (SetAside { kept, latest }, when) = match lock.transpose()? {
+        Some((dir, _lock)) => {
+            (run.with_store(false, move |store| stopped(&dir, &store, rewind)).await?, "will go")
         }
         None => {
             let done: Result<_, String> = run.remote()?.ask(&Question::Rewind(rewind)).await?;
@@ -99,7 +101,7 @@ fn stopped(dir: &Path, store: &Store, rewind: Rewind) -> Result<SetAside, Error>
     record.term += 1;
     let patch = rewind.patch(Round { term: record.term, ..Round::default() });
     record.patches = record.patches.with(patch.clone());
-    record.write(dir, &None::<Tenure>)?;
+    record.write(dir, &Guard::new(dir))?;
     let done = store.set_aside(&record.patches).map_err(RunDirError::from)?;
 
     let (Rewind { to, skip }, mut journal) = (rewind, Journal::open(dir)?);

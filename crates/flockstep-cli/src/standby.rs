@@ -120,8 +120,7 @@ impl Standby<'_> {
                     None => continue,
                 }
             };
-            // That flag is for the start of a launch, and patches may have come since.
-            self.config.drop_patches_from = None;
+            self.config.keep_patches();
             if told.replace(leader) != Some(leader) {
                 progress::print(&format!("standing by, as the scheduler at {leader} leads"));
             }
@@ -149,7 +148,8 @@ impl Standby<'_> {
         let mut scheduler =
             Scheduler::start_elected(&config, address, self.expected_workers, notices, leadership)
                 .await?;
-        (*began, self.config.drop_patches_from) = (true, None);
+        *began = true;
+        self.config.keep_patches();
 
         let (signed, within) = (tenure.clone(), config.heartbeat_timeout.max(self.lease));
         let alive = watchdog(&scheduler, &config, move || signed.sign(within));

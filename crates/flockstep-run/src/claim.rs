@@ -12,7 +12,7 @@ use flockstep_core::{Config, Difference, Factory, Revision};
 use crate::etcd::{Etcd, Tenure};
 use crate::placement::{self, Kind};
 use crate::run_dir::{
-    CONFIG, Fence, Lock, OWN_NAMES, Record, RunDirError, Tenancy, failed_to, replace, sweep,
+    CONFIG, Fence, Guard, Lock, OWN_NAMES, Record, RunDirError, Tenancy, failed_to, replace, sweep,
 };
 use crate::settings::{self, Layer, SettingsError};
 use crate::{Error, Observer};
@@ -232,10 +232,13 @@ impl Claim {
         record.store.clone_from(&config.store);
         (record.schedule_length, record.kind) = (length, kind);
         record.address = None;
-        record.write(&named, &tenure)?;
+        // This host may have stalled for a whole lease since it took the lock.
+        let guard = Guard::new(&named);
+        let fence: &dyn Fence = if tenure.is_some() { &tenure } else { &guard };
+        record.write(&named, fence)?;
         // Settings that a worker may yet be refused for must not replace the run's.
         if workload_checked || record.revisions.is_empty() {
-            write_config(&config, &tenure)?;
+            write_config(&config, fence)?;
         }
         Ok((lock, config))
     }

@@ -142,14 +142,25 @@ fn a_job_whose_scheduler_has_no_successor_comes_back_from_its_last_checkpoint() 
 #[test]
 #[ignore = "needs root, iproute2 and nftables; slurm-wlm"]
 fn a_job_that_loses_its_script_and_all_its_tasks_comes_back_from_its_last_checkpoint() {
+    comes_back_after_losing(0, 1);
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables; slurm-wlm"]
+fn a_job_whose_script_waits_for_a_lost_node_and_has_no_task_left_comes_back() {
+    comes_back_after_losing(1, 0);
+}
+
+/// Of a job's two nodes, one is `lost`, and the `other`'s task is killed.
+fn comes_back_after_losing(lost: usize, other: usize) {
     let network = Network::new(4);
     let mut cluster = cluster(SETTINGS);
     let slurm = Slurm::start(&network, &mut cluster);
     let gate = cluster.director.gate(|call| call.computes(150));
     slurm.submit(&mut cluster, 2, "--gres=none", "--checkpoint-every 100 --min-workers 2");
     next!(cluster, Event::CheckpointSaved { step: 100 });
-    network.lose(0);
-    cluster.signal(task(&network, 1), Signal::KILL);
+    network.lose(lost);
+    cluster.signal(task(&network, other), Signal::KILL);
     gate.open();
     assert_completes(&slurm, &mut cluster, "1");
     assert_eq!(all!(cluster, Event::CheckpointRestored { step, .. } => step), [100]);

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use flockstep::Event;
 use integration_tests::harness::{Cluster, Network, Process, Signal, eventually, own_loopback};
+use integration_tests::toy::Point;
 use integration_tests::{all, next};
 
 use crate::hosts::{SECURE, hand_out_credentials};
@@ -93,6 +94,34 @@ fn pods_that_are_all_stopped_at_once_save_before_any_hands_the_run_over() {
     assert!(cluster.checkpoint().head.step >= reached);
 }
 
+#[test]
+fn a_first_pod_that_starts_while_its_predecessor_saves_resumes_the_run() {
+    let (mut cluster, first) = (endless(""), format!("MASTER_ADDR={}", own_loopback()));
+    let pod = |cluster: &mut Cluster| {
+        cluster.through(["env", "JOB_COMPLETION_INDEX=0", &first]).lead("launch", "--workers 1")
+    };
+    let old = pod(&mut cluster);
+    cluster.journal.advance(3);
+    let saving = cluster.director.gate(|call| call.point == Point::Snapshot);
+    old.signal(Signal::TERM);
+    saving.reached();
+    // The new pod's worker is too late to hear of the stop.
+    let scheduler = all!(cluster, Event::SchedulerStarted { pid, .. } => pid)[0];
+    cluster.signal(scheduler, Signal::STOP);
+    let new = pod(&mut cluster);
+    new.says("standing by");
+    let children = format!("/proc/{0}/task/{0}/children", new.pid());
+    let worker =
+        eventually("its worker", || fs::read_to_string(&children).ok()?.trim().parse().ok());
+    cluster.signal(worker, Signal::STOP);
+    cluster.signal(scheduler, Signal::CONT);
+    saving.open();
+    old.exits(75);
+    cluster.signal(worker, Signal::CONT);
+    next!(cluster, Event::CheckpointRestored { .. });
+    cluster.stop_and_verify(new);
+}
+
 /// Its `flock` stays, as that of a dead host does on NFS.
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
@@ -163,4 +192,10 @@ fn one_host_at_a_time_has_a_run_whether_flock_is_local_to_each_or_absent() {
         cluster.stop_and_verify(run);
         cluster.journal.assert_one_writer_at_a_time();
     }
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn random_kills_freezes_and_partitions_of_hosts_do_not_change_the_result() {
+    integration_tests::chaos::hosts::run(crate::TOY.as_ref(), 1, 10, 10_000);
 }

@@ -7,13 +7,14 @@
 //! Invariants:
 //! - A rank stands by only once it has seen its job renew the lease. So ranks that have directories
 //!   of their own under one name never lead two runs.
-//! - No rank takes over a run that its last scheduler has ended.
+//! - No rank takes over a run that its last scheduler has ended. Only a new rank 0 resumes one that
+//!   was stopped.
 
 use std::path::Path;
 use std::pin::pin;
 use std::time::Duration;
 
-use flockstep_core::{Config, Factory};
+use flockstep_core::{Config, Event, Factory};
 use flockstep_launch::launcher::{self, Crew, RemoteHost};
 use flockstep_launch::rank::Rank;
 use flockstep_launch::serving;
@@ -141,17 +142,20 @@ impl Job<'_> {
         }
         progress::print("standing by, in case the scheduler's host is lost");
         let mut config = self.config.clone();
-        // That flag is for the start of a launch, and patches may have come since.
-        config.drop_patches_from = None;
-        let mut warned = false;
+        config.keep_patches();
+        let (mut warned, mut wanted): (_, fn(&Path) -> bool) = (false, wants_leader);
         loop {
             match claim(config.clone()).await {
-                Ok(claim) if self.look(wants_leader).await => return claim,
+                Ok(claim) if self.look(wanted).await => return claim,
                 Ok(claim) => {
                     drop(claim);
                     // Its worker is about to end, unless a new rank 0 resumes the run.
-                    while !self.look(wants_leader).await {
+                    while !self.look(wanted).await {
                         tokio::time::sleep(GRACE).await;
+                        // This is the new one, as its worker has not heard of the stop.
+                        if self.rank.index == 0 && self.rank.is_replaced_alone() {
+                            wanted = |dir| wants_leader(dir) || has_stopped(dir);
+                        }
                     }
                 }
                 Err(error) if is_in_use(&error) || std::mem::replace(&mut warned, true) => {}
@@ -233,6 +237,10 @@ async fn claim(config: Config) -> Result<Claim, Error> {
 
 fn wants_leader(dir: &Path) -> bool {
     matches!(Record::read(dir), Ok(Some(_))) && !Journal::has_ended(dir)
+}
+
+fn has_stopped(dir: &Path) -> bool {
+    Journal::latest(dir, |event| Some(matches!(event, Event::RunStopped { .. }))) == Some(true)
 }
 
 fn is_deposed(error: &Error) -> bool {

@@ -212,6 +212,13 @@ impl Config {
         self.allow_change.iter().cloned().chain(always).collect()
     }
 
+    /// Drops the flags that take patches back. They are for the start of a launch: a scheduler that
+    /// takes over later must keep the patches and the evictions that have come since.
+    pub fn keep_patches(&mut self) {
+        self.drop_patches_from = None;
+        self.allow_change.retain(|key| key != crate::rewind::EVICTED);
+    }
+
     /// Checks that every setting is in its range.
     pub fn validate(&self) -> Result<(), RangeError> {
         let count = |key, value: u64, most: u64| match value {

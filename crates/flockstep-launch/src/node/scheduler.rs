@@ -10,7 +10,7 @@ use flockstep_core::message::control::{DeviceMsg, SchedulerMsg};
 use flockstep_core::{Config, Event, Port, RunId, Summary};
 use flockstep_rpc::Served;
 use flockstep_run::etcd::Tenure;
-use flockstep_run::run_dir::{Fence, Journal, Record, RunDirError, Tenancy};
+use flockstep_run::run_dir::{Fence, Guard, Journal, Record, RunDirError, Tenancy};
 use flockstep_run::{Cause, Error, Notice, Recorder, outcome, step_of};
 use flockstep_scheduler::{SchedulerActor, SchedulerArgs};
 use parking_lot::Mutex;
@@ -82,8 +82,13 @@ impl Scheduler {
         let own = Record::read(&config.run_dir)?;
         let tenancy = || Tenancy::read(config, &store, own.as_ref(), tenure.is_some());
         tenancy()?.check(&store)?;
+        let guard = Guard::new(&config.run_dir);
         let claimed = match tenure.clone() {
             Some(tenure) => store.claim_while(move || tenure.check().is_ok()),
+            // The host from which the lease was taken may yet wake up, in the middle of its claim.
+            None if guard.check().map(|()| guard.has_rivals())? => {
+                store.claim_while(move || guard.check().is_ok())
+            }
             None => store.claim(),
         };
         tenure.check()?;
@@ -257,9 +262,6 @@ impl EventSink {
     /// `port`, but shut to what `acts` once another scheduler may lead, or this one has acted on an
     /// event that is not durable. The actor is killed then, but may have more actions in hand.
     fn fence<T: Send + 'static>(self: &Arc<Self>, port: Port<T>, acts: fn(&T) -> bool) -> Port<T> {
-        if self.tenure.is_none() {
-            return port;
-        }
         let sink = Arc::clone(self);
         Port::new(move |message| {
             let leads = !sink.has_failed.load(Ordering::SeqCst) && sink.tenure.check().is_ok();

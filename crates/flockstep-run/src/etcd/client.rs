@@ -196,7 +196,9 @@ impl Client {
                 return Ok(answer);
             }
             Ok(Err(status)) => {
-                self.is_refused = is_denied(&status) && !was_signed_in;
+                // A token may have run out, but a lack of rights lasts.
+                self.is_refused = status.code() == Code::PermissionDenied
+                    || (is_denied(&status) && !was_signed_in);
                 if is_denied(&status) || is_outdated(&status) {
                     *self.token() = None;
                 }

@@ -115,10 +115,13 @@ impl Etcd {
         if name.is_empty() || name.contains('/') {
             return Err(EtcdError::BadName(name.into()));
         }
+        // What stands before an `@` may be a password, with commas too.
+        if let Some((_, url)) = urls.rsplit_once('@') {
+            let cause = "a user and password go in ETCDCTL_USER and ETCDCTL_PASSWORD".into();
+            return Err(EtcdError::BadUrl { url: url.into(), cause });
+        }
         let endpoints = urls.split(',').map(str::trim).map(|url| {
-            // What stands before an `@` may be a password.
-            let shown = url.rsplit('@').next().unwrap_or(url).into();
-            endpoint(url, tls).map_err(|cause| EtcdError::BadUrl { url: shown, cause })
+            endpoint(url, tls).map_err(|cause| EtcdError::BadUrl { url: url.into(), cause })
         });
         let endpoints: Arc<[_]> = endpoints.collect::<Result<_, _>>()?;
         let answering = Arc::new(fastrand::usize(..endpoints.len()).into());
@@ -161,9 +164,6 @@ impl fmt::Debug for Etcd {
 }
 
 fn endpoint(url: &str, tls: &Certificates) -> Result<Endpoint, String> {
-    if url.contains('@') {
-        return Err("a user and password go in ETCDCTL_USER and ETCDCTL_PASSWORD".into());
-    }
     let expected = || "expected http://HOST:PORT or https://HOST:PORT".to_owned();
     let endpoint = Endpoint::from_shared(url.to_owned()).map_err(|_| expected())?;
     let uri = endpoint.uri();
@@ -200,6 +200,7 @@ mod tests {
             ("http://a:2379/v3", "run", "expected http://"),
             ("http://a:2379,", "run", "expected http://"),
             ("https://a:2379", "run", "ETCDCTL_CACERT"),
+            ("http://root:hun,ter,2@a:2379", "run", "--etcd a:2379: a user and password"),
             ("http://root:hunter2@a:2379", "run", "--etcd a:2379: a user and password"),
             ("http://a:2379", "a/b", "--etcd-key"),
             ("http://a:2379", "", "--etcd-key"),

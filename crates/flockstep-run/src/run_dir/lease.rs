@@ -153,6 +153,17 @@ impl Token {
         }
     }
 
+    /// Removes every other token from `dir`. A copy that was made again and again has many.
+    pub(super) fn remove_others(self, dir: &Path) -> io::Result<()> {
+        for entry in fs::read_dir(dir.join(LEASE))? {
+            let entry = entry?;
+            if entry.file_name().to_str().and_then(Self::parse).is_some_and(|it| it != self) {
+                fs::remove_dir(entry.path())?;
+            }
+        }
+        Ok(())
+    }
+
     fn name(self) -> String {
         let Self::Held(Hold { holder: Holder { id, job, length }, beat, mount, is_seized }) = self
         else {
@@ -237,8 +248,8 @@ impl Drop for Lease {
 #[derive(Debug)]
 pub struct Guard {
     dir: PathBuf,
-    /// When it last found that so.
-    confirmed: Mutex<Option<Instant>>,
+    /// When it last found that so, and the holder as the token had it.
+    confirmed: Mutex<Option<(Instant, Holder)>>,
 }
 
 impl Guard {
@@ -250,16 +261,22 @@ impl Guard {
 impl Fence for Guard {
     fn check(&self) -> Result<(), RunDirError> {
         let mut confirmed = self.confirmed.lock().unwrap_or_else(PoisonError::into_inner);
-        if confirmed.is_some_and(|at| at.elapsed() < TRUSTED) {
+        if confirmed.is_some_and(|(at, _)| at.elapsed() < TRUSTED) {
             return Ok(());
         }
         let asked = Instant::now();
         match Token::read(&self.dir) {
             Ok(Token::Held(hold)) if hold.holder.id == Holder::this().id => {
-                *confirmed = Some(asked)
+                *confirmed = Some((asked, hold.holder))
             }
             Ok(Token::Held(_) | Token::Free) => {
                 return Err(RunDirError::Taken { path: self.dir.clone() });
+            }
+            // By now another rank of its job may have taken over.
+            Err(cause)
+                if confirmed.is_some_and(|(at, by)| by.job != 0 && at.elapsed() > by.length) =>
+            {
+                return Err(RunDirError::Unusable { path: self.dir.clone(), cause });
             }
             // The directory is gone or broken, which the write that follows will show.
             Ok(Token::Missing) | Err(_) => {}

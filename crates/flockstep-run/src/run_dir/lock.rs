@@ -43,7 +43,10 @@ impl Lock {
             let is_seized = matches!(token, Token::Held(old) if !file.shares_mount_with(old));
             let hold = file.hold(Holder::this(), flock == Flock::Got, is_seized);
             let lease = match token.swap(dir, Token::Held(hold)) {
-                Ok(true) => Lease::keep(dir, hold).map_err(unusable(dir))?.into(),
+                Ok(true) => {
+                    let tidied = Token::Held(hold).remove_others(dir);
+                    tidied.and_then(|()| Lease::keep(dir, hold)).map_err(unusable(dir))?.into()
+                }
                 Ok(false) => {
                     drop(file.0.unlock());
                     continue;
@@ -242,6 +245,18 @@ mod tests {
         drop(stale);
         assert!(Lock::is_held(dir.path()), "by its beats, as it has no flock");
         drop(lock);
+        assert_eq!(Token::read(dir.path()).unwrap(), Token::Free);
+    }
+
+    #[test]
+    fn a_copy_with_many_tokens_is_left_with_one() {
+        let dir = tempfile::tempdir().unwrap();
+        let tokens = dir.path().join(crate::run_dir::LEASE);
+        for beat in 0..5 {
+            fs::create_dir_all(tokens.join(format!("7-0-c8-{beat}-1-0"))).unwrap();
+        }
+        drop(Lock::take(dir.path()).unwrap());
+        assert_eq!(fs::read_dir(tokens).unwrap().count(), 1);
         assert_eq!(Token::read(dir.path()).unwrap(), Token::Free);
     }
 

@@ -152,6 +152,7 @@ pub(crate) struct Oracle<'a> {
     pub(crate) corrupt: BTreeSet<WorkerId>,
     /// The worker whose gradients are wrong, until it is found out. Results may differ until then.
     pub(crate) liar: Option<WorkerId>,
+    evicted: Option<WorkerId>,
     /// The workers that agreed in the latest check.
     pub(crate) agreeing: u32,
     /// Those that last had two copies of a shared optimizer between them.
@@ -174,6 +175,7 @@ impl<'a> Oracle<'a> {
             survivor_step: 0,
             corrupt: BTreeSet::new(),
             liar: None,
+            evicted: None,
             agreeing: 0,
             holders: Vec::new(),
             leading: BTreeSet::new(),
@@ -251,6 +253,7 @@ impl<'a> Oracle<'a> {
                 })
             }
             &Event::DeviceEvicted { worker, .. } => {
+                self.evicted = Some(worker);
                 require(self.liar.take() == Some(worker), || Violation::Accused(vec![worker]))
             }
             Event::Unaudited { reason } if reason.contains("impure") => {
@@ -297,7 +300,10 @@ impl<'a> Oracle<'a> {
             Event::RunFailed { cause } if !cause.contains("has replaced this one") => {
                 Err(Violation::GaveUp(cause.clone()))
             }
-            Event::WorkerRefused { reason, .. } => Err(Violation::GaveUp(reason.clone())),
+            // A scheduler may die before its word has reached the worker that it evicted.
+            Event::WorkerRefused { worker, reason } => {
+                require(self.evicted == Some(*worker), || Violation::GaveUp(reason.clone()))
+            }
             _ => Ok(()),
         }
     }
