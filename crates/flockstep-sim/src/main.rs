@@ -88,6 +88,9 @@ fn play_seeds(
         let outcome = played.map_err(|violation| {
             format!("seed {seed}: {violation}\nReplay it: cargo xtask sim --seed {seed}")
         })?;
+        if outcome.seen.contains_key("Audited") && !outcome.seen.contains_key("Lie") {
+            *seen.entry("audited history with no wrong device".into()).or_default() += 1;
+        }
         outcome.seen.into_iter().for_each(|(what, times)| *seen.entry(what).or_default() += times);
     }
     Ok(seen)
@@ -159,6 +162,16 @@ mod tests {
             "group that hung",
         ];
         assert_reached((0..600).step_by(2), &events);
+    }
+
+    #[test]
+    fn a_worker_may_leave_while_too_few_are_there_to_restore_the_shares() {
+        assert_reached([1700, 21986].into_iter(), &["Leave", "Waiting"]);
+    }
+
+    #[test]
+    fn a_late_holder_is_heard_before_a_check_trusts_its_share() {
+        assert_reached([16376].into_iter(), &["LeaseTakenOver", "WentBack"]);
     }
 
     #[test]

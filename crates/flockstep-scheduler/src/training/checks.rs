@@ -241,7 +241,10 @@ impl Check {
         }
         let votes = self.votes(cluster, |member| self.voters.contains(&member.id()));
         let verdict = vote::count(votes.into_iter(), self.voters.len());
-        let settled = self.late.is_empty() || verdict.is_some_and(|verdict| verdict.majority);
+        // A majority says nothing of a share, which only its other holders have.
+        let has_share = |&worker: &WorkerId| is_holder(&cluster.members[worker]);
+        let settled = self.late.is_empty()
+            || (verdict.is_some_and(|it| it.majority) && !self.late.iter().any(has_share));
         let overdue = self.deadline.is_some_and(|deadline| deadline <= cluster.now());
         if !(overdue || (self.awaited.is_empty() && settled)) {
             return None;

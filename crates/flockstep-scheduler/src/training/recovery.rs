@@ -73,8 +73,9 @@ impl Machine {
         match Restore::start(&mut self.run, latest) {
             Some(Ok(restore)) => return Some(Phase::RestoringShares(restore)),
             Some(Err(shortage)) => self.run.wait_for(shortage),
-            None => self.release_all_leavers(),
+            None => {}
         }
+        self.release_all_leavers();
         None
     }
 

@@ -121,7 +121,10 @@ impl World<'_> {
         };
         let snapshot = snapshot.ok_or(Violation::TornCheckpoint { step: head.step })?;
         let checkpoint = Checkpoint::new(head, digest, snapshot);
-        self.oracle.saved(term, &checkpoint, &descriptor.patches)?;
+        // One whose commit was under way when the run went back is about to be set aside.
+        if !self.outcome.patches.abandon(&head) {
+            self.oracle.saved(term, &checkpoint, &descriptor.patches)?;
+        }
         Ok(self.store.make_room().map(|()| {
             if !descriptor.metrics.is_empty() {
                 let step = BestStep { step: head.step, evaluation: descriptor.metrics.clone() };
