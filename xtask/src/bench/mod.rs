@@ -125,10 +125,6 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let everything = options.case.is_none() && options.only.is_none();
     let write = everything || options.write;
     if write {
-        ensure!(
-            options.only.is_none() || matches!(options.case, Some(Case::Gpu)),
-            "--write replaces a whole case, so only gpu's rows can be written with --only"
-        );
         page::check()?;
     }
     let mut failed = Vec::new();
@@ -144,7 +140,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         };
         if options.json { row::print_json(&rows) } else { row::print_table(&rows) }?;
         if write {
-            page::write(&case.name(), &order, method, &rows)?;
+            // A GPU's rows come from several machines.
+            let by_row = options.only.is_some() || matches!(case, Case::Gpu);
+            page::write(&case.name(), &order, method, &rows, by_row)?;
             eprintln!("{} has the figures of {}", page::PATH, case.name());
         }
     }

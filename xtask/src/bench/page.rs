@@ -13,8 +13,6 @@ use crate::shell;
 pub(super) const PATH: &str = "docs/reference/benchmarks.md";
 const METHOD_HEADINGS: [&str; 2] = ["Measured on", "Method"];
 
-const BY_ROW: &str = "gpu";
-
 /// Fails if there is no place for figures, which should be known before they are measured.
 pub(super) fn check() -> Result<()> {
     let page = read()?;
@@ -34,10 +32,17 @@ fn split<'a>(page: &'a str, name: &str) -> Result<[&'a str; 3]> {
     Ok([before, inside, after])
 }
 
-/// Puts `rows` in the place of those that `case` had. `order` lists all the cases.
-pub(super) fn write(case: &str, order: &[String], method: &str, rows: &[Row]) -> Result<()> {
+/// Puts `rows` in the place of those that `case` had, or `by_row` only of those with their names.
+/// `order` lists all the cases.
+pub(super) fn write(
+    case: &str,
+    order: &[String],
+    method: &str,
+    rows: &[Row],
+    by_row: bool,
+) -> Result<()> {
     let figures = Vec::from_iter(rows.iter().map(|row| row.cells().join(" | ")));
-    let table = Table { name: "figures", headings: &HEADINGS, order, by_row: case == BY_ROW };
+    let table = Table { name: "figures", headings: &HEADINGS, order, by_row };
     let page = table.put(&read()?, case, &figures)?;
     let table = Table { name: "methods", headings: &METHOD_HEADINGS, order, by_row: false };
     let page = table.put(&page, case, &[format!("{} | {method}", hardware()?)])?;
