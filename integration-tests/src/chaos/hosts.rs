@@ -51,7 +51,6 @@ pub fn run(toy: &Path, seed: u64, faults: usize, size: usize) -> (Counts, Summar
     let Chaos { mut cluster, mut counts, .. } = chaos;
     cluster.kill_all();
     cluster.journal.assert_one_writer_at_a_time();
-    assert_eq!(all!(cluster, Event::ReplicaDiverged { step, .. } => step), [0; 0]);
     let mut leaders = all!(cluster, Event::SchedulerStarted { address, .. } => address);
     leaders.dedup();
     counts.insert("moves of the scheduler", leaders.len() - 1);

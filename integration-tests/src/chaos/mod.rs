@@ -89,7 +89,6 @@ pub fn run(toy: &Path, seed: u64, kills: u32, size: usize, shard: Shard) -> (Fau
     let Chaos { mut cluster, mut faults, .. } = chaos;
     let steps = cluster.stop_and_verify(launcher);
     faults.checkpoints_restored = all!(cluster, Event::CheckpointRestored { .. } => ()).len();
-    assert_eq!(all!(cluster, Event::ReplicaDiverged { step, .. } => step), [0; 0]);
 
     (faults, assert_ends_undisturbed(&mut cluster, toy, &training, steps))
 }
@@ -103,6 +102,9 @@ fn assert_ends_undisturbed(
     steps: u64,
 ) -> Summary {
     let summary = cluster.finish(&format!("--steps {steps}"));
+    assert_eq!(all!(cluster, Event::ReplicaDiverged { step, .. } => step), [0; 0]);
+    assert_eq!(all!(cluster, Event::AuditFailed { step, .. } => step), [0; 0]);
+    assert_ne!(all!(cluster, Event::Audited { .. } => ()).len(), 0);
     let length = format!("--steps {steps} --schedule-length {ENDLESS}steps");
     let mut undisturbed = Cluster::new(toy, training).undirected();
     let run = undisturbed.run(&format!("{length} --workers 1"));
