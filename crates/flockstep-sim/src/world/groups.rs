@@ -85,7 +85,13 @@ impl World<'_> {
     pub(super) fn leave_group(&mut self, worker: WorkerId) {
         let Some(id) = self.groups.memberships.remove(&worker) else { return };
         let posted = &mut self.groups.by_id.get_mut(&id).expect("it has joined").posted;
-        posted.remove(&worker);
+        // A collective that is given up leaves its place half written.
+        if let Some(Posted::Step { sum, .. }) = posted.remove(&worker)
+            && let Some(memory) = self.workers.get(&worker).map(|it| &it.memory)
+            && let Some(values) = memory.read(&sum)
+        {
+            memory.write(&sum, vec![1e3; values.len()]);
+        }
         for peer in Vec::from_iter(posted.keys().copied()) {
             if self.random.u8(..4) == 0 {
                 self.give_news(peer, id, News::Failed("a peer has gone".into()), Duration::ZERO);
