@@ -6,7 +6,7 @@ use std::thread;
 use anyhow::{Context, Result};
 
 use crate::shell::{self, BURN_PACKAGES};
-use crate::{cuda, docs, etcd, lint, mutants, peers, python, s3, servers};
+use crate::{cuda, docs, lint, mutants, peers, python, servers};
 
 #[derive(clap::Args)]
 #[group(multiple = false)]
@@ -57,9 +57,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 fn rest() -> Result<()> {
     lint::run()?;
     let mut ignored = without_burn("test");
-    ignored.env(s3::VARIABLE, s3::server()?.context(s3::HOW_TO_GET_IT)?);
-    ignored.env(etcd::VARIABLE, etcd::server()?.context(etcd::HOW_TO_GET_IT)?);
-    ignored.envs(servers::variables()?);
+    for server in servers::ALL {
+        ignored.env(server.variable, server.program()?.with_context(|| server.how_to_get_it())?);
+    }
     ignored.env("TEST_TORCHRUN", peers::bin()?.join("torchrun"));
     let tensorboard = peers::environment("tensorboard", &["tensorboard==2.*"])?;
     ignored.env("TEST_TENSORBOARD", tensorboard.join("python"));

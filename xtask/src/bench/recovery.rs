@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Bar, Better, Options, Row, median};
-use crate::{etcd, peers, shell};
+use crate::{peers, servers, shell};
 
 pub(super) const METHOD: &str = "Compute is simulated by waiting, and a step takes 300 ms. A \
     kill is a SIGKILL in the middle of a step. The time lost is the longest gap between commits \
@@ -139,12 +139,12 @@ fn failovers(ours: &Ours, options: &Options) -> Result<Vec<Row>> {
     if !options.wants(name) {
         return Ok(Vec::new());
     }
-    let Some(server) = etcd::server()? else {
-        eprintln!("SKIPPED: {name}. To measure it, {}", etcd::HOW_TO_GET_IT);
+    let Some(server) = servers::ETCD.program()? else {
+        eprintln!("SKIPPED: {name}. To measure it, {}", servers::ETCD.how_to_get_it());
         return Ok(Vec::new());
     };
     let mut command = Command::new(&ours.0);
-    command.env(etcd::VARIABLE, server).args(["failovers", "8", &LEASE.to_string()]);
+    command.env(servers::ETCD.variable, server).args(["failovers", "8", &LEASE.to_string()]);
     let most_lost = parse::<Timeline>(&mut command)?.lost().fold(f64::NAN, f64::max);
     Ok(vec![Row::new(name, most_lost, 1e3 * f64::from(LEASE + 1), "ms", Bar::AtMost(1.0))])
 }
