@@ -86,13 +86,16 @@ def layers(_):
     def running(*arguments):
         added.clear()
         reducing.set()
-        run(*arguments)
-        reducing.clear()
+        try:
+            run(*arguments)
+        finally:
+            reducing.clear()
 
     def adding(stage, own, width, wire):
         sums = add(stage, own, width, wire)
         if reducing.is_set():
-            workloads.note("sent", values=len(own[0]), bytes=len(own[0]) * wire.itemsize)
+            for subtree in own:
+                workloads.note("sent", values=len(subtree), bytes=len(subtree) * wire.itemsize)
             added.set()
         return sums
 

@@ -114,7 +114,8 @@ def test_a_device_with_no_room_for_a_group_goes_on_through_the_host(tmp_path, re
 
 
 def test_buckets_are_added_up_during_the_backward_pass_and_bf16_halves_them(tmp_path):
-    flags = "--steps 100 --micro-batches 2 --workers 2 --min-workers 2 --exchange gloo"
+    # Buckets leave only in a worker's last pass, and one worker might be given both of two.
+    flags = "--steps 100 --micro-batches 1 --workers 2 --min-workers 2 --exchange gloo"
     cluster = train(tmp_path, f"{HERE / 'grouped.py'}:layers", f"{flags} --compression bf16")
     assert {note["overlapped"] for note in notes(cluster, "overlaps")} == {True}
     sent = notes(cluster, "sent")
