@@ -100,9 +100,7 @@ impl Progress {
                 self.total_steps = Some(total_steps);
                 self.bar.iter().for_each(|bar| bar.set_length(total_steps));
             }
-            Event::StepSkipped { step, .. } if wording::follows_from_a_rewind(&event) => {
-                self.passed_over = Some(step);
-            }
+            Event::StepLeftOut { step } => self.passed_over = Some(step),
             Event::MemoryPeaked { bytes, .. } => self.peak_memory = self.peak_memory.max(bytes),
             Event::StepCommitted { step, loss, samples, count, workers, .. } => {
                 self.advance(step, loss, [samples, count], workers);

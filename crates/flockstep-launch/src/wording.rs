@@ -7,16 +7,15 @@ use std::time::Duration;
 use flockstep_core::config::Bytes;
 use flockstep_core::patch::{Patch, Patches};
 use flockstep_core::{BestStep, Event, Summary};
-pub use flockstep_observe::follows_from_a_rewind;
 
 /// The line for an event that a user wants to see. Until `training` has started, the comings of
 /// workers are routine.
 pub fn describe(event: &Event, training: bool) -> Option<String> {
     Some(match event {
-        // The line of the rewind or of the eviction says these.
-        Event::StepSkipped { .. } if follows_from_a_rewind(event) => return None,
+        // The line of the rewind, of the eviction or of the run's end says these.
+        Event::StepLeftOut { .. } | Event::AuditUndecided { .. } => return None,
         Event::Patched { patch } if !changes_settings(patch) => return None,
-        Event::CheckpointFailed { step, .. } if follows_from_a_rewind(event) => {
+        Event::CheckpointDropped { step } => {
             format!("the save of step {step} is given up, as the run goes back")
         }
         Event::SchedulerStarted { address, .. } => format!("the scheduler listens on {address}"),

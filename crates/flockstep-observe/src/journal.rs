@@ -10,8 +10,6 @@ use std::path::PathBuf;
 use flockstep_core::Event;
 use serde::Deserialize;
 
-use crate::follows_from_a_rewind;
-
 /// The most that is read at once. A longer line is skipped.
 const CHUNK_BYTES: u64 = 1 << 20;
 
@@ -93,9 +91,7 @@ impl Follower {
         };
         match line.event {
             Event::TrainingStarted { .. } => self.step_began = Some(line.time),
-            Event::StepSkipped { .. } if follows_from_a_rewind(&line.event) => {
-                self.step_began = None
-            }
+            Event::StepLeftOut { .. } => self.step_began = None,
             Event::StepCommitted { .. } => {
                 let took = self.step_began.replace(line.time).map(|began| line.time - began);
                 line.took = took.filter(|&seconds| seconds > 0.0);

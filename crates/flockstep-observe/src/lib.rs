@@ -25,7 +25,6 @@ pub use dashboard::{Audience, Dashboard};
 pub use metrics::{Reading, Registry};
 pub use monitor::{Files, Inbox, Monitor};
 pub use report::report;
-pub use rewinds::follows_from_a_rewind;
 pub use source::{Holdings, Source, Stored};
 
 use std::path::Path;

@@ -65,6 +65,19 @@ fn a_device_that_is_wrong_once_in_ten_is_undone_though_it_has_passed_audits() {
 }
 
 #[test]
+fn spares_find_a_wrong_device_while_the_others_train() {
+    for nth in [1, 10] {
+        let mut cluster =
+            cluster("--steps 500 --micro-batches 2 --checkpoint-every 10 --audit-every 3");
+        let (run, liar) = with_a_liar(&mut cluster, "--workers 4 --min-workers 3", 4, nth);
+        run.exits(0);
+        let evicted = all!(cluster, Event::DeviceEvicted { step, worker, .. } => (worker, step));
+        assert!(matches!(evicted[..], [(worker, ..499)] if worker == liar), "{evicted:?}");
+        assert_ends_undisturbed(&cluster);
+    }
+}
+
+#[test]
 fn the_audit_before_the_last_step_that_trains_finds_such_a_device_with_default_settings() {
     let skipping = || {
         let mut cluster = cluster("--steps 100");

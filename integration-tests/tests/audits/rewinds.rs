@@ -47,7 +47,8 @@ fn replay_names_a_bad_batch_and_a_rewind_leaves_it_out_on_any_cluster() {
     assert_mentions(&live.start(&rewind).exits(0), &["goes on"]);
     gate.open();
     run.exits(0);
-    assert_eq!(all!(live, Event::StepSkipped { step, .. } => step), [step]);
+    assert_eq!(all!(live, Event::StepLeftOut { step } => step), [step]);
+    assert_eq!(all!(live, Event::StepCommitted { step, samples: 0, .. } => step), [step]);
     assert_eq!(live.summary().digest, mended.digest);
 }
 

@@ -84,6 +84,8 @@ pub enum Event {
     Gossiped { window: u64, workers: Vec<WorkerId> },
     /// A step was not finite and changes nothing, under `--on-non-finite skip`.
     StepSkipped { step: u64, reason: String },
+    /// A step trains on nothing, as a rewind has left its data out.
+    StepLeftOut { step: u64 },
     /// `workers` agreed on `digest`, and the run stood still for `seconds` to learn it.
     ReplicasChecked { step: u64, digest: Digest, workers: u32, seconds: f64 },
     /// A replica differed and will be healed. Without a `majority`, the run follows the largest
@@ -93,6 +95,9 @@ pub enum Event {
     Audited { step: u64, worker: WorkerId, by: WorkerId },
     /// `workers` got different bits for the same micro-batches, and the run looks for who is wrong.
     AuditFailed { step: u64, workers: Vec<WorkerId> },
+    /// Nobody can say which of `workers` is wrong, and the run ends. Whichever it is, the steps up
+    /// to `sound_until` are trusted.
+    AuditUndecided { step: u64, workers: Vec<WorkerId>, sound_until: u64 },
     /// `device`, which names its host too, computes wrong numbers and is kept out. Its work is
     /// trusted up to the step `sound_until`.
     DeviceEvicted { step: u64, worker: WorkerId, device: String, sound_until: u64 },
@@ -113,6 +118,8 @@ pub enum Event {
     CheckpointSaved { step: u64 },
     /// A checkpoint could not be written. Older ones are intact.
     CheckpointFailed { step: u64, cause: String },
+    /// A save was given up, as the run goes back to an earlier step.
+    CheckpointDropped { step: u64 },
     /// The last save could not reach its store, so the state of `step` is kept in `path`. A resume
     /// moves it to the store.
     StoreAway { cause: String, step: u64, path: String },

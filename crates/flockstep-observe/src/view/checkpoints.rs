@@ -10,7 +10,7 @@ use super::curve::Value;
 use super::doubts::Doubts;
 use super::text::{Message, clip};
 use super::{MAX_KEPT, keep};
-use crate::rewinds::{follows_from_a_rewind, goes_back_to};
+use crate::rewinds::goes_back_to;
 use crate::source::{Inventory, Stored};
 
 const NOT_FINITE: &str = "the evaluation's loss was not finite by then";
@@ -76,9 +76,7 @@ impl Checkpoints {
                 self.put(save(step, State::Saved));
                 self.judge();
             }
-            Event::CheckpointFailed { step, .. } if follows_from_a_rewind(event) => {
-                self.put(save(step, State::Interrupted));
-            }
+            Event::CheckpointDropped { step } => self.put(save(step, State::Interrupted)),
             Event::CheckpointFailed { step, ref cause } => {
                 let remark = Some(Message::new(cause).gist());
                 self.put(Checkpoint { remark, ..save(step, State::Failed) });

@@ -4,10 +4,6 @@ use flockstep_core::Event;
 
 use crate::rewinds::goes_back_to;
 
-/// The scheduler ends a run with these words if nobody can say which worker is wrong.
-const UNDECIDED: &str = "no third worker";
-/// It adds these and the last sound step, if later ones still stand.
-const ADVICE: &str = "`rewind --to ";
 const DISPUTED: &str = "an audit has failed, and it may have the wrong worker's numbers";
 const LEFT_BEHIND: &str = "the run has gone back from it";
 
@@ -27,10 +23,7 @@ impl Doubts {
             Event::Audited { .. } | Event::Unaudited { .. } | Event::DeviceEvicted { .. } => {
                 self.dispute = None;
             }
-            Event::RunFailed { ref cause } if cause.contains(UNDECIDED) => {
-                let advised = |(_, rest): (_, &str)| rest.split('`').next()?.parse().ok();
-                self.dispute = cause.rsplit_once(ADVICE).and_then(advised);
-            }
+            Event::AuditUndecided { sound_until, .. } => self.dispute = Some(sound_until),
             Event::TrainingStarted { .. } => *self = Self::default(),
             _ => {}
         }

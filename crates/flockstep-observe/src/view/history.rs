@@ -9,7 +9,6 @@ use super::curve::Curve;
 use super::keep;
 use super::pace::Pace;
 use super::text::clip;
-use crate::follows_from_a_rewind;
 use crate::journal::Line;
 use crate::metrics::Exposition;
 
@@ -65,9 +64,7 @@ impl History {
             | Event::RunFinished { .. }
             | Event::RunStopped { .. }
             | Event::RunFailed { .. } => self.gives_up = true,
-            &Event::StepSkipped { step, .. } if !follows_from_a_rewind(event) => {
-                self.not_finite = Some(step);
-            }
+            &Event::StepSkipped { step, .. } => self.not_finite = Some(step),
             Event::Merged { total_steps, .. } => self.total_steps = Some(*total_steps),
             &Event::StepCommitted { step, epoch, loss, samples, count, ref metrics, .. } => {
                 if self.step < self.reached && step >= self.reached {

@@ -7,7 +7,6 @@ use serde::Serialize;
 
 use super::keep;
 use super::text::Message;
-use crate::follows_from_a_rewind;
 
 /// Older notes keep only their first line and their error, as each refresh sends them all.
 const MAX_DETAILED: usize = 10;
@@ -34,7 +33,6 @@ impl Notes {
     /// Lists the `words` for an `event` that came when the run was at `step`.
     pub(super) fn add(&mut self, time: f64, step: u64, event: &Event, words: &str) {
         let (list, step) = match *event {
-            _ if follows_from_a_rewind(event) => (&mut self.notes, step),
             Event::Evaluated { step, ref metrics }
                 if metrics.values().any(|it| !it.is_finite()) =>
             {

@@ -102,8 +102,10 @@ fn numbers_that_are_not_finite_are_written_beside_the_others_and_read_back() {
 
 #[test]
 fn a_save_that_is_given_up_to_go_back_is_no_fault() {
-    let failed = |step, cause| json!({"event": "checkpoint_failed", "step": step, "cause": cause});
-    let ends = [failed(4, "the disk is full"), failed(5, "the run goes back")];
+    let ends = [
+        json!({"event": "checkpoint_failed", "step": 4, "cause": "the disk is full"}),
+        json!({"event": "checkpoint_dropped", "step": 5}),
+    ];
     let data = data_in(&Run::of(steps(5).chain(ends)).report());
     assert_eq!(data["fault_count"], 1);
     assert_eq!([0, 1].map(|at| &data["checkpoints"][at]["state"]), ["interrupted", "failed"]);

@@ -39,7 +39,11 @@ impl Attempt {
 
     /// Notes that `worker` holds the update, and says whether that makes it ready to commit.
     pub(super) fn reduced_by(&mut self, worker: WorkerId) -> bool {
-        self.unreduced.remove(&worker) && self.unreduced.is_empty() && self.retry_at.is_none()
+        self.unreduced.remove(&worker) && self.is_whole()
+    }
+
+    pub(super) fn is_whole(&self) -> bool {
+        self.unreduced.is_empty() && self.retry_at.is_none()
     }
 
     /// Gives this attempt up, for another that starts `at` that time.

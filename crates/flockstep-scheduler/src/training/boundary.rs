@@ -39,7 +39,8 @@ impl Plans {
             evaluating: !winding_down && evaluation_is_due && !run.evaluations.is_done(),
             must_save,
             saving: run.saves.is_wanted(history, must_save),
-            auditing: !winding_down && !at_end && run.wants_audit(strategy.total_steps(run)),
+            auditing: run.audits.has_suspicion()
+                || (!winding_down && !at_end && run.wants_audit(strategy.total_steps(run))),
             healing: !winding_down && run.cluster.members.iter().any(Member::awaits_transfer),
         }
     }

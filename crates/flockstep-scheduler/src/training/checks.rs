@@ -27,7 +27,7 @@ use crate::cluster::OrderId;
 /// By default, replicas are checked this often, unless that takes too much of the run's time.
 pub(super) const PERIOD: Duration = Duration::from_secs(10);
 /// The time between two checks is at least this many times their cost, which keeps them to 0.5%.
-pub(super) const SPACING: u32 = 200;
+const SPACING: u32 = 200;
 /// A newcomer is checked once it is this near the head, as the others wait while it gets there.
 const NEAR_ENOUGH: u64 = 2;
 

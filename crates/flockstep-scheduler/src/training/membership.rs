@@ -119,6 +119,7 @@ impl Machine {
         transfers::stop_following(&mut run.cluster, worker, standing);
         transfers::abort_from(&mut run.cluster, worker);
         run.saves.relieve(&mut run.cluster, worker);
+        run.audits.set_aside(worker);
         self.vetting.abort_by(&mut run.cluster, worker);
         self.strategy.set_aside(run, worker);
         match &mut self.phase {

@@ -113,7 +113,8 @@ impl Machine {
             Phase::Auditing(audit) => audit.deadline(),
             Phase::Evaluating(evaluation) => evaluation.deadline(),
             Phase::Training(attempt) => {
-                attempt.retry_at().or(self.strategy.attempt_deadline(&self.run))
+                let shift = self.run.audits.shift_deadline().filter(|_| attempt.is_whole());
+                attempt.retry_at().or(shift).or(self.strategy.attempt_deadline(&self.run))
             }
             Phase::Ended(dismissal) => Some(dismissal.deadline),
             Phase::Restoring(_)
@@ -208,7 +209,9 @@ impl Machine {
                 let attempt = phase.attempt(from);
                 let whole = attempt.and_then(|it| it.reduced_by(from.worker).then_some(it));
                 let Some(attempt) = whole else { return false };
-                *phase = strategy.commit(run, attempt);
+                if run.end_shift() {
+                    *phase = strategy.commit(run, attempt);
+                }
                 true
             }
             Answer::Retracted => phase.attempt(from).map(|it| it.retry(run.now())).is_some(),
@@ -223,10 +226,10 @@ impl Machine {
                 let Phase::Checking(check) = phase else { return false };
                 check.answered(&mut run.cluster, &run.history, from, digest, Some(hashes))
             }
-            Answer::Audited(opinion) => {
-                let Phase::Auditing(audit) = phase else { return false };
-                audit.answered(run, from, opinion)
-            }
+            Answer::Audited(opinion) => match phase {
+                Phase::Auditing(audit) => audit.answered(run, from, opinion),
+                _ => run.shift_answered(from, opinion),
+            },
             Answer::Evaluated(measure) => {
                 let Phase::Evaluating(evaluation) = phase else { return false };
                 evaluation.answered(&mut run.cluster, from, measure)
@@ -329,6 +332,9 @@ impl Machine {
             }
             Phase::Evaluating(evaluation) => {
                 run.review_evaluation(evaluation).then_some(Phase::Boundary)
+            }
+            Phase::Training(attempt) if attempt.is_whole() && run.end_shift() => {
+                Some(self.strategy.commit(run, attempt))
             }
             Phase::Training(attempt) => self.strategy.review(run, attempt),
             Phase::Ended(dismissal) => dismissal.is_over(&run.cluster).then(|| {

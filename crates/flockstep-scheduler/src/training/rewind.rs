@@ -63,7 +63,7 @@ impl Machine {
         let (from, run) = (self.run.history.step(), &mut self.run);
         let patch = rewind.patch(run.cluster.next_round());
         run.record(patch);
-        run.saves.abort(&mut run.cluster, "the run goes back".into());
+        run.saves.go_back(&mut run.cluster);
         self.discard_states();
         self.run.history.forget_steps();
         self.run.set_checkpoints_aside(user.map(|reply| (reply, rewind, from)));

@@ -192,7 +192,7 @@ impl Run {
         }
         self.cluster.record_time("step", started);
         self.checks.after_commit(&self.history, self.cluster.now());
-        self.audits.after_commit(&self.history, self.checks.cost(), self.cluster.now());
+        self.audits.after_commit(&self.history, self.cluster.now());
         self.evaluations.after_commit(&self.history, self.cluster.now());
         self.saves.after_commit(&self.history, &self.cluster);
     }

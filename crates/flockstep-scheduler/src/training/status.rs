@@ -79,6 +79,9 @@ impl Machine {
             Phase::Training(attempt) if self.run.history.head().is_open => {
                 (attempt.unreduced(), format!("to exchange the weights of step {step}"))
             }
+            Phase::Training(attempt) if attempt.is_whole() => {
+                (self.run.audits.on_shift(), format!("to audit step {next}"))
+            }
             Phase::Training(attempt) => match self.strategy.computing() {
                 none if none.is_empty() => {
                     (attempt.unreduced(), format!("to exchange the update of step {next}"))

@@ -161,12 +161,12 @@ fn every_label_of_a_state_has_a_contrast_of_4_5_to_1_in_both_themes() {
 #[test]
 #[ignore = "needs chromium"]
 fn an_audit_with_no_verdict_puts_in_doubt_what_the_advised_rewind_would_undo() {
-    let cause = "refused: no third worker can say which is wrong. First run `rewind --to 10`.";
     let run = Run::of(steps(20).chain([
         saved(10),
         json!({"event": "audit_failed", "step": 21, "workers": [0, 1]}),
         saved(20),
-        json!({"event": "run_failed", "cause": cause}),
+        json!({"event": "audit_undecided", "step": 21, "workers": [0, 1], "sound_until": 10}),
+        json!({"event": "run_failed", "cause": "refused"}),
     ]));
     let mut page = report_of(&[&run]);
     page.shows(

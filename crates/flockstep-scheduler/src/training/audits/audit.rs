@@ -42,15 +42,10 @@ pub(in crate::training) struct Audit {
 }
 
 impl Audit {
-    /// Starts up to so many `turns` within that `time`, from micro-batch `index` on.
-    pub(super) fn start(
-        run: &mut Run,
-        workers: &[WorkerId],
-        index: u32,
-        (turns, time): (u32, Duration),
-    ) -> Self {
+    /// One of up to so many `turns` within that `time`. It has no workers yet.
+    pub(super) fn new(run: &Run, (turns, time): (u32, Duration)) -> Self {
         let (absent, votes, passed, awaited, round) = Default::default();
-        let mut audit = Self {
+        Self {
             started: run.now(),
             workers: BTreeMap::new(),
             absent,
@@ -60,15 +55,25 @@ impl Audit {
             turns: 0,
             left: turns,
             until: run.now() + time,
-            index,
+            index: run.audits.next_index,
             mismatch: None,
             round,
             turn_started: run.now(),
             awaited,
             deadline: None,
-        };
-        audit.go_on_with(run, workers);
-        audit
+        }
+    }
+
+    /// Makes the turns that follow a trial, of the workers whose votes differ.
+    pub(super) fn note_mismatch(&mut self, run: &mut Run) {
+        let workers = self.votes.iter().map(|vote| vote.worker).collect();
+        run.cluster.emit(Event::AuditFailed { step: run.history.step() + 1, workers });
+        (self.mismatch, self.left) = (Some(self.index), TRIAL - 1);
+    }
+
+    pub(super) fn drop_turn(&mut self) {
+        self.awaited.clear();
+        self.votes.clear();
     }
 
     /// Starts the next turn with `workers`. After a mismatch, the trial starts again.
@@ -158,11 +163,7 @@ impl Audit {
             _ if !self.is_reproducible => return true,
             Some(_) => self.index += u32::from(self.left.is_multiple_of(2)),
             None if verdict::of(&self.votes) == Verdict::Agreed => self.pass(),
-            None => {
-                let workers = self.votes.iter().map(|vote| vote.worker).collect();
-                run.cluster.emit(Event::AuditFailed { step: run.history.step() + 1, workers });
-                (self.mismatch, self.left) = (Some(self.index), TRIAL - 1);
-            }
+            None => self.note_mismatch(run),
         }
         let next_ends = 2 * run.now() - self.turn_started;
         let is_over = self.left == 0
@@ -174,7 +175,7 @@ impl Audit {
         is_over
     }
 
-    fn pass(&mut self) {
+    pub(super) fn pass(&mut self) {
         self.votes.sort_by_key(|vote| (vote.digest, vote.worker));
         for alike in self.votes.chunk_by(|a, b| a.digest == b.digest).filter(|it| it.len() > 1) {
             for (vote, next) in alike.iter().zip(alike.iter().cycle().skip(1)) {

@@ -1,16 +1,18 @@
 //! Audits: workers compute the same micro-batch, and a device that gets other bits is evicted.
 //!
-//! A wrong gradient goes into every replica, so no check can find it. An audit follows a check, so
-//! its workers are known to have the same state. All of them take part at once: that takes no longer
-//! than two would, and brings the third opinion with it.
+//! A wrong gradient goes into every replica, so no check can find it. With enough spares, a `rota`
+//! audits a few workers at a time while the rest train. Otherwise the run stops, and all take part
+//! at once: that takes no longer than two would, and brings the third opinion with it.
 //!
 //! # Invariants
 //!
 //! 1. A worker gets no lease before it has been in an audit, if there is one of its kind to compare.
 //! 2. No step is made between a mismatch and its verdict.
-//! 3. An eviction is durable before the run goes on, and so is the way back from the device's work.
+//! 3. A verdict follows a check, so its workers are known to have the same state.
+//! 4. An eviction is durable before the run goes on, and so is the way back from the device's work.
 
 mod audit;
+mod rota;
 mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,15 +25,19 @@ use flockstep_core::message::control::{Ending, Order, Registration};
 use flockstep_core::patch::Patch;
 use flockstep_core::rewind::{EVICTED, Rewind};
 use flockstep_core::{Event, WorkerId};
+use rota::Rota;
 use verdict::Verdict;
 
 use super::Machine;
-use super::checks::{PERIOD, SPACING};
+use super::checks::PERIOD;
 use super::history::History;
 use super::phase::Phase;
 use super::replica::{Member, Standing};
 use super::run::Run;
 
+/// The run trains for this many times as long as it audits. That is 0.4%, and so stays within 0.5%
+/// though no two audits take the same time.
+const SPACING: u32 = 250;
 /// The most micro-batches in an audit that finds nothing.
 const MOST_TURNS: u32 = 16;
 /// No audit follows the one before the last step, so that may take this long, however short the run.
@@ -40,10 +46,17 @@ const LAST_AUDIT: Duration = Duration::from_secs(1);
 #[derive(Debug, Default)]
 pub(super) struct Audits {
     due: bool,
-    /// When the last one ended, after which step, and what each of its turns took.
+    /// When the last one ended, and after which step if it stopped the run.
     last: Duration,
     step: Option<u64>,
-    cost: Duration,
+    /// What a turn takes if the run stops for it.
+    turn_cost: Duration,
+    /// The time of training that the next audit waits to be earned back, and any delay since then.
+    price: Duration,
+    delay: Duration,
+    rota: Option<Rota>,
+    /// The number of audits that must stop the run before there is a rota again.
+    rest: u32,
     next_index: u32,
     /// How far the head is vouched for, if an audit has followed its commit.
     trust: Option<Trust>,
@@ -84,6 +97,7 @@ impl Audits {
 
     pub(super) fn adopt(&mut self, history: &History, now: Duration) {
         (self.due, self.step, self.trust, self.dispute, self.last) = (false, None, None, None, now);
+        self.rota = None;
         // What was vouched for in a history that is lost may be made anew, by anyone.
         self.devices.retain(|_, (since, _)| *since < history.step());
         let head = history.head().trust;
@@ -94,11 +108,19 @@ impl Audits {
         self.devices.values_mut().filter(|it| it.1.last > head.last).for_each(|it| it.1 = head);
     }
 
-    pub(super) fn after_commit(&mut self, history: &History, check: Duration, now: Duration) {
-        let usual = Interval::Time(PERIOD.max((self.cost + check) * SPACING));
+    pub(super) fn after_commit(&mut self, history: &History, now: Duration) {
+        let usual = Interval::Time(PERIOD.max(self.price * SPACING));
         self.due |=
             history.config().audit_every.unwrap_or(usual).is_due(&history.head(), now - self.last);
         self.trust = None;
+        self.rota.iter_mut().for_each(Rota::drop_shift);
+    }
+
+    fn note_end(&mut self, audit: &Audit, now: Duration) {
+        (self.due, self.last, self.price) = (false, now, std::mem::take(&mut self.delay));
+        if audit.mismatch.is_none() {
+            self.next_index = audit.index;
+        }
     }
 }
 
@@ -121,7 +143,7 @@ impl Run {
         }
     }
 
-    /// Whether an audit should come before the next step, which may be the `last`.
+    /// Whether the run should stop for an audit before the next step, which may be the `last`.
     pub(super) fn wants_audit(&self, last: u64) -> bool {
         let (step, members) = (self.history.step(), &self.cluster.members);
         if step >= last || !self.history.trains_next() || self.why_unaudited().is_some() {
@@ -129,8 +151,9 @@ impl Run {
         }
         // Time in which the run could not train is free.
         let waits = self.lacks_workers() || self.saves.holds_up(&self.history);
+        let needs_a_stop = self.audits.due && self.spares_for_a_rota().is_none();
         let is_due = self.audits.step != Some(step)
-            && (self.audits.due || self.history.trains_only_once_more(last) || waits);
+            && (needs_a_stop || self.history.trains_only_once_more(last) || waits);
         let is_wanted = |&worker: &WorkerId| is_due || !members[worker].is_audited;
         (is_due || members.iter().any(|it| !it.is_audited)) && self.auditees().iter().any(is_wanted)
     }
@@ -143,8 +166,18 @@ impl Run {
             }
             false => (MOST_TURNS, time),
         };
-        let (workers, index) = (self.auditees(), self.audits.next_index);
-        Phase::Auditing(Box::new(Audit::start(self, &workers, index, budget)))
+        let (mut audit, mut workers) = (Audit::new(self, budget), self.auditees());
+        if let Some(Rota { audit: shift, .. }) = self.audits.rota.take() {
+            let prompt = self.cluster.members.ids(Member::is_prompt);
+            let votes =
+                Vec::from_iter(shift.votes.into_iter().filter(|it| prompt.contains(&it.worker)));
+            if verdict::of(&votes) != Verdict::Agreed {
+                (audit.votes, audit.index, workers) = (votes, shift.index, prompt);
+                audit.note_mismatch(self);
+            }
+        }
+        audit.go_on_with(self, &workers);
+        Phase::Auditing(Box::new(audit))
     }
 
     /// Before a step: says so if the run has no audits, unless that was the last thing said.
@@ -173,8 +206,9 @@ impl Run {
         ))
     }
 
-    fn note_passed(&mut self, audit: &Audit) {
-        let (step, before) = (self.history.step(), self.audits.trust(&self.history));
+    /// The `audit` began after `step`.
+    fn note_passed(&mut self, audit: &Audit, step: u64) {
+        let before = self.audits.trust(&self.history);
         let trust = before.after(step, audit.passed.values().map(|it| it.0).min().unwrap_or(0));
         for (&worker, &(_, by)) in &audit.passed {
             self.cluster.emit(Event::Audited { step: step + 1, worker, by });
@@ -213,17 +247,19 @@ impl Machine {
     pub(super) fn conclude_audit(&mut self, audit: Box<Audit>) -> Phase {
         let (now, run) = (self.run.now(), &mut self.run);
         run.cluster.record_time("audit", audit.started);
-        (run.audits.due, run.audits.step, run.audits.last) = (false, Some(run.history.step()), now);
+        let (step, audits) = (run.history.step(), &mut run.audits);
         if audit.mismatch.is_none() {
-            (run.audits.cost, run.audits.next_index) =
-                ((now - audit.started) / audit.turns.max(1), audit.index);
+            audits.turn_cost = (now - audit.started) / audit.turns.max(1);
         }
+        audits.delay += audits.turn_cost + run.checks.cost();
+        (audits.step, audits.rest) = (Some(step), audits.rest.saturating_sub(1));
+        audits.note_end(&audit, now);
         match verdict::of(&audit.votes) {
             _ if !audit.is_reproducible => {
                 run.audits.hindrance =
                     Some("the workload's kernels or data do not repeat their bits")
             }
-            Verdict::Agreed => run.note_passed(&audit),
+            Verdict::Agreed => run.note_passed(&audit, step),
             Verdict::Impure => run.audits.hindrance = Some(IMPURE),
             Verdict::Wrong(wrong) => return self.evict(&audit, &wrong),
             Verdict::Disputed(_) => {
@@ -301,6 +337,8 @@ impl Machine {
             _ if to < step => format!(". Unless it is a newcomer, first run `rewind --to {to}`"),
             _ => String::new(),
         };
+        let workers = Vec::from_iter(workers);
+        run.cluster.emit(Event::AuditUndecided { step: step + 1, workers, sound_until: to });
         run.shutdown.refuse(&format!(
             "{names} get different bits for the same micro-batch of step {}, and no third worker \
              can say which is wrong. Resume with a third, or without the wrong one{advice}. \

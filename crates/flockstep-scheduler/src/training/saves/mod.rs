@@ -375,7 +375,8 @@ impl Saves {
 
     /// Gives up the save under way, if there is one.
     pub(super) fn abort(&mut self, cluster: &mut Cluster, cause: String) {
-        if let Some(step) = self.give_up(cluster, cause.clone()) {
+        let failed = |step| Event::CheckpointFailed { step, cause: cause.clone() };
+        if let Some(step) = self.give_up(cluster, failed) {
             self.answer_waiters(cluster, step, &Err(cause));
         }
     }
@@ -383,13 +384,20 @@ impl Saves {
     /// The same for a cause that has passed. Those who wait get the save that follows.
     fn start_again(&mut self, cluster: &mut Cluster, cause: String) {
         self.due = true;
-        self.give_up(cluster, cause);
+        self.give_up(cluster, |step| Event::CheckpointFailed { step, cause });
     }
 
-    fn give_up(&mut self, cluster: &mut Cluster, cause: String) -> Option<u64> {
+    /// The same for a state that the run gives up, which is no fault.
+    pub(super) fn go_back(&mut self, cluster: &mut Cluster) {
+        if let Some(step) = self.give_up(cluster, |step| Event::CheckpointDropped { step }) {
+            self.answer_waiters(cluster, step, &Err("the run goes back".into()));
+        }
+    }
+
+    fn give_up(&mut self, cluster: &mut Cluster, event: impl FnOnce(u64) -> Event) -> Option<u64> {
         let save = self.under_way.as_mut()?;
         let step = save.step();
-        cluster.emit(Event::CheckpointFailed { step, cause });
+        cluster.emit(event(step));
         save.release_holders(cluster);
         cluster.act(Action::Store(save.to, StoreRequest::Abort));
         self.close(SaveState::Aborted);

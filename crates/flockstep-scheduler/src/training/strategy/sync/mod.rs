@@ -1,6 +1,7 @@
 //! One synchronous step as the scheduler sees it, in order.
 //!
-//! 1. `start` leases the step's micro-batches out, as subtrees of one fixed tree.
+//! 1. `start` leases the step's micro-batches out, as subtrees of one fixed tree. Spares may be
+//!    audited meanwhile.
 //! 2. `computed` takes each subtree's loss and counts. The workers add the gradients up themselves,
 //!    in the form that `exchange` picks.
 //! 3. `review` makes another attempt if a worker is lost, late or new.
@@ -61,9 +62,8 @@ impl Strategy for Synchronous {
         }
         run.waiting_for = None;
         if !run.history.trains_next() {
-            let (step, reason) = (run.history.step() + 1, "a rewind has left its data out".into());
             run.send_commits();
-            run.cluster.emit(Event::StepSkipped { step, reason });
+            run.cluster.emit(Event::StepLeftOut { step: run.history.step() + 1 });
             let commit = commit_step(run, None);
             run.publish(commit, run.now(), |_| false);
             return Some(Phase::Boundary);
@@ -73,6 +73,7 @@ impl Strategy for Synchronous {
         self.leases.start_step(leaves, model.outline.train.has_lanes);
         self.stragglers.start_step();
         self.exchange.start_step(run);
+        run.start_shift();
         Some(Phase::Training(self.attempt(run, None)))
     }
 
@@ -102,7 +103,8 @@ impl Strategy for Synchronous {
             }
             return None;
         }
-        if run.must_wind_down() || run.lacks_workers() || run.history.end().is_some() {
+        let must_stop = run.must_wind_down() || run.lacks_workers() || run.history.end().is_some();
+        if must_stop || run.audits.has_suspicion() {
             self.exchange.give_up(run);
             return Some(Phase::Boundary);
         }
@@ -174,6 +176,7 @@ impl Strategy for Synchronous {
 /// Makes the next step part of the history. With no `tally` it changes nothing.
 fn commit_step(run: &mut Run, tally: Option<Tally>) -> Commit {
     let (at, batching) = (run.history.position(), run.history.model().batching);
+    let samples = if run.history.trains_next() { batching.samples(at) } else { 0 };
     let measure = tally.as_ref().map(|it| it.outcome.measure.clone()).unwrap_or_default();
     let mut head = run.next_head(batching.after(at), measure.mean_loss());
     head.reproducible &= run.config().compression == Compression::None
@@ -185,7 +188,7 @@ fn commit_step(run: &mut Run, tally: Option<Tally>) -> Commit {
     let mut commit = Commit::new(head);
     (commit.tally, commit.evaluation) = (tally, run.evaluations.for_workload(&run.history));
     run.commit(head, |_| false);
-    run.announce_commit(at.epoch, batching.samples(at), &measure);
+    run.announce_commit(at.epoch, samples, &measure);
     commit
 }
 
@@ -194,8 +197,10 @@ impl Synchronous {
     /// from an `earlier` attempt, so they compute nothing twice.
     fn attempt(&mut self, run: &mut Run, earlier: Option<&Attempt>) -> Attempt {
         let started = earlier.map_or(run.now(), Attempt::started);
-        let able = run.cluster.members.able();
-        self.leases.fill_gaps(&run.cluster, &able);
+        let (able, auditing) = (run.cluster.members.able(), run.audits.on_shift());
+        let free =
+            Vec::from_iter(able.iter().copied().filter(|it| auditing.binary_search(it).is_err()));
+        self.leases.fill_gaps(&run.cluster, if free.is_empty() { &able } else { &free });
         let attempt = self.exchange.attempt(run, &self.leases, &able, started, earlier.is_none());
         self.stragglers.watch(run, &attempt, &self.leases);
         attempt
