@@ -6,13 +6,27 @@ Audits go by the clock, so the two cannot take turns: they run at once, on the s
 output is one JSON object: each side's steps a second, over the same stretch of time.
 """
 
+import contextlib
+import itertools
 import json
+import os
 import sys
 import time
+from pathlib import Path
 
-from train import WARM_UP_STEPS, Job, command, launch
+from train import WARM_UP_STEPS, Job, command, descendants, launch
 
-SECONDS = 60
+SECONDS = 120
+
+
+def pin(job: Job) -> None:
+    """Gives each worker a core. If left to move, two equal runs differ by as much as the bar."""
+    cores = itertools.cycle(sorted(os.sched_getaffinity(0)))
+    for worker, core in zip(job.events("worker_joined"), cores, strict=False):
+        for pid in [int(worker["pid"]), *descendants(int(worker["pid"]))]:
+            for thread in Path(f"/proc/{pid}/task").iterdir():
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread.name), {core})
 
 
 def speed(job: Job, start: float, end: float) -> float:
@@ -28,6 +42,7 @@ def main(binary: str) -> None:
     ):
         for job in (audited, plain):
             job.steps(WARM_UP_STEPS, 0, 0.0)
+            pin(job)
         start = time.time()
         time.sleep(SECONDS)
         end = time.time()

@@ -119,3 +119,10 @@ def test_the_process_of_on_event_keeps_the_model_only_if_that_uses_it(uses_model
     weight = weakref.ref(server._built.workload.model.weight.untyped_storage())
     server.observe("events.jsonl", 0)
     assert (weight() is not None) == uses_model
+
+
+def test_the_checksum_makes_no_copy_of_a_tensor_of_odd_length():
+    values = torch.ones(1_000_001)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        Checksum().add(0, values)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < values.nbytes / 100

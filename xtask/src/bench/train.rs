@@ -21,7 +21,8 @@ pub(super) const METHOD: &str = "PyTorch on two workers, beside `torchrun` DDP o
     compute is simulated by waiting. The neighbour is a process that takes a core for a quarter of \
     the time, in random bursts. The bytes a parameter are the slope of the peak PSS between 32 \
     layers of width 512 and of 1,024, with 4 micro-batches a worker and `--accumulate 4`. \
-    Audits go by the clock, so the runs with and without them train at once, for a minute.";
+    Audits go by the clock, so the runs with and without them train at once, for two minutes, \
+    with one worker of each on a core.";
 
 /// How often the sides are started.
 const ROUNDS: usize = 3;

@@ -13,6 +13,7 @@ from flockstep._worker import codec
 
 # A prime, so that the rows of no usual matrix line up with these.
 _COLUMNS = 1021
+_ROW_BYTES = 8 * _COLUMNS
 
 
 class Checksum:
@@ -23,12 +24,12 @@ class Checksum:
         """The order of the calls and the devices do not matter. Each tensor's `number` does."""
         flat = tensor.resolve_conj().contiguous().as_strided([tensor.numel()], [1])
         data = flat.view(torch.uint8)
-        if data.storage_offset() % 8 or len(data) % 8:
-            data = torch.cat([data, data.new_zeros(-len(data) % 8)])
-        words = data.view(torch.int64) if len(data) else data.long()
-        rest = len(words) % _COLUMNS
-        sums = words[rest:].view(-1, _COLUMNS).sum(0) if len(words) > rest else _zeros(words.device)
-        sums[:rest] += words[:rest]
+        rows, rest = data.tensor_split([len(data) - len(data) % _ROW_BYTES])
+        # Only the last row is copied to fill it up, as a copy takes far longer than a sum.
+        sums = torch.cat([rest, rest.new_zeros(_ROW_BYTES - len(rest))]).view(torch.int64)
+        if len(rows):
+            aligned = rows.clone() if rows.storage_offset() % 8 else rows
+            sums += aligned.view(torch.int64).view(-1, _COLUMNS).sum(0)
         # Mixed, so that a change of one tensor does not cancel the same or the opposite in another.
         sums ^= (sums >> 32) & 0xFFFFFFFF
         sums *= (2 * number + 1) * 0x9E3779B97F4A7C15 % (1 << 63)
