@@ -104,14 +104,8 @@ pub(crate) fn test_the_extremes() -> Result<()> {
         let others = ["numpy", "msgpack", "cloudpickle", "safetensors", "pytest", "pytest-xdist"];
         shell::run(at_root(&python).args(["-m", "pip", "install", "--quiet", torch]).args(others))?;
         let files = BRIDGE.map(|name| format!("crates/flockstep-python/tests/test_{name}.py"));
-        let mut pytest = at_root(&python);
-        pytest.env("TEST_FLOCKSTEP", shell::target_dir().join("debug/flockstep"));
-        shell::run(
-            pytest
-                .args(["-m", "pytest", "-n2", "--dist=loadfile", "-rfEs"])
-                .args(files)
-                .args(["-k", "not mlflow"]),
-        )?;
+        let mut pytest = pytest_of(&python, ["-m", "pytest"]);
+        shell::run(pytest.args(files).args(["-k", "not mlflow"]))?;
     }
     Ok(())
 }
@@ -139,11 +133,16 @@ pub(crate) fn pytest(environments: &[PathBuf]) -> Result<Command> {
     // These packages come last, so that torch finds its own dependencies.
     let script =
         format!("import sys; sys.path += {folders:?}; import pytest; sys.exit(pytest.main())");
-    let mut python = at_root(&peers::bin()?.join("python"));
+    Ok(pytest_of(&peers::bin()?.join("python"), ["-c", &script]))
+}
+
+/// The pytest that `python` runs when it is given `start`.
+fn pytest_of(python: &Path, start: [&str; 2]) -> Command {
+    let mut pytest = at_root(python);
     // A launch spends most of its time importing torch on one core, so two files run at once.
-    python.args(["-c", &script, "-n2", "--dist=loadfile", "-rfEs"]);
-    python.env("TEST_FLOCKSTEP", shell::target_dir().join("debug/flockstep"));
-    Ok(python)
+    pytest.args(start).args(["-n2", "--dist=loadfile", "-rfEs"]);
+    pytest.env("TEST_FLOCKSTEP", shell::target_dir().join("debug/flockstep"));
+    pytest
 }
 
 /// The folder of packages of the environment that has `bin`.

@@ -9,10 +9,10 @@ use flockstep_core::config::{Length, Mode, Placement};
 use flockstep_core::rewind::EVICTED;
 use flockstep_core::{Config, Difference, Factory, Revision};
 
-use crate::etcd::{Etcd, Tenure};
+use crate::etcd::{self, Etcd, Tenure};
 use crate::placement::{self, Kind};
 use crate::run_dir::{
-    CONFIG, Fence, Guard, Lock, OWN_NAMES, Record, RunDirError, Tenancy, failed_to, replace, sweep,
+    CONFIG, Fence, Lock, OWN_NAMES, Record, RunDirError, Tenancy, failed_to, replace, sweep,
 };
 use crate::settings::{self, Layer, SettingsError};
 use crate::{Error, Observer};
@@ -233,8 +233,7 @@ impl Claim {
         (record.schedule_length, record.kind) = (length, kind);
         record.address = None;
         // This host may have stalled for a whole lease since it took the lock.
-        let guard = Guard::new(&named);
-        let fence: &dyn Fence = if tenure.is_some() { &tenure } else { &guard };
+        let fence = &*etcd::fence(&named, tenure);
         record.write(&named, fence)?;
         // Settings that a worker may yet be refused for must not replace the run's.
         if workload_checked || record.revisions.is_empty() {

@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use flockstep_core::{Config, Event};
 
 use crate::claim::write_config;
-use crate::etcd::Tenure;
+use crate::etcd::{self, Tenure};
 use crate::outcome;
 use crate::run_dir::{
-    Fence, Guard, Journal, LOGS, Lock, Record, RunDirError, SUMMARY, failed_to, replace_json,
+    Fence, Journal, LOGS, Lock, Record, RunDirError, SUMMARY, failed_to, replace_json,
 };
 
 #[derive(Debug)]
@@ -18,8 +18,7 @@ pub struct Recorder {
     journal: Journal,
     /// With it, the record goes to etcd before it goes to the directory.
     tenure: Option<Tenure>,
-    /// With no tenure, this says whether the directory is still this scheduler's.
-    guard: Guard,
+    fence: Box<dyn Fence + Send + Sync>,
     /// Whether the last write to the journal failed. A spell of failures is reported once.
     journal_failing: bool,
     config_written: bool,
@@ -44,8 +43,8 @@ impl Recorder {
             config,
             record,
             journal,
+            fence: etcd::fence(dir, tenure.clone()),
             tenure,
-            guard: Guard::new(dir),
             journal_failing: false,
             config_written: false,
             lock: None,
@@ -62,16 +61,12 @@ impl Recorder {
         if self.tenure.is_some() && !Tenure::has_room(&self.record) {
             return Err(RunDirError::EtcdFull);
         }
-        self.record.write(&self.config.run_dir, self.fence())
-    }
-
-    fn fence(&self) -> &dyn Fence {
-        if self.tenure.is_some() { &self.tenure } else { &self.guard }
+        self.record.write(&self.config.run_dir, &*self.fence)
     }
 
     fn write_record(&self) -> Result<(), RunDirError> {
         self.tell_etcd(None)?;
-        self.record.write(&self.config.run_dir, self.fence())
+        self.record.write(&self.config.run_dir, &*self.fence)
     }
 
     fn tell_etcd(&self, ended: Option<&Event>) -> Result<(), RunDirError> {
@@ -82,7 +77,7 @@ impl Recorder {
     /// directory has become another's.
     pub fn mend(&mut self) -> Result<Option<String>, RunDirError> {
         if !self.journal.is_gone() {
-            return self.fence().check().map(|()| None);
+            return self.fence.check().map(|()| None);
         }
         let dir = &self.config.run_dir;
         match Record::read(dir)? {
@@ -92,8 +87,8 @@ impl Recorder {
                 std::fs::create_dir_all(dir.join(LOGS)).map_err(failed_to("create", dir))?;
                 // It is refused if this run still holds the old one.
                 self.lock = Lock::share(dir).ok();
-                self.record.write(dir, self.fence())?;
-                write_config(&self.config, self.fence())?;
+                self.record.write(dir, &*self.fence)?;
+                write_config(&self.config, &*self.fence)?;
             }
         }
         self.journal.restore()?;
@@ -118,10 +113,10 @@ impl Recorder {
             // A worker was admitted, so the settings are now known to be the run's.
             Event::WorkerJoined { .. } if !self.config_written => {
                 self.config_written = true;
-                write_config(&self.config, self.fence())
+                write_config(&self.config, &*self.fence)
             }
             Event::RunFinished { summary, .. } => {
-                replace_json(&self.config.run_dir, SUMMARY, summary, self.fence())?;
+                replace_json(&self.config.run_dir, SUMMARY, summary, &*self.fence)?;
                 self.tell_etcd(Some(event))
             }
             _ if outcome(event).is_some() => self.tell_etcd(Some(event)),
@@ -131,7 +126,7 @@ impl Recorder {
 
     /// Adds `event` to the journal. Training outlasts a full disk, so a failure is only a warning.
     pub fn log(&mut self, event: &Event) -> Option<String> {
-        self.fence().check().ok()?;
+        self.fence.check().ok()?;
         let failure = self.journal.append(event).err();
         let known = std::mem::replace(&mut self.journal_failing, failure.is_some());
         failure.filter(|_| !known).map(|error| format!("{error}; events are lost until it works"))

@@ -9,8 +9,8 @@ use flockstep_core::message::admin::{Refusal, Request};
 use flockstep_core::message::control::{DeviceMsg, SchedulerMsg};
 use flockstep_core::{Config, Event, Port, RunId, Summary};
 use flockstep_rpc::Served;
-use flockstep_run::etcd::Tenure;
-use flockstep_run::run_dir::{Fence, Guard, Journal, Record, RunDirError, Tenancy};
+use flockstep_run::etcd::{self, Tenure};
+use flockstep_run::run_dir::{Fence, Journal, Record, RunDirError, Tenancy};
 use flockstep_run::{Cause, Error, Notice, Recorder, outcome, step_of};
 use flockstep_scheduler::{SchedulerActor, SchedulerArgs};
 use parking_lot::Mutex;
@@ -82,14 +82,12 @@ impl Scheduler {
         let own = Record::read(&config.run_dir)?;
         let tenancy = || Tenancy::read(config, &store, own.as_ref(), tenure.is_some());
         tenancy()?.check(&store)?;
-        let guard = Guard::new(&config.run_dir);
-        let claimed = match tenure.clone() {
-            Some(tenure) => store.claim_while(move || tenure.check().is_ok()),
-            // The host from which the lease was taken may yet wake up, in the middle of its claim.
-            None if guard.check().map(|()| guard.has_rivals())? => {
-                store.claim_while(move || guard.check().is_ok())
-            }
-            None => store.claim(),
+        let fence = etcd::fence(&config.run_dir, tenure.clone());
+        fence.check()?;
+        // The scheduler that this one replaces may yet wake up, in the middle of its claim.
+        let claimed = match fence.has_rivals() {
+            true => store.claim_while(move || fence.check().is_ok()),
+            false => store.claim(),
         };
         tenure.check()?;
         let checkpoint = claimed.and_then(|()| store.latest_step()).map_err(RunDirError::from)?;

@@ -26,7 +26,7 @@ pub use finder::Finder;
 use flockstep_core::Event;
 use flockstep_security::grpc::root_cause;
 use serde::{Deserialize, Serialize};
-pub use tenure::Tenure;
+pub use tenure::{Tenure, fence};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 

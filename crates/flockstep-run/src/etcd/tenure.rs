@@ -4,6 +4,7 @@
 //! while it makes things durable.
 
 use std::io;
+use std::path::Path;
 use std::sync::{Arc, mpsc as blocking};
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use tokio::sync::{mpsc, watch};
 use super::client::{Client, has_lease, has_version};
 use super::proto::PutRequest;
 use super::{Etcd, RETRY, State};
-use crate::run_dir::{Fence, Record, RunDirError};
+use crate::run_dir::{Fence, Guard, Record, RunDirError};
 
 /// The share of a lease that its holder counts on. The rest allows for clocks of different speeds.
 const TRUSTED: f64 = 0.9;
@@ -37,6 +38,11 @@ struct Hold {
 }
 
 type Write = (Vec<u8>, blocking::SyncSender<()>);
+
+/// What says whether a scheduler may still write to `dir`: its tenure, or else the directory's lease.
+pub fn fence(dir: &Path, tenure: Option<Tenure>) -> Box<dyn Fence + Send + Sync> {
+    if tenure.is_some() { Box::new(tenure) } else { Box::new(Guard::new(dir)) }
+}
 
 /// With no election, the directory's lock is enough.
 impl Fence for Option<Tenure> {

@@ -17,7 +17,7 @@ const DRAFT: &str = ".flockstep";
 const TRIES: u32 = 3;
 
 /// The right to write, which may end at any moment.
-pub trait Fence {
+pub trait Fence: std::fmt::Debug {
     /// Fails once it has ended.
     fn check(&self) -> Result<(), RunDirError>;
     /// Whether another may be writing too, so that each draft needs a name of its own.
@@ -88,6 +88,12 @@ mod tests {
     struct Frozen<'a> {
         meanwhile: Cell<Option<&'a dyn Fn()>>,
         still_leads: bool,
+    }
+
+    impl std::fmt::Debug for Frozen<'_> {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("Frozen")
+        }
     }
 
     impl Fence for Frozen<'_> {
