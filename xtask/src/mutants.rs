@@ -23,7 +23,7 @@ struct Mutant {
 const MUTANTS: [Mutant; 22] = [
     Mutant {
         name: "a wrong device is evicted, and its work stays",
-        file: "scheduler/src/training/audits/mod.rs",
+        file: "scheduler/src/training/audits/outcome.rs",
         correct: "let next = (to < step).then(",
         wrong: "let next = false.then(",
     },

@@ -66,6 +66,8 @@ pub(crate) struct Commit {
 struct Audits {
     last: u64,
     marks: [u64; 2],
+    #[serde(default)]
+    next: u64,
     audited: u32,
 }
 
@@ -194,9 +196,9 @@ impl Manifest {
             score: score.map(|score| format!("{score:?}")),
             waited,
         });
-        let (attempt, Trust { last, marks, audited }) =
+        let (attempt, Trust { last, marks, audited, next }) =
             (descriptor.head.attempt, descriptor.head.trust);
-        let audits = Some(Audits { last, marks, audited });
+        let audits = Some(Audits { last, marks, audited, next });
         let span = |length| match length {
             Length::Steps(steps) => Span::Steps(steps),
             Length::Epochs(epochs) => Span::Epochs(epochs),
@@ -252,8 +254,8 @@ impl Manifest {
             head.lead = Some(Lead { of, score: score.as_ref().map(float).transpose()?, waited });
         }
         (head.attempt, head.trust) = (self.commit.attempt, Trust::at(step));
-        if let Some(Audits { last, marks, audited }) = self.commit.audits {
-            head.trust = Trust { last, marks, audited };
+        if let Some(Audits { last, marks, audited, next }) = self.commit.audits {
+            head.trust = Trust { last, marks, audited, next };
         }
         let mut descriptor = Descriptor::new(head, self.digest);
         descriptor.revision = Deserialize::deserialize(&self.revision).map_err(malformed)?;

@@ -23,6 +23,8 @@ pub struct Trust {
     pub marks: [u64; 2],
     /// The micro-batches that were audited since the later of those.
     pub audited: u32,
+    /// The step after which an audit began that goes on beside the steps, or else `last`.
+    pub next: u64,
 }
 
 impl Trust {
@@ -32,15 +34,15 @@ impl Trust {
 
     /// That of a state which is taken on trust.
     pub const fn at(step: u64) -> Self {
-        Self { last: step, marks: [step; 2], audited: 0 }
+        Self { last: step, marks: [step; 2], audited: 0, next: step }
     }
 
     /// After an audit of so many `micro_batches` that all have passed after `step`.
     #[must_use]
     pub fn after(self, step: u64, micro_batches: u32) -> Self {
         match self.audited.saturating_add(micro_batches) {
-            audited @ ..Self::DEPTH => Self { last: step, audited, ..self },
-            _ => Self { last: step, marks: [self.marks[1], step], audited: 0 },
+            audited @ ..Self::DEPTH => Self { last: step, audited, next: step, ..self },
+            _ => Self { marks: [self.marks[1], step], ..Self::at(step) },
         }
     }
 
@@ -50,8 +52,8 @@ impl Trust {
     }
 
     /// The steps that it may come to name.
-    pub fn steps(self) -> [u64; 3] {
-        [self.marks[0], self.marks[1], self.last]
+    pub fn steps(self) -> [u64; 4] {
+        [self.marks[0], self.marks[1], self.last, self.next]
     }
 }
 

@@ -9,6 +9,8 @@ mod oracle;
 mod resident;
 mod scenario;
 mod share;
+#[cfg(test)]
+mod spares;
 mod workload;
 mod world;
 
@@ -262,31 +264,6 @@ mod tests {
         scenario.faults = vec![(Duration::ZERO, Fault::Join); 4];
         let outcome = World::play(&scenario, None, Trace::Nothing).unwrap();
         assert_eq!(outcome.seen["TransferStarted"], 4);
-    }
-
-    #[test]
-    fn with_two_spares_every_worker_is_audited_and_the_run_does_not_stop() {
-        let play = |workers, audits| {
-            let mut scenario =
-                Scenario { seed: 1, pace: Duration::from_secs(1), ..Scenario::large(workers) };
-            let config = &mut scenario.config;
-            (config.micro_batches, config.length) = (4, Length::Steps(200));
-            (config.audits, config.audit_every) = (audits, Some(Interval::Steps(5)));
-            config.checkpoint_every = Interval::Steps(u64::MAX);
-            World::play(&scenario, None, Trace::Nothing).unwrap()
-        };
-        let cost = |workers| {
-            let [with, without] = [true, false].map(|it| play(workers, it));
-            let is_audited = |id| {
-                let is_it =
-                    |it: &&Event| matches!(it, Event::Audited { worker, .. } if worker.0 == id);
-                with.events.iter().filter(is_it).count() >= 39
-            };
-            assert!((0..workers).all(is_audited));
-            with.seen["simulated seconds"] as f64 / without.seen["simulated seconds"] as f64
-        };
-        let [one, two] = [5, 6].map(cost);
-        assert!(one > 1.15 && two < 1.03, "{one} with one spare, and {two} with two");
     }
 
     #[test]

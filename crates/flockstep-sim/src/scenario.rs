@@ -25,6 +25,8 @@ pub(crate) struct Scenario {
     pub(crate) bulk: Duration,
     /// How many times slower than the others worker 1 is from the start.
     pub(crate) straggler: u32,
+    /// Whether a worker that has been wrong in an audit dies in the next check.
+    pub(crate) liars_crash: bool,
     /// Whether every other worker is a device of another kind, whose sums leave it in parts.
     pub(crate) mixed: bool,
     /// Whether the model keeps its sums where they are, unless a peer needs them.
@@ -220,6 +222,7 @@ impl Scenario {
             latency,
             bulk,
             straggler: 1,
+            liars_crash: false,
             mixed: seed % 4 == 3 && kind != Kind::Corruption,
             room: None,
             curse: None,
@@ -361,6 +364,7 @@ impl Scenario {
             latency,
             bulk: pace,
             straggler: 1,
+            liars_crash: false,
             mixed: false,
             resident: false,
             room: None,

@@ -155,9 +155,9 @@ fn the_newest_checkpoint_before_each_step_that_audits_vouch_for_is_kept() {
     let run = Run::new(9, &[2, 4, 6, 8, 10]);
     let (mut config, mut newest) = (run.config.clone(), checkpoint(12));
     (config.keep_checkpoints, newest.head.trust) =
-        (1, Trust { last: 9, marks: [1, 4], audited: 0 });
+        (1, Trust { last: 9, marks: [1, 4], audited: 0, next: 11 });
     Store::open(&config).unwrap().save(&newest).unwrap();
-    assert_eq!((run.steps(), run.newest()), (vec![4, 8, 12], newest));
+    assert_eq!((run.steps(), run.newest()), (vec![4, 8, 10, 12], newest));
 }
 
 #[test]

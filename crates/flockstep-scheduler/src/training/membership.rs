@@ -119,7 +119,7 @@ impl Machine {
         transfers::stop_following(&mut run.cluster, worker, standing);
         transfers::abort_from(&mut run.cluster, worker);
         run.saves.relieve(&mut run.cluster, worker);
-        run.audits.set_aside(worker);
+        run.audits.take_off_shift(worker);
         self.vetting.abort_by(&mut run.cluster, worker);
         self.strategy.set_aside(run, worker);
         match &mut self.phase {
@@ -158,6 +158,7 @@ impl Machine {
                 Finding::Agrees => checks::confirm(&mut run.cluster, worker, step),
                 Finding::Diverged { majority } => {
                     run.cluster.emit(Event::ReplicaDiverged { step, worker, majority });
+                    run.audits.strike_vote(worker);
                     run.cluster.order(worker, Order::Discard);
                     self.heal_again(worker, "its digest differs from the run's");
                 }

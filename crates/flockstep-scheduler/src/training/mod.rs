@@ -209,7 +209,7 @@ impl Machine {
                 let attempt = phase.attempt(from);
                 let whole = attempt.and_then(|it| it.reduced_by(from.worker).then_some(it));
                 let Some(attempt) = whole else { return false };
-                if run.end_shift() {
+                if run.end_shift(attempt.started()) {
                     *phase = strategy.commit(run, attempt);
                 }
                 true
@@ -333,7 +333,7 @@ impl Machine {
             Phase::Evaluating(evaluation) => {
                 run.review_evaluation(evaluation).then_some(Phase::Boundary)
             }
-            Phase::Training(attempt) if attempt.is_whole() && run.end_shift() => {
+            Phase::Training(attempt) if attempt.is_whole() && run.end_shift(attempt.started()) => {
                 Some(self.strategy.commit(run, attempt))
             }
             Phase::Training(attempt) => self.strategy.review(run, attempt),

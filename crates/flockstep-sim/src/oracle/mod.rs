@@ -150,9 +150,9 @@ pub(crate) struct Oracle<'a> {
     pub(crate) survivor_step: u64,
     /// The workers whose state was damaged, and has not been found out.
     pub(crate) corrupt: BTreeSet<WorkerId>,
-    /// The worker whose gradients are wrong, until it is found out. Results may differ until then.
-    pub(crate) liar: Option<WorkerId>,
-    evicted: Option<WorkerId>,
+    /// The workers whose gradients are wrong, until they are found out. Results may differ until then.
+    pub(crate) liars: BTreeSet<WorkerId>,
+    evicted: BTreeSet<WorkerId>,
     /// The workers that agreed in the latest check.
     pub(crate) agreeing: u32,
     /// Those that last had two copies of a shared optimizer between them.
@@ -174,8 +174,8 @@ impl<'a> Oracle<'a> {
             histories,
             survivor_step: 0,
             corrupt: BTreeSet::new(),
-            liar: None,
-            evicted: None,
+            liars: BTreeSet::new(),
+            evicted: BTreeSet::new(),
             agreeing: 0,
             holders: Vec::new(),
             leading: BTreeSet::new(),
@@ -193,7 +193,7 @@ impl<'a> Oracle<'a> {
             .reference
             .as_ref()
             .is_none_or(|reference| table(reference).get(&step) == Some(value));
-        require(same || (self.liar.is_some() && !what.starts_with("final")), || {
+        require(same || (!self.liars.is_empty() && !what.starts_with("final")), || {
             Violation::Differs { what, step }
         })
     }
@@ -248,13 +248,13 @@ impl<'a> Oracle<'a> {
                 })
             }
             Event::AuditFailed { workers, .. } => {
-                require(self.liar.is_some_and(|liar| workers.contains(&liar)), || {
+                require(workers.iter().any(|it| self.liars.contains(it)), || {
                     Violation::Accused(workers.clone())
                 })
             }
             &Event::DeviceEvicted { worker, .. } => {
-                self.evicted = Some(worker);
-                require(self.liar.take() == Some(worker), || Violation::Accused(vec![worker]))
+                self.evicted.insert(worker);
+                require(self.liars.remove(&worker), || Violation::Accused(vec![worker]))
             }
             Event::Unaudited { reason } if reason.contains("impure") => {
                 Err(Violation::GaveUp(reason.clone()))
@@ -302,7 +302,7 @@ impl<'a> Oracle<'a> {
             }
             // A scheduler may die before its word has reached the worker that it evicted.
             Event::WorkerRefused { worker, reason } => {
-                require(self.evicted == Some(*worker), || Violation::GaveUp(reason.clone()))
+                require(self.evicted.contains(worker), || Violation::GaveUp(reason.clone()))
             }
             _ => Ok(()),
         }

@@ -97,7 +97,7 @@ impl World<'_> {
             // It begins before the audit that precedes the last step, or nothing could find it.
             Fault::Lie if self.furthest < 10 => {
                 worker.sabotage.lies.store(true, Ordering::Relaxed);
-                self.oracle.liar = Some(id);
+                self.oracle.liars.insert(id);
             }
             Fault::Poison => worker.sabotage.poison.store(true, Ordering::Relaxed),
             Fault::Spoil => worker.sabotage.spoil.store(true, Ordering::Relaxed),

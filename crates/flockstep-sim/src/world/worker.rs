@@ -35,6 +35,7 @@ pub(super) struct Worker {
     /// Added to its next instruction.
     pub(super) stall: Duration,
     stalled: bool,
+    has_lied_in_an_audit: bool,
     pub(super) sabotage: Arc<Sabotage>,
     pub(super) memory: Memory,
 }
@@ -104,6 +105,7 @@ impl World<'_> {
             slowness: if id == WorkerId(1) { self.scenario.straggler } else { 1 },
             stall: Duration::ZERO,
             stalled: false,
+            has_lied_in_an_audit: false,
             sabotage,
             memory,
         };
@@ -218,6 +220,18 @@ impl World<'_> {
         patches: &Patches,
     ) -> Result<Input, Violation> {
         let Some(worker) = self.workers.get_mut(&id) else { return Ok(Input::Tick) };
+        match instruction {
+            Instruction::Audit { .. } => {
+                worker.has_lied_in_an_audit |= worker.sabotage.lies.load(Ordering::Relaxed);
+            }
+            Instruction::Check { .. }
+                if self.scenario.liars_crash && worker.has_lied_in_an_audit =>
+            {
+                self.kill_worker(id);
+                return Ok(Input::Tick);
+            }
+            _ => {}
+        }
         let corrupt = &worker.sabotage.corrupt;
         let (applied, is_damaged) = match &mut instruction {
             Instruction::Apply { commit, sum } => {

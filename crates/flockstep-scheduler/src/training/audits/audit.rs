@@ -22,6 +22,8 @@ pub(in crate::training) struct Audit {
     pub(super) workers: BTreeMap<WorkerId, (String, bool)>,
     /// Those that have stopped answering, as they are late or gone.
     pub(super) absent: BTreeSet<WorkerId>,
+    /// Those that were absent, and have been asked once more.
+    recalled: BTreeSet<WorkerId>,
     /// The votes of the turn in hand, and after a mismatch all since then.
     pub(super) votes: Vec<Vote>,
     /// The number of turns that each worker has passed, with another that had its bits.
@@ -44,11 +46,12 @@ pub(in crate::training) struct Audit {
 impl Audit {
     /// One of up to so many `turns` within that `time`. It has no workers yet.
     pub(super) fn new(run: &Run, (turns, time): (u32, Duration)) -> Self {
-        let (absent, votes, passed, awaited, round) = Default::default();
+        let (absent, recalled, votes, passed, awaited, round) = Default::default();
         Self {
             started: run.now(),
             workers: BTreeMap::new(),
             absent,
+            recalled,
             votes,
             passed,
             is_reproducible: true,
@@ -71,6 +74,12 @@ impl Audit {
         (self.mismatch, self.left) = (Some(self.index), TRIAL - 1);
     }
 
+    /// Whether `worker` might settle a dispute: it is new to the trial, or has missed some of it.
+    pub(super) fn lacks(&self, worker: WorkerId) -> bool {
+        !self.workers.contains_key(&worker)
+            || (self.absent.contains(&worker) && !self.recalled.contains(&worker))
+    }
+
     pub(super) fn drop_turn(&mut self) {
         self.awaited.clear();
         self.votes.clear();
@@ -80,6 +89,7 @@ impl Audit {
     pub(super) fn go_on_with(&mut self, run: &mut Run, workers: &[WorkerId]) {
         if let Some(index) = self.mismatch {
             (self.index, self.left) = (index, TRIAL);
+            self.recalled.extend(workers.iter().filter(|it| self.absent.contains(it)));
         }
         self.absent = self.workers.keys().copied().filter(|it| !workers.contains(it)).collect();
         let describe =
