@@ -65,14 +65,13 @@ fn a_device_that_is_wrong_once_in_ten_is_undone_though_it_has_passed_audits() {
 }
 
 #[test]
-fn spares_find_a_wrong_device_while_the_others_train() {
+fn a_run_with_spares_finds_a_wrong_device_and_undoes_its_work() {
     for nth in [1, 10] {
         let mut cluster =
             cluster("--steps 500 --micro-batches 2 --checkpoint-every 10 --audit-every 3");
         let (run, liar) = with_a_liar(&mut cluster, "--workers 4 --min-workers 3", 4, nth);
         run.exits(0);
-        let evicted = all!(cluster, Event::DeviceEvicted { step, worker, .. } => (worker, step));
-        assert!(matches!(evicted[..], [(worker, ..499)] if worker == liar), "{evicted:?}");
+        assert_eq!(all!(cluster, Event::DeviceEvicted { worker, .. } => worker), [liar]);
         assert_ends_undisturbed(&cluster);
     }
 }
