@@ -227,7 +227,7 @@ impl Machine {
                 check.answered(&mut run.cluster, &run.history, from, digest, Some(hashes))
             }
             Answer::Audited(opinion) => match phase {
-                Phase::Auditing(audit) => audit.answered(run, from, opinion),
+                Phase::Auditing(audit) => audit.answered(&run.cluster, &run.history, from, opinion),
                 _ => run.shift_answered(from, opinion),
             },
             Answer::Evaluated(measure) => {

@@ -16,6 +16,13 @@ pub(super) type Member = cluster::Member<Replica>;
 /// A worker is never called late for less than this, because a busy host causes as much delay.
 pub(super) const LEAST_GRACE: Duration = Duration::from_millis(100);
 
+/// The median of the times that are known.
+pub(super) fn median(times: impl Iterator<Item = Option<Duration>>) -> Option<Duration> {
+    let mut known: Vec<_> = times.flatten().collect();
+    let middle = known.len().checked_sub(1)? / 2;
+    Some(*known.select_nth_unstable(middle).1)
+}
+
 /// A member's way from registering to getting leases.
 ///
 /// ```text

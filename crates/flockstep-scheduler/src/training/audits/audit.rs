@@ -9,7 +9,8 @@ use flockstep_core::{Event, Round, WorkerId};
 
 use super::verdict::{self, Verdict, Vote};
 use crate::cluster::OrderId;
-use crate::training::replica::Member;
+use crate::training::history::History;
+use crate::training::replica::{Cluster, Member};
 use crate::training::run::Run;
 
 /// The turns that follow a mismatch. They take each micro-batch twice.
@@ -103,14 +104,14 @@ impl Audit {
             self.workers.keys().copied().filter(|it| !self.absent.contains(it)).collect();
         (self.round, self.turn_started, self.deadline) =
             (run.cluster.next_round(), run.now(), None);
-        let index = self.micro_batch(run);
+        let index = self.micro_batch(&run.history);
         for &worker in &self.awaited {
             run.cluster.send(worker, self.round, Order::Audit { index });
         }
     }
 
-    fn micro_batch(&self, run: &Run) -> u32 {
-        self.index % run.history.model().batching.micro_batches(run.history.position()).max(1)
+    fn micro_batch(&self, history: &History) -> u32 {
+        self.index % history.model().batching.micro_batches(history.position()).max(1)
     }
 
     pub(in crate::training) fn deadline(&self) -> Option<Duration> {
@@ -130,17 +131,18 @@ impl Audit {
     /// Takes a worker's result, and says whether the turn is over.
     pub(in crate::training) fn answered(
         &mut self,
-        run: &Run,
+        cluster: &Cluster,
+        history: &History,
         from: OrderId,
         opinion: Option<Opinion>,
     ) -> bool {
         if from.round != self.round || !self.awaited.remove(&from.worker) {
             return false;
         }
-        let (members, now) = (&run.cluster.members, run.now());
+        let (members, now) = (&cluster.members, cluster.now());
         if let Some(Opinion { digest, reproducible }) = opinion {
             let (worker, member, index) =
-                (from.worker, &members[from.worker], self.micro_batch(run));
+                (from.worker, &members[from.worker], self.micro_batch(history));
             let (kind, is_veteran) =
                 (member.kind.clone(), member.is_audited || member.has_worked());
             self.votes.push(Vote { worker, kind, is_veteran, index, digest });
@@ -149,7 +151,7 @@ impl Audit {
         self.deadline.get_or_insert_with(|| {
             let paces = self.awaited.iter().filter_map(|&worker| members[worker].progress.pace);
             let slowest = paces.fold(now - self.turn_started, Duration::max);
-            now + (4 * slowest).max(run.config().heartbeat_timeout)
+            now + (4 * slowest).max(history.config().heartbeat_timeout)
         });
         self.awaited.is_empty()
     }

@@ -8,7 +8,7 @@
 //!
 //! 1. A worker gets no lease before it has been in an audit, if there is one of its kind to compare.
 //! 2. No step is made between a mismatch and its verdict.
-//! 3. A verdict follows a check, so no replica that differs is taken for a wrong device.
+//! 3. A verdict follows a check, and a replica that differs in that check has no vote.
 //! 4. An eviction is durable before the run goes on, and so is the way back from the device's work.
 
 mod audit;

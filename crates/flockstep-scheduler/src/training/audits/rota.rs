@@ -16,7 +16,7 @@ use flockstep_core::audit::{Opinion, Trust};
 use super::verdict::{self, Verdict};
 use super::{Audit, Audits, MOST_TURNS, SPACING};
 use crate::cluster::OrderId;
-use crate::training::replica::LEAST_GRACE;
+use crate::training::replica::{LEAST_GRACE, median};
 use crate::training::run::Run;
 
 /// If shifts delay the run more than to stop it would, it stops for this many audits.
@@ -110,9 +110,7 @@ impl Audits {
     /// Adds to the delay what a step with a shift `took` beyond the usual. Workers may share cores
     /// or a device, so that can be more than it has `waited`. But a fault's time is not the shift's.
     fn charge(&mut self, took: Duration, waited: Duration) {
-        let mut times = Vec::from(self.step_times.clone());
-        times.sort_unstable();
-        let usual = times.get(times.len() / 2).copied().unwrap_or(took - waited);
+        let usual = median(self.step_times.iter().copied().map(Some)).unwrap_or(took - waited);
         let most = usual + self.turn_cost.max(waited);
         self.delay = (self.delay + took.min(most)).saturating_sub(usual);
     }
@@ -155,10 +153,8 @@ impl Run {
         from: OrderId,
         opinion: Option<Opinion>,
     ) -> bool {
-        let Some(mut rota) = self.audits.rota.take() else { return false };
-        let is_over = rota.audit.answered(self, from, opinion);
-        self.audits.rota = Some(rota);
-        is_over
+        let Self { audits, cluster, history, .. } = self;
+        audits.rota.as_mut().is_some_and(|it| it.audit.answered(cluster, history, from, opinion))
     }
 
     /// Once all else is done of the step that was `started` then: ends its shift if it can, and

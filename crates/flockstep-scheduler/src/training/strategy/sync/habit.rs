@@ -10,6 +10,7 @@ use flockstep_core::WorkerId;
 use flockstep_core::tree::{Node, cover};
 
 use super::plan::{self, Candidate, Work};
+use crate::training::replica::median;
 
 /// The time that the kept leases may lose.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -36,7 +37,7 @@ impl Habit {
             || able.iter().any(|worker| !self.leases.contains_key(worker))
             || self.leases.keys().any(|&worker| !is_member(worker));
         if has_changed {
-            let usual = plan::median(candidates.iter().map(|it| it.pace)).unwrap_or_default();
+            let usual = median(candidates.iter().map(|it| it.pace)).unwrap_or_default();
             let is_far = |pace: &Duration| pace.abs_diff(usual) > FIRST_NOISE;
             let even =
                 |it: &Candidate| Candidate { pace: it.pace.filter(is_far).or(Some(usual)), ..*it };

@@ -9,7 +9,7 @@ use flockstep_core::{Tally, WorkerId};
 
 use super::habit::Habit;
 use super::plan::{self, Candidate, Work};
-use crate::training::replica::{Cluster, Member};
+use crate::training::replica::{Cluster, Member, median};
 
 /// The cost of a subtree is the median over this many steps.
 const COSTS_KEPT: usize = 5;
@@ -111,7 +111,7 @@ impl Leases {
             }
         };
         let candidates = Vec::from_iter(able.iter().map(candidate));
-        let subtree_cost = plan::median(self.subtree_costs.iter().copied().map(Some));
+        let subtree_cost = median(self.subtree_costs.iter().copied().map(Some));
         let (leaves, subtree_cost) = (self.leaves.count(), subtree_cost.unwrap_or_default());
         let work = Work { gaps: &self.gaps(), leaves, subtree_cost };
         let is_member = |worker| members.get(worker).is_some_and(Member::is_current);

@@ -11,6 +11,8 @@ use std::time::Duration;
 
 use flockstep_core::tree::{Node, cover};
 
+use crate::training::replica::median;
+
 /// So much of a pace's distance from the median is taken for noise, which should not move leases.
 pub(super) const NOISE: f64 = 1.15;
 /// How much longer than fair shares a step may compute, in the costs of a subtree, to save some.
@@ -149,13 +151,6 @@ impl Work<'_> {
         let runs = nodes.chunk_by(|left, right| left.end == right.start);
         runs.flat_map(|run| cover(run[0].start..run[run.len() - 1].end, self.leaves)).collect()
     }
-}
-
-/// The median of the paces that are known.
-pub(super) fn median(paces: impl Iterator<Item = Option<Duration>>) -> Option<Duration> {
-    let mut known: Vec<_> = paces.flatten().collect();
-    let middle = known.len().checked_sub(1)? / 2;
-    Some(*known.select_nth_unstable(middle).1)
 }
 
 fn steady_paces(candidates: &[Candidate]) -> Vec<Duration> {

@@ -6,8 +6,8 @@ use flockstep_core::tree::Node;
 use flockstep_core::{Event, WorkerId};
 
 use super::leases::Lease;
-use super::{Attempt, Leases, Run, plan};
-use crate::training::replica::LEAST_GRACE;
+use super::{Attempt, Leases, Run};
+use crate::training::replica::{LEAST_GRACE, median};
 
 #[derive(Debug, Default)]
 pub(super) struct Stragglers {
@@ -88,7 +88,7 @@ impl Stragglers {
     ) -> Vec<(WorkerId, Duration)> {
         let Some(usual) = self.usual_step else { return Vec::new() };
         let (members, chain) = (&run.cluster.members, leases.leaves().chain);
-        let typical = plan::median(members.iter().map(|member| member.progress.pace));
+        let typical = median(members.iter().map(|member| member.progress.pace));
         let due = |(worker, lease): (WorkerId, &Lease)| {
             let work =
                 members.get(worker)?.progress.pace.or(typical)? * chain * lease.outstanding();
