@@ -71,7 +71,13 @@ fn a_run_with_spares_finds_a_wrong_device_and_undoes_its_work() {
             cluster("--steps 500 --micro-batches 2 --checkpoint-every 10 --audit-every 3");
         let (run, liar) = with_a_liar(&mut cluster, "--workers 4 --min-workers 3", 4, nth);
         run.exits(0);
-        assert_eq!(all!(cluster, Event::DeviceEvicted { worker, .. } => worker), [liar]);
+        let evicted = all!(cluster, Event::DeviceEvicted { step, worker, .. } => (worker, step));
+        // A fault that comes every tenth time may keep in step with the shifts, until the last audit.
+        let is_in_time = |step| step < 499 || nth > 1;
+        assert!(
+            matches!(evicted[..], [(it, step)] if it == liar && is_in_time(step)),
+            "{evicted:?}"
+        );
         assert_ends_undisturbed(&cluster);
     }
 }
