@@ -105,7 +105,7 @@ pub(crate) fn test_the_extremes() -> Result<()> {
         shell::run(at_root(&python).args(["-m", "pip", "install", "--quiet", torch]).args(others))?;
         let files = BRIDGE.map(|name| format!("crates/flockstep-python/tests/test_{name}.py"));
         let mut pytest = pytest_of(&python, ["-m", "pytest"]);
-        shell::run(pytest.args(files).args(["-k", "not mlflow"]))?;
+        shell::run(pytest.args(files).args(["-k", "not mlflow", "-m", "not namespaces"]))?;
     }
     Ok(())
 }

@@ -37,7 +37,12 @@ pub(super) async fn run(
     let numbered = arguments.get_one::<u32>(WORKER_ID).copied();
     let mut layers = own_settings(arguments)?;
     let own = settings::resolve(defaults, &layers)?;
-    let (target, join_timeout) = (target(arguments, &own.run_dir)?, own.join_timeout);
+    let (target, mut join_timeout) = (target(arguments, &own.run_dir)?, own.join_timeout);
+    let rank = arguments.contains_id(JOB).then(settings_of_rank).transpose()?;
+    // A job's scheduler listens only once its store has answered.
+    if let Some(rank) = rank.filter(|it| it.store_location().starts_with("s3://")) {
+        join_timeout = join_timeout.saturating_add(rank.checkpoint_timeout);
+    }
     let (security, advertised) = (access::given(arguments)?.security, site::advertised(arguments)?);
     let listen = arguments.get_one::<SocketAddr>("listen").copied();
     if advertised.is_some_and(|advertised| advertised.port.is_some()) && listen.is_none() {
@@ -162,9 +167,13 @@ fn target(arguments: &ArgMatches, run_dir: &Path) -> Result<Target, Error> {
     let Some(job) = arguments.get_one::<String>(JOB).cloned() else {
         return Target::parse(join.unwrap_or_default());
     };
-    let rank = std::env::var(SETTINGS_VARIABLE).unwrap_or_default();
-    let dir = settings::from_toml("the launcher's settings", &rank)?.run_dir;
-    Ok(Target::Job { job, dir, first: join.map(Into::into) })
+    Ok(Target::Job { job, dir: settings_of_rank()?.run_dir, first: join.map(Into::into) })
+}
+
+/// All the settings of the rank that has started this worker.
+fn settings_of_rank() -> Result<Config, SettingsError> {
+    let text = std::env::var(SETTINGS_VARIABLE).unwrap_or_default();
+    settings::from_toml("the launcher's settings", &text)
 }
 
 /// Makes absolute each of the worker's own `--set` values that names a file here, so that it still

@@ -7,6 +7,7 @@ use flockstep::Event;
 use integration_tests::harness::{Cluster, Network, Process, Signal, eventually, own_loopback};
 use integration_tests::toy::Point;
 use integration_tests::{all, next};
+use rustix::fs::{CWD, RenameFlags};
 
 use crate::hosts::{SECURE, hand_out_credentials};
 use crate::{assert_mentions, cluster, endless};
@@ -198,4 +199,32 @@ fn one_host_at_a_time_has_a_run_whether_flock_is_local_to_each_or_absent() {
 #[ignore = "needs root, iproute2 and nftables"]
 fn random_kills_freezes_and_partitions_of_hosts_do_not_change_the_result() {
     integration_tests::chaos::hosts::run(crate::TOY.as_ref(), 1, 10, 10_000);
+}
+
+#[test]
+fn a_stale_flock_with_no_lease_delays_a_restart() {
+    let mut cluster = cluster("--steps 5");
+    cluster.finish("");
+    fs::remove_dir_all(cluster.path(".lease")).unwrap();
+    let stale = fs::File::open(cluster.path(".lock")).unwrap();
+    stale.lock().unwrap();
+    let run = cluster.run("--steps 8");
+    run.says("waiting for the lock");
+    stale.unlock().unwrap();
+    run.exits(0);
+    assert_eq!(cluster.summary().steps, 8);
+}
+
+#[test]
+fn a_first_rank_that_loses_the_file_system_does_not_say_that_the_run_has_failed() {
+    let mut cluster = endless("");
+    let more = format!("{IMPATIENT} --max-restarts 0 --status-file status");
+    let first = cluster.through(["env", "RANK=0", "WORLD_SIZE=1"]).lead("launch", &more);
+    cluster.journal.advance(3);
+    let [dir, file] = ["run", "file"].map(|name| cluster.home().join(name));
+    // Every path through it gives an error other than "not found".
+    fs::write(&file, "").unwrap();
+    rustix::fs::renameat_with(CWD, &file, CWD, &dir, RenameFlags::EXCHANGE).unwrap();
+    first.exits(1);
+    assert!(!cluster.home().join("status").exists());
 }

@@ -7,7 +7,7 @@ mod mock;
 use std::time::{Duration, Instant};
 
 use flockstep::Event;
-use integration_tests::harness::{Cluster, ENDLESS, Process, Signal};
+use integration_tests::harness::{Cluster, ENDLESS, Process, Signal, own_loopback};
 use integration_tests::toy::Point;
 use integration_tests::{all, next};
 use mock::{Mock, Outage};
@@ -141,4 +141,22 @@ fn the_final_model_is_the_best_though_the_store_is_away_when_that_is_read() {
     run.exits(0);
     assert!(best.step < 20);
     assert_eq!(cluster.summary().best, Some(best));
+}
+
+#[test]
+fn the_ranks_of_a_job_wait_with_their_scheduler_for_a_store_that_is_away_at_the_start() {
+    under_each("--steps 20 --min-workers 2 --join-timeout 2s", |mut cluster, mock, outage| {
+        mock.set(Some(outage));
+        let host = format!("MASTER_ADDR={}", own_loopback());
+        let ranks = [0, 1].map(|index| {
+            let variables = format!("env RANK={index} LOCAL_RANK={index} WORLD_SIZE=2 {host}");
+            cluster.through(variables.split(' ')).lead("launch", "")
+        });
+        ranks[1].says("waiting for a scheduler");
+        // The outage must outlast --join-timeout.
+        std::thread::sleep(length().unwrap_or(Duration::from_secs(4)));
+        mock.set(None);
+        ranks.into_iter().for_each(|rank| drop(rank.exits(0)));
+        assert_eq!(cluster.summary().digest, cluster.reference().train_to(20).digest());
+    });
 }

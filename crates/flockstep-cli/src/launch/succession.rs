@@ -93,7 +93,11 @@ impl Job<'_> {
             }
             Err(error) if is_deposed(&error) => Turn::Lost,
             result => {
-                if !result.as_ref().is_err_and(has_handed_over) {
+                let kind = result.as_ref().err().map(Error::kind);
+                // If this rank has failed and the run has not, another takes over.
+                let is_over =
+                    kind != Some(ErrorKind::Failed) || self.look(Journal::has_ended).await;
+                if is_over && !result.as_ref().is_err_and(has_handed_over) {
                     write_status(self.status_file, &result);
                 }
                 Turn::Over(result)

@@ -9,7 +9,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::OnceLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::fs::FlockOperation;
 
@@ -19,6 +19,8 @@ use super::{LOCK, RunDirError, sweep};
 /// [`Lock::is_held`] has the `flock` for an instant, so one refusal does not show a live run.
 const TRIES: u32 = 10;
 const PAUSE: Duration = Duration::from_millis(5);
+/// An NFS server frees a dead host's `flock` after 90 s by default.
+const STALE_FLOCK: Duration = Duration::from_mins(2);
 /// What stands for the job of the schedulers that etcd elects.
 const ELECTED: &str = "etcd";
 
@@ -36,6 +38,7 @@ impl Lock {
     /// whole lease to find that out.
     pub fn take(dir: &Path) -> Result<Self, RunDirError> {
         let file = LockFile::create(dir)?;
+        file.outwait_bare_flock(dir).map_err(unusable(dir))?;
         for _ in 0..TRIES {
             let token = Token::read(dir).map_err(unusable(dir))?;
             file.refuse_if_live(dir, token)?;
@@ -147,6 +150,23 @@ impl LockFile {
         let flock = self.try_to(File::try_lock);
         drop(self.0.unlock());
         flock == Flock::Refused
+    }
+
+    /// With no lease beside it, an `flock` may be a live run's or a dead host's, and only time tells.
+    fn outwait_bare_flock(&self, dir: &Path) -> io::Result<()> {
+        let (began, mut is_told) = (Instant::now(), false);
+        while Token::read(dir)? == Token::Missing
+            && self.is_locked_by_another()
+            && began.elapsed() < STALE_FLOCK
+        {
+            if began.elapsed() > lease::TRUSTED && !std::mem::replace(&mut is_told, true) {
+                tracing::warn!(
+                    "waiting for the lock on {}, in case its host is dead",
+                    dir.display()
+                );
+            }
+        }
+        Ok(())
     }
 
     fn refuse_if_live(&self, dir: &Path, token: Token) -> Result<(), RunDirError> {
