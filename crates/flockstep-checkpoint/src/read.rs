@@ -16,6 +16,7 @@ use crate::parallel::{self, LANES};
 
 /// How often a restore starts again because checkpoints came or went while it read.
 const ATTEMPTS: usize = 4;
+const MISMATCH: &str = "its state does not match its digest";
 
 /// A chunk that has its hash (invariant 2).
 pub(crate) fn chunk(files: &dyn Files, hash: Digest) -> Result<Bytes, Fault> {
@@ -67,32 +68,45 @@ pub(crate) fn stream(
     Ok(())
 }
 
-/// Those that are not `wanted` are absent.
+/// Those that are not `wanted` are absent. Each of the others is checked against its digest, and
+/// rounded if it is wanted so, before the next is read.
 fn tensors(
     files: &dyn Files,
-    entries: &Entries,
-    wanted: impl Fn(&str) -> bool,
+    (section, entries): (Section, &Entries),
+    wanted: &Selection,
 ) -> Result<Tensors, Fault> {
-    let (entries, absent): (Vec<_>, Vec<_>) = entries.iter().partition(|(name, _)| wanted(name));
+    let mut tensors = Tensors::new();
+    for (name, entry) in entries {
+        let (dtype, shape, bytes) = (entry.dtype()?, entry.shape.clone(), Bytes::new());
+        tensors.insert(name.clone(), Tensor { dtype, shape, bytes });
+    }
+    let entries = Vec::from_iter(entries.iter().filter(|(name, _)| wanted.has(section, name)));
     let mut contents = Vec::new();
     for (name, entry) in &entries {
-        let mut bytes = Vec::new();
+        let (mut bytes, size) = (Vec::new(), entry.size()?);
         let bad = |cause| CheckpointError::Refused { cause: format!("tensor {name}: {cause}") };
-        bytes.try_reserve_exact(entry.size()?).map_err(bad)?;
-        contents.push(bytes);
+        bytes.try_reserve_exact(size).map_err(bad)?;
+        contents.push((bytes, size));
     }
-    stream(files, &entries, |index, bytes| {
-        contents[index].extend_from_slice(bytes);
+    let mut intact = 0;
+    let mut finish = |(name, entry): (&String, &Entry), bytes: Vec<u8>| {
+        tensors.entry(name.clone()).and_modify(|tensor| {
+            tensor.bytes = bytes.into();
+            intact += usize::from(entry.digest == Some(tensor.digest(name)));
+            wanted.rounding(section, name).inspect(|&to| *tensor = tensor.clone().rounded(to));
+        });
+    };
+    let empty = entries.iter().zip(&contents).filter(|(_, content)| content.1 == 0);
+    empty.for_each(|(&entry, _)| finish(entry, Vec::new()));
+    stream(files, &entries, |index, piece| {
+        let (bytes, size) = &mut contents[index];
+        bytes.extend_from_slice(piece);
+        if bytes.len() == *size && !piece.is_empty() {
+            finish(entries[index], std::mem::take(bytes));
+        }
         Ok(())
     })?;
-    let tensor = |((name, entry), bytes): ((&String, &Entry), Vec<u8>)| {
-        Ok((
-            name.clone(),
-            Tensor { dtype: entry.dtype()?, shape: entry.shape.clone(), bytes: bytes.into() },
-        ))
-    };
-    let absent = absent.into_iter().map(|entry| (entry, Vec::new()));
-    entries.into_iter().zip(contents).chain(absent).map(tensor).collect()
+    if intact == entries.len() { Ok(tensors) } else { Err(Fault::Damage(MISMATCH.into())) }
 }
 
 /// The state of `id`. Frozen tensors are not read: the factory rebuilds them.
@@ -103,14 +117,13 @@ pub(crate) fn checkpoint(
 ) -> Result<Checkpoint, Fault> {
     let manifest = catalog::manifest(files, id)?;
     let head = manifest.descriptor()?.head;
-    let mut snapshot = Snapshot::default();
-    snapshot.model = tensors(files, &manifest.tensors.model, |it| wanted.has(Section::Model, it))?;
-    snapshot.state = tensors(files, &manifest.tensors.state, |it| wanted.has(Section::State, it))?;
-    snapshot.values = manifest.values;
-    let mut hashes = manifest.tensors.hashes(&snapshot.values);
-    if !hashes.merge(&snapshot.hashes()) || hashes.digest() != manifest.digest {
-        return Err(Fault::Damage("its state does not match its digest".into()));
+    if manifest.tensors.digest(&manifest.values) != manifest.digest {
+        return Err(Fault::Damage(MISMATCH.into()));
     }
+    let mut snapshot = Snapshot::default();
+    snapshot.model = tensors(files, (Section::Model, &manifest.tensors.model), wanted)?;
+    snapshot.state = tensors(files, (Section::State, &manifest.tensors.state), wanted)?;
+    snapshot.values = manifest.values;
     Ok(Checkpoint::new(head, manifest.digest, snapshot))
 }
 

@@ -121,6 +121,20 @@ impl Tensor {
         Some(Self { dtype: to, shape: self.shape, bytes: bytes.into() })
     }
 
+    /// The weight that this `f32` master stands for, with the bits that torch would give it. A
+    /// [`cast`](Self::cast) drops the last bits first, and so may take a value for a tie that is none.
+    #[must_use]
+    pub fn rounded(self, to: DType) -> Self {
+        let round = match (self.dtype, to) {
+            (DType::F32, DType::F16) => |value| f16::from_f32(value).to_le_bytes(),
+            (DType::F32, DType::Bf16) => |value| bf16::from_f32(value).to_le_bytes(),
+            _ => return self,
+        };
+        let words = self.bytes.as_chunks().0.iter();
+        let bytes = Vec::from_iter(words.map(|&word| round(f32::from_le_bytes(word))));
+        Self { dtype: to, shape: self.shape, bytes: bytes.into_flattened().into() }
+    }
+
     /// A copy of the elements, if they are `f32`.
     pub fn to_f32(&self) -> Option<Vec<f32>> {
         let (words, _) = self.bytes.as_chunks();
@@ -158,12 +172,17 @@ impl Snapshot {
         Hashes { tensors, ..Hashes::new(&self.values) }
     }
 
-    /// Makes all but the `wanted` tensors absent.
+    /// Makes all but the `wanted` tensors absent, and rounds those that are wanted so.
     pub fn narrow(&mut self, wanted: &Selection) {
         let sections = [(Section::Model, &mut self.model), (Section::State, &mut self.state)];
         for (section, tensors) in sections {
-            let others = tensors.iter_mut().filter(|(name, _)| !wanted.has(section, name));
-            others.for_each(|(_, tensor)| tensor.bytes = Bytes::new());
+            for (name, tensor) in tensors {
+                if !wanted.has(section, name) {
+                    tensor.bytes = Bytes::new();
+                } else if let Some(to) = wanted.rounding(section, name) {
+                    *tensor = tensor.clone().rounded(to);
+                }
+            }
         }
     }
 

@@ -28,9 +28,10 @@ pub fn load(workload: &mut dyn Workload, context: &Context) -> Result<(), Worklo
         given.retain(|name, _| is_held(name) || !exported.contains_key(name));
     }
     let roles = workload.spec().roles();
+    let is_master = |name: &str| matches!(roles.of(Section::Model, name), Role::Master(_));
     for (name, own) in &mut snapshot.model {
         // Masters that are shared out do not exist yet, and the file may have their precision.
-        if matches!(roles.of(Section::Model, name), Role::Master(_)) {
+        if is_master(name) && given.get(name).is_none_or(|it| it.dtype != own.dtype) {
             own.dtype = DType::F32;
         }
     }
@@ -38,7 +39,14 @@ pub fn load(workload: &mut dyn Workload, context: &Context) -> Result<(), Worklo
 
     let mut all = Snapshot::default();
     (all.model, all.state) = (snapshot.model.clone(), constants.frozen.clone());
-    context.depends_on("init", format_args!("{:.16}", all.digest()));
+    let mut hashes = all.hashes();
+    // The revision is the same with and without --shard, so a weight counts as its master.
+    for (name, weight) in all.model.iter().filter(|it| is_master(it.0) && it.1.dtype != DType::F32)
+    {
+        let master = weight.clone().cast(DType::F32);
+        hashes.tensors[0].insert(name.clone(), master.map(|it| it.digest(name)));
+    }
+    context.depends_on("init", format_args!("{:.16}", hashes.digest()));
     workload.load(snapshot)?;
     let storage = workload.storage().filter(|_| !constants.frozen.is_empty());
     storage.map_or(Ok(()), |storage| storage.load_frozen(constants.frozen))

@@ -48,11 +48,12 @@ pub fn describe(event: &Event, training: bool) -> Option<String> {
         Event::MemoryPlanned { bytes } if *bytes >= 1 << 30 => {
             format!("each worker needs at least {}, beside its activations", Bytes(*bytes))
         }
-        Event::SharesHeld { copies, shares, .. } => format!(
-            "the optimizer is shared out among {}, in {} and shares of up to {}",
+        Event::SharesHeld { copies, hosts, shares, .. } => format!(
+            "the optimizer is shared out among {}, in {} and shares of up to {}{}",
             counted(shares.len() as u64, "worker", "workers"),
             counted((*copies).into(), "copy", "copies"),
             Bytes(shares.iter().map(|share| share.1).max().unwrap_or(0)),
+            if *hosts < 2 { "; a lost host can take the run back to a checkpoint" } else { "" },
         ),
         Event::WentBack { step, reason } => {
             format!("going back from step {step} to a checkpoint: {reason}")

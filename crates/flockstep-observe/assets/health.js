@@ -51,6 +51,7 @@ function concernsOf(run, workers) {
     ...[...notFinite(run.evaluations, "evaluation"), ...notFinite(run.metrics, "training")].slice(0, 4),
     sentenceOn(run, workers, "silent", "silent"),
     sentenceOn(run, workers, "suspect", "in doubt after a failed audit"),
+    !run.end && run.setup.shared?.lost > 0 && "A holder of the optimizer has left, and its copies have yet to be made again.",
     unsaved && `The checkpoint of step ${whole(unsaved.step)} ${unsaved.state === "local" ? "is" : "failed:"} ${unsaved.remark}.`,
   ].filter(Boolean);
 }

@@ -24,7 +24,11 @@ function drawSetup({ setup, end }, workers) {
   const peak = workers.reduce((most, worker) => Math.max(most, worker.peak_memory ?? 0), 0);
   const facts = Object.entries({
     Exchange: exchange && `${exchange[0]} (${exchange[1]})`,
-    Optimizer: shared && `shared out among ${counted(shared[1], "worker")}, in ${counted(shared[0], "copy", "copies")}`,
+    Optimizer: shared && joined(
+      `shared out among ${counted(shared.holders, "worker")}, in ${counted(shared.copies, "copy", "copies")}`,
+      shared.hosts < 2 && "a lost host can take the run back to a checkpoint",
+      shared.lost > 0 && `${whole(shared.lost)} of the holders lost since`,
+    ),
     Memory: joined(peak && `${bytes(peak)} at the peak`, planned_memory && `at least ${bytes(planned_memory)} a worker, beside activations`),
     Audits: joined(unaudited && `none now: ${unaudited}`, audited != null && `${whole(good_audits)} good, the last of step ${whole(audited)}`),
     "Kept out": evicted.join("; "),

@@ -234,3 +234,19 @@ def test_a_damaged_share_takes_every_worker_to_an_older_checkpoint(tmp_path, dig
         [restored] = run.finish().events("checkpoint_restored")
     assert (restored["step"], len(restored["skipped"]) > 0) == (10, True)
     assert run.summary["digest"] == digest_of_one(f"{SHAPE} --steps 60 ")
+
+
+def test_shared_masters_start_from_a_folder_and_resume_as_one_workers_do(tmp_path):
+    flags = f"{SHAPE} --precision bf16-weights --eval-every 4 --keep-best max:loss"
+    first, whole, shared = (tmp_path / name for name in ("first", "whole", "shared"))
+    for folder in (first, whole, shared):
+        folder.mkdir()
+    train(first, WORKLOAD, f"{flags} --steps 2")
+    flags += f" --init {first / 'run'}"
+    expected = train(whole, WORKLOAD, f"{flags} --steps 16")
+    flags += " --shard optimizer --shard-copies 1 --workers 2 --min-workers 2"
+    train(shared, WORKLOAD, f"{flags} --steps 8")
+    run = train(shared, WORKLOAD, f"{flags} --steps 16")
+    assert run.summary == expected.summary
+    models = [(one.dir / "model.safetensors").read_bytes() for one in (run, expected)]
+    assert models[0] == models[1]

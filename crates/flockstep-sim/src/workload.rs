@@ -163,7 +163,7 @@ impl Workload for Model {
         let shapes = || entries().map(|(name, places)| (name, vec![places.len()]));
         let layout = Layout::new(shapes().take(PARAMETERS.len()), shapes().skip(PARAMETERS.len()));
         let mut spec = Spec::new(layout, Dataset::new(self.samples, "sim"));
-        let unit = |at| Unit { prefix: share::name(at), has_master: false, bytes: share::BYTES };
+        let unit = |at| Unit { prefix: share::name(at), rounded_to: None, bytes: share::BYTES };
         spec.units = (0..PARAMETERS.len()).map(unit).collect();
         spec.train.has_lanes = self.has_lanes;
         spec.validation = vec![Split::new("validation", VALIDATION_SAMPLES), Split::new("test", 2)];

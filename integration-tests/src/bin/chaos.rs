@@ -38,11 +38,12 @@ fn main() {
         summary
     } else {
         let (faults, summary) = chaos::run(&toy, seed, kills, size, shard);
-        let chaos::Faults { worker_kills, scheduler_kills, joins, freezes, checkpoints_restored } =
-            faults;
+        let chaos::Faults { worker_kills, scheduler_kills, joins, freezes, .. } = faults;
+        let chaos::Faults { checkpoints_restored, lost_in_saves, lost_in_handovers, .. } = faults;
         println!(
             "{worker_kills} workers and {scheduler_kills} schedulers killed, {joins} joins, \
-             {freezes} freezes, {checkpoints_restored} checkpoints restored"
+             {freezes} freezes, {checkpoints_restored} checkpoints restored; \
+             {lost_in_saves} workers were lost in a save, and {lost_in_handovers} in a hand-over"
         );
         summary
     };

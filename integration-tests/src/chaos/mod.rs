@@ -32,6 +32,31 @@ pub struct Faults {
     pub joins: u32,
     pub freezes: u32,
     pub checkpoints_restored: usize,
+    /// The workers that were lost while a save was under way.
+    pub lost_in_saves: u32,
+    /// Those that were lost after a worker had become ready, and before all had their new shares.
+    pub lost_in_handovers: u32,
+}
+
+impl Faults {
+    fn count_what_was_hit(&mut self, events: &[(f64, Event)], shard: Shard) {
+        let (mut is_saving, mut is_handing_over) = (false, false);
+        for (_, event) in events {
+            match event {
+                Event::CheckpointRestored { .. } => self.checkpoints_restored += 1,
+                Event::CheckpointStarted { .. } => is_saving = true,
+                Event::CheckpointSaved { .. } | Event::CheckpointFailed { .. } => is_saving = false,
+                Event::WorkerReady { .. } => is_handing_over = shard != Shard::None,
+                Event::SharesHeld { .. } => is_handing_over = false,
+                Event::SchedulerStarted { .. } => (is_saving, is_handing_over) = (false, false),
+                Event::WorkerLeft { .. } => {
+                    self.lost_in_saves += u32::from(is_saving);
+                    self.lost_in_handovers += u32::from(is_handing_over);
+                }
+                _ => {}
+            }
+        }
+    }
 }
 
 struct Chaos {
@@ -88,7 +113,7 @@ pub fn run(toy: &Path, seed: u64, kills: u32, size: usize, shard: Shard) -> (Fau
 
     let Chaos { mut cluster, mut faults, .. } = chaos;
     let steps = cluster.stop_and_verify(launcher);
-    faults.checkpoints_restored = all!(cluster, Event::CheckpointRestored { .. } => ()).len();
+    faults.count_what_was_hit(cluster.journal.events(), shard);
 
     (faults, assert_ends_undisturbed(&mut cluster, toy, &training, steps))
 }

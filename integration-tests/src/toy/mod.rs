@@ -26,7 +26,7 @@
 //! | `scale-deltas` | A snapshot multiplies the weights' change since the last load by this |
 //! | `data` | A file that must exist |
 //! | `stale` | Added to every target, as if this host had another copy of the data |
-//! | `gpus` | How many `cuda` devices it claims to find |
+//! | `gpus`, `memory` | How many `cuda` devices it claims to find, and the bytes of each |
 //!
 //! On `--device wgpu` and `cuda` it still computes on the CPU, but its sums leave in buckets. On
 //! `cuda` its updates also round another way.

@@ -28,12 +28,13 @@ pub(super) struct Toy {
     pub(super) spec: Spec,
     data: Data,
     device: Device,
+    memory: Option<u64>,
     dropout: Hot<f32>,
     decay: f32,
     keep: f32,
     detached: bool,
     rate: Box<dyn Fn(&Update) -> f32>,
-    script: Script,
+    pub(super) script: Script,
     drift: Option<f32>,
     /// The factor on how far the weights seem to have moved, and where they were last loaded.
     distortion: Option<(f32, Vec<f32>)>,
@@ -58,7 +59,7 @@ impl Toy {
         (spec.clip_norm, spec.takes_rate) = (context.optional("clip")?, true);
         let unit = |(name, size): (&str, _)| Unit {
             prefix: name.into(),
-            has_master: false,
+            rounded_to: None,
             bytes: 4 * size as u64,
         };
         // Without them, every writer of a save copies the whole state, as Burn's do.
@@ -96,6 +97,7 @@ impl Toy {
             spec,
             data,
             device: context.device(),
+            memory: context.operational("memory")?,
         })
     }
 
@@ -196,7 +198,7 @@ impl Workload for Toy {
 
     fn probe(&mut self, _: &MicroBatch) -> Result<Option<Probe>, WorkloadError> {
         let mut probe = Probe::new(self.device.to_string(), "toy", Duration::from_millis(1));
-        probe.kind = "cuda".into();
+        (probe.kind, probe.memory) = ("cuda".into(), self.memory);
         Ok(matches!(self.device, Device::Cuda(_)).then_some(probe))
     }
 

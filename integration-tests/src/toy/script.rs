@@ -25,6 +25,7 @@ pub enum Point {
     Apply { step: u64 },
     Snapshot,
     Load,
+    TakeOver,
 }
 
 impl Call {

@@ -4,6 +4,7 @@ use flockstep::workload::{Settlement, Sharing, UnitSet};
 use flockstep::{Buffer, Pool, WorkloadError};
 
 use super::model::Toy;
+use super::script::Point;
 
 impl Sharing for Toy {
     fn hold(&mut self, units: &UnitSet) -> Result<(), WorkloadError> {
@@ -31,6 +32,7 @@ impl Sharing for Toy {
             self.values[range.clone()].copy_from_slice(&weights.as_slice()[range]);
         }
         for (units, given) in &settlement.gains {
+            self.script.ask(Point::TakeOver)?;
             for unit in units.iter().map(|&unit| unit as usize) {
                 let momentum = given.state[&entries[unit].name].to_f32().ok_or_else(lacks)?;
                 self.momentum[entries[unit].range.clone()].copy_from_slice(&momentum);

@@ -7,6 +7,7 @@ mod determinism;
 mod devices;
 mod etcd;
 mod failures;
+mod handovers;
 mod hosts;
 mod jobs;
 mod kubernetes;

@@ -1,7 +1,7 @@
 //! Saves in several shares, and what a commit refuses.
 
-use flockstep_core::WorkerId;
 use flockstep_core::patch::{Patch, Patches};
+use flockstep_core::{DType, WorkerId};
 
 use flockstep_core::workload::{Role, Roles, Selection, Unit};
 
@@ -144,7 +144,7 @@ fn a_location_that_is_no_folder_and_no_s3_url_is_refused() {
 #[test]
 fn parts_that_cover_a_state_make_its_checkpoint_and_each_reads_back_alone() {
     let (run, whole) = (Run::new(1, &[]), checkpoint(1));
-    let unit = Unit { prefix: "moment".into(), has_master: false, bytes: 1 };
+    let unit = Unit { prefix: "moment".into(), rounded_to: None, bytes: 1 };
     let roles = Roles::new([&"weight".into()], &[unit]);
     let [rest, own] =
         [true, false].map(|it| roles.select(move |role, _| (role == Role::Common) == it));
@@ -166,4 +166,26 @@ fn parts_that_cover_a_state_make_its_checkpoint_and_each_reads_back_alone() {
     assert_eq!(run.store.restore().unwrap().unwrap().checkpoint, whole);
     assert_eq!(run.store.restore_part(&own, 1).unwrap().unwrap().checkpoint.snapshot, part(&own));
     assert_eq!(run.store.restore_part(&own, 0), Ok(None));
+}
+
+#[test]
+fn a_master_that_others_hold_is_read_rounded_to_the_nearest() {
+    let (run, mut whole) = (Run::new(1, &[]), checkpoint(1));
+    // A tie, and a value that only its last bit lifts above one.
+    let master = Tensor::from_f32([2], &[0x3f80_8000, 0x3f80_8001].map(f32::from_bits));
+    whole.snapshot.model.insert("weight".into(), master.clone());
+    let digest = whole.snapshot.digest();
+    let state = Capture::part(move || Ok((whole.snapshot, None)), Some(constants()));
+    run.store.begin();
+    let written = run.store.write(&state, Share { index: 0, count: 1 }).unwrap();
+    run.store.commit(&Descriptor::new(whole.head, digest), &[written]).unwrap();
+
+    let unit = Unit { prefix: "moment".into(), rounded_to: Some(DType::Bf16), bytes: 1 };
+    let roles = Roles::new([&"weight".into()], &[unit]);
+    let [held, other] = [[0].into(), [].into()].map(|units| {
+        let restored = run.store.restore_part(&roles.needed_by(units), 1).unwrap().unwrap();
+        restored.checkpoint.snapshot.model["weight"].clone()
+    });
+    assert_eq!(held, master);
+    assert_eq!((other.dtype, &other.bytes[..]), (DType::Bf16, &[0x80, 0x3f, 0x81, 0x3f][..]));
 }

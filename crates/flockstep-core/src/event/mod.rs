@@ -46,8 +46,9 @@ pub enum Event {
     ExchangeChosen { step: u64, form: String, reason: String },
     /// Each worker needs at least `bytes` of memory, beside its activations.
     MemoryPlanned { bytes: u64 },
-    /// From `step` on, each tensor's state has `copies` holders, whose `shares` have so many bytes.
-    SharesHeld { step: u64, copies: u32, shares: Vec<(WorkerId, u64)> },
+    /// From `step` on, each tensor's state has at least `copies` holders, on at least so many `hosts`.
+    /// The `shares` are in bytes.
+    SharesHeld { step: u64, copies: u32, hosts: u32, shares: Vec<(WorkerId, u64)> },
     /// The state of `step` cannot be used, so the run goes back to a checkpoint.
     WentBack { step: u64, reason: String },
     /// A user took the run back `from` one step `to` another, and left out the data of the steps

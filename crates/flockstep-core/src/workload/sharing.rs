@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Storage, Workload, WorkloadError};
-use crate::{Buffer, Constants, Digest, Pool, Snapshot};
+use crate::{Buffer, Constants, DType, Digest, Pool, Snapshot};
 
 /// Units, by their places in the layout.
 pub type UnitSet = BTreeSet<u32>;
@@ -79,8 +79,8 @@ pub struct Settlement<'a> {
 pub struct Unit {
     /// What the names of its tensors in [`Snapshot::state`] start with. None starts with another.
     pub prefix: String,
-    /// Whether its tensor in [`Snapshot::model`] is a master, which is wider than the weight.
-    pub has_master: bool,
+    /// The type of the weight, if its tensor in [`Snapshot::model`] is a wider master.
+    pub rounded_to: Option<DType>,
     /// About how much its holder needs for both.
     pub bytes: u64,
 }
@@ -109,23 +109,28 @@ pub enum Role {
 
 /// Finds the roles of a workload's tensors.
 #[derive(Debug, Clone, Default)]
-pub struct Roles(Arc<[BTreeMap<String, Role>; 2]>);
+pub struct Roles {
+    /// Those of the weights by their names, and those of the state by its prefixes.
+    by_name: Arc<[BTreeMap<String, Role>; 2]>,
+    rounded_to: Arc<[Option<DType>]>,
+}
 
 impl Roles {
     /// Those of the parameters with these `names`.
     pub fn new<'a>(names: impl IntoIterator<Item = &'a String>, units: &[Unit]) -> Self {
         let [mut weights, mut prefixes] = [const { BTreeMap::new() }; 2];
         for ((name, unit), number) in names.into_iter().zip(units).zip(0..) {
-            let role = if unit.has_master { Role::Master } else { Role::Weight };
+            let role = if unit.rounded_to.is_some() { Role::Master } else { Role::Weight };
             weights.insert(name.clone(), role(number));
             prefixes.insert(unit.prefix.clone(), Role::State(number));
         }
-        Self(Arc::new([weights, prefixes]))
+        let rounded_to = units.iter().map(|unit| unit.rounded_to).collect();
+        Self { by_name: Arc::new([weights, prefixes]), rounded_to }
     }
 
     /// The role of one tensor.
     pub fn of(&self, section: Section, name: &str) -> Role {
-        let [weights, prefixes] = &*self.0;
+        let [weights, prefixes] = &*self.by_name;
         let found = match section {
             Section::Model => weights.get(name),
             Section::State => {
@@ -139,20 +144,43 @@ impl Roles {
     /// The tensors that are `wanted`, by their roles and names.
     pub fn select(&self, wanted: impl Fn(Role, &str) -> bool + Send + Sync + 'static) -> Selection {
         let roles = self.clone();
-        Selection(Some(Arc::new(move |section, name| wanted(roles.of(section, name), name))))
+        let test = move |section, name: &str| wanted(roles.of(section, name), name);
+        Selection { test: Some(Arc::new(test)), rounded: Arc::default() }
+    }
+
+    /// All that the holder of `units` needs: their state, and every weight. Of the masters that others
+    /// hold, it needs only the [rounded](Selection::rounding) values.
+    pub fn needed_by(&self, units: UnitSet) -> Selection {
+        let rounded = self.by_name[0].iter().filter_map(|(name, role)| match *role {
+            Role::Master(unit) if !units.contains(&unit) => {
+                Some((name.clone(), self.rounded_to[unit as usize]?))
+            }
+            _ => None,
+        });
+        let rounded = Arc::new(rounded.collect());
+        let wanted = move |role, _: &str| !matches!(role, Role::State(it) if !units.contains(&it));
+        Selection { rounded, ..self.select(wanted) }
     }
 }
 
 /// Some of a state's tensors. The default is all of them.
 #[derive(Clone, Default)]
-pub struct Selection(Option<Arc<Test>>);
+pub struct Selection {
+    test: Option<Arc<Test>>,
+    rounded: Arc<BTreeMap<String, DType>>,
+}
 
 type Test = dyn Fn(Section, &str) -> bool + Send + Sync;
 
 impl Selection {
     /// Whether it has this tensor.
     pub fn has(&self, section: Section, name: &str) -> bool {
-        self.0.as_ref().is_none_or(|test| test(section, name))
+        self.test.as_ref().is_none_or(|test| test(section, name))
+    }
+
+    /// The type that this tensor is wanted in, if it is a master whose other bits are of no use.
+    pub fn rounding(&self, section: Section, name: &str) -> Option<DType> {
+        self.rounded.get(name).copied().filter(|_| section == Section::Model)
     }
 }
 

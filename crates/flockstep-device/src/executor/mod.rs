@@ -32,7 +32,7 @@ pub use link::GroupLink;
 use patching::Builder;
 pub use replay::{Inspected, Replay};
 pub(crate) use replica::Replica;
-pub(crate) use sharing::{Publication, to_restore};
+pub(crate) use sharing::Publication;
 pub(crate) use subtree::LeasedMicroBatch;
 
 use crate::strategy::{self, RunState};

@@ -45,7 +45,7 @@ impl Replica {
     ) -> Result<Buffer, WorkloadError> {
         let is_whole = portion == Portion::Whole;
         let wanted = self.select(share, portion, self.held.is_none());
-        let part = match self.built.workload.sharing().filter(|_| !is_whole) {
+        let mut part = match self.built.workload.sharing().filter(|_| !is_whole) {
             Some(sharing) => sharing.part(&wanted)?,
             None => {
                 let mut state = run_state.state(self)?;
@@ -53,6 +53,9 @@ impl Replica {
                 state
             }
         };
+        if self.held.is_some() {
+            part.narrow(&self.roles.needed_by(UnitSet::new()));
+        }
         transfer::encode(part)
     }
 

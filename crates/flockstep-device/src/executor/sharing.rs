@@ -18,12 +18,7 @@ pub struct Publication {
     pub(crate) gifts: Vec<Arc<Buffer>>,
 }
 
-/// What the holder of `units` reads of a checkpoint.
-pub(crate) fn to_restore(roles: &Roles, units: UnitSet) -> Selection {
-    roles.select(move |role, _| !matches!(role, Role::State(unit) if !units.contains(&unit)))
-}
-
-/// What it then has of it.
+/// What the holder of `units` has of the state, bit for bit.
 fn as_held(roles: &Roles, units: UnitSet) -> Selection {
     roles.select(move |role, _| match role {
         Role::State(unit) | Role::Master(unit) => units.contains(&unit),

@@ -8,7 +8,7 @@ use flockstep_core::workload::{Selection, UnitSet};
 use flockstep_core::{Head, Round};
 
 use super::{Action, Machine, StoreReply, StoreRequest};
-use crate::executor::{Instruction, to_restore};
+use crate::executor::Instruction;
 
 /// This worker's part in a save. If it holds the whole state, it can take over any share.
 #[derive(Debug)]
@@ -83,7 +83,7 @@ impl Machine {
     /// What the holder of `units` reads of a checkpoint.
     fn needed_for(&self, units: UnitSet) -> Selection {
         let built = self.worker.built.as_ref().filter(|_| self.worker.config.is_sharded());
-        built.map(|built| to_restore(&built.roles, units)).unwrap_or_default()
+        built.map(|built| built.roles.needed_by(units)).unwrap_or_default()
     }
 
     /// Starts to write the final model.

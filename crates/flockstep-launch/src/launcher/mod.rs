@@ -90,6 +90,7 @@ pub async fn launch_with(
         scheduler,
         workers: BTreeMap::new(),
         members: BTreeSet::new(),
+        elsewhere,
         growth,
         exits,
         signals,
@@ -135,6 +136,8 @@ struct Launcher {
     /// The workers that the scheduler will dismiss at the end.
     members: BTreeSet<WorkerId>,
     restarts: Restarts,
+    /// The workers that others start.
+    elsewhere: u32,
     /// Until it has decided.
     growth: Option<Growth>,
     exits: tokio::signal::unix::Signal,
@@ -263,7 +266,7 @@ impl Launcher {
     fn restart_scheduler(&mut self, cause: &str) -> Result<(), Error> {
         self.guard.check()?;
         self.restarts.scheduler_exited(cause)?;
-        let expected = self.restarts.expected_workers();
+        let expected = self.restarts.expected_workers() + self.elsewhere;
         self.scheduler = SchedulerProcess::spawn(&self.config, &self.site, expected)
             .map_err(os("restart the scheduler"))?;
         if self.drain_by.is_some() {

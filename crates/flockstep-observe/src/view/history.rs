@@ -11,6 +11,7 @@ use super::pace::Pace;
 use super::text::clip;
 use crate::journal::Line;
 use crate::metrics::Exposition;
+use crate::rewinds::goes_back_to;
 
 /// For the workload's metrics of training, and again for those of evaluation.
 const MAX_CURVES: usize = 24;
@@ -59,11 +60,11 @@ impl History {
                 self.gives_up = true;
                 self.go_to(to);
             }
+            Event::Patched { .. } => self.gives_up |= goes_back_to(event).is_some(),
             // What follows the end of a launch is another launch.
-            Event::WentBack { .. }
-            | Event::RunFinished { .. }
-            | Event::RunStopped { .. }
-            | Event::RunFailed { .. } => self.gives_up = true,
+            Event::RunFinished { .. } | Event::RunStopped { .. } | Event::RunFailed { .. } => {
+                self.gives_up = true
+            }
             &Event::StepSkipped { step, .. } => self.not_finite = Some(step),
             Event::Merged { total_steps, .. } => self.total_steps = Some(*total_steps),
             &Event::StepCommitted { step, epoch, loss, samples, count, ref metrics, .. } => {

@@ -1,8 +1,8 @@
 //! How the run works at present: what it trains, how it exchanges and shares, and its audits.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
-use flockstep_core::Event;
+use flockstep_core::{Event, WorkerId};
 use serde::Serialize;
 
 use super::keep;
@@ -14,8 +14,7 @@ pub(super) struct Setup {
     workload: Option<String>,
     /// The form, and the reason for it.
     exchange: Option<(String, String)>,
-    /// The copies of a shared optimizer's state, and the workers that hold them.
-    shared: Option<(u32, usize)>,
+    shared: Option<Shared>,
     planned_memory: Option<u64>,
     good_audits: u64,
     /// The step of the last of them.
@@ -27,6 +26,18 @@ pub(super) struct Setup {
     unaudited: Option<String>,
     /// The devices that are kept out.
     evicted: VecDeque<String>,
+}
+
+/// The state of a shared optimizer, as it was last spread.
+#[derive(Debug, Serialize)]
+struct Shared {
+    copies: u32,
+    hosts: u32,
+    holders: usize,
+    /// How many of those have left since.
+    lost: usize,
+    #[serde(skip)]
+    remaining: BTreeSet<WorkerId>,
 }
 
 impl Setup {
@@ -48,7 +59,15 @@ impl Setup {
             Event::ExchangeChosen { form, reason, .. } => {
                 self.exchange = Some((clip(form), clip(reason)));
             }
-            Event::SharesHeld { copies, shares, .. } => self.shared = Some((*copies, shares.len())),
+            &Event::SharesHeld { copies, hosts, ref shares, .. } => {
+                let (holders, remaining) = (shares.len(), shares.iter().map(|it| it.0).collect());
+                self.shared = Some(Shared { copies, hosts, holders, lost: 0, remaining });
+            }
+            Event::WorkerLeft { worker, .. } => {
+                if let Some(shared) = &mut self.shared {
+                    shared.lost += usize::from(shared.remaining.remove(worker));
+                }
+            }
             &Event::MemoryPlanned { bytes } => self.planned_memory = Some(bytes),
             &Event::Audited { step, .. } => {
                 self.good_audits += 1;

@@ -64,7 +64,8 @@ impl Machine {
         if run.cluster.admit(session, &new, Replica::new(&new)) {
             run.cluster.emit(Event::RevisionRecorded { revision: new.revision });
         }
-        if run.history.first_outline().is_none() && bytes > 0 {
+        // Shares are known only once it is known who holds them.
+        if run.history.first_outline().is_none() && bytes > 0 && !run.config().is_sharded() {
             run.cluster.emit(Event::MemoryPlanned { bytes });
         }
         run.history.describe_model(new.outline);

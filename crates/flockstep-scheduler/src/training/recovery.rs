@@ -70,8 +70,14 @@ impl Machine {
 
     /// Returns `None` if the run must wait for more workers.
     fn restore_shares(&mut self, latest: u64) -> Option<Phase> {
+        let is_hopeless =
+            matches!(&self.phase, Phase::Rendezvous(it) if it.is_full_launch(&self.run));
         match Restore::start(&mut self.run, latest) {
             Some(Ok(restore)) => return Some(Phase::RestoringShares(restore)),
+            Some(Err(shortage)) if is_hopeless => {
+                self.run.shutdown.refuse(&format!("--shard optimizer needs {shortage}"));
+                return Some(Phase::Ended(self.run.stop()));
+            }
             Some(Err(shortage)) => self.run.wait_for(shortage),
             None => {}
         }

@@ -114,6 +114,13 @@ impl Rendezvous {
         self.latest.map(|head| head.step)
     }
 
+    /// Whether the run is being launched, and has every worker that it was asked to start with.
+    pub(super) fn is_full_launch(&self, run: &Run) -> bool {
+        let able = run.cluster.members.iter().filter(|it| !it.leaving && !it.is_partitioned());
+        let wanted = self.launched.max(run.config().workers).max(run.config().min_workers);
+        self.launched > 0 && self.remembered == 0 && able.count() >= wanted as usize
+    }
+
     /// Whether `head` lacks at most the step that was in flight.
     fn is_recent(&self, head: &Head) -> bool {
         head.step > 0 && head.step + 1 >= self.reached

@@ -31,7 +31,8 @@ fn a_failure_has_its_error_first_and_the_curve_that_led_up_to_it() {
     let cause = format!("worker 0 failed: {}\nA second line", traceback());
     let mut events = vec![joined(0), start(0)];
     events.extend((1..=30).map(|step| commit(step, step as f64)));
-    events.extend([left(0, &traceback()), start(0), commit(1, 1.0)]);
+    let went_back = json!({"event": "went_back", "step": 30, "reason": "every holder is gone"});
+    events.extend([left(0, &traceback()), went_back, start(0), commit(1, 1.0)]);
     events.push(json!({"event": "run_failed", "cause": cause}));
     let mut page = report_of(&[&Run::of(events)]);
 

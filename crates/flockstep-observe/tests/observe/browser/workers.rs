@@ -59,7 +59,7 @@ fn the_exchange_shares_audits_and_memory_are_shown_and_a_phone_has_all_of_a_row(
         json!({"event": "exchange_chosen", "step": 1, "form": "nccl", "reason": "all have GPUs"}),
         json!({"event": "memory_planned", "bytes": 1u64 << 32}),
         json!({"event": "memory_peaked", "worker": 200, "bytes": 1u64 << 33}),
-        json!({"event": "shares_held", "step": 1, "copies": 2, "shares": [[0, 1024], [200, 3 << 20]]}),
+        json!({"event": "shares_held", "step": 1, "copies": 2, "hosts": 2, "shares": [[0, 1024], [200, 3 << 20]]}),
         json!({"event": "audited", "step": 7, "worker": 200, "by": 3}),
         json!({"event": "unaudited", "reason": "kernels vary"}),
     ])]);
@@ -76,6 +76,19 @@ fn the_exchange_shares_audits_and_memory_are_shown_and_a_phone_has_all_of_a_row(
     assert_eq!(cells[3..9], ["8 GiB", "3 MiB", "step 7, by 3", "2 s", "0.39%", "6 s"]);
     assert_fits_a_phone(&mut page);
     assert_eq!(page.texts(row), cells);
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn copies_that_are_lost_or_on_one_host_are_not_shown_as_safe() {
+    let held = json!({"event": "shares_held", "step": 1, "copies": 2, "hosts": 1, "shares": [[0, 8], [1, 8]]});
+    let mut events = vec![held.clone(), left(1, "killed"), left(2, "killed")];
+    let mut page = report_of(&[&crowd(events.clone())]);
+    page.shows("#setup", "take the run back to a checkpoint · 1 of the holders lost since");
+    page.shows("#banner", "its copies have yet to be made again");
+
+    events.push(held);
+    assert!(!report_of(&[&crowd(events)]).texts("#banner").concat().contains("copies"));
 }
 
 #[tokio::test]

@@ -46,7 +46,7 @@ class Shares:
             return {
                 # One that joins the optimizer later has no number yet, and is never shared out.
                 "prefix": f"optimizer.state.{numbers.get(parameter, 'later')}.",
-                "has_master": has_master,
+                "rounded_to": codec.DTYPES[parameter.dtype] if has_master else None,
                 # The shares of an unknown optimizer must be even too.
                 "bytes": parameter.numel() * max(4 * (slots + has_master), int(is_sharded)),
             }

@@ -15,7 +15,7 @@
 mod placement;
 mod restore;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use flockstep_core::config::{Bytes, Mode};
 use flockstep_core::message::checkpoint::Portion;
@@ -55,11 +55,14 @@ impl Plan {
         let shares = place(sizes, &holders, run.config().shard_copies as usize);
         let mut loads = shares.iter().map(|share| bytes(sizes, share)).zip(&holders);
         let shortage = loads.find(|(load, holder)| *load > holder.room).map(|(load, holder)| {
-            let [load, room] = [load, holder.room].map(Bytes);
+            let (count, whole) = (members.len() as u64, sizes.iter().sum::<u64>());
+            let least = (u64::from(run.config().shard_copies) * whole).div_ceil(holder.room.max(1));
             format!(
-                "more workers: with {}, one would hold {load} of the optimizer, and has room for \
-                 {room} (or lower --shard-copies)",
-                members.len()
+                "at least {} workers (--workers), or fewer --shard-copies: with {count}, one would \
+                 hold {} of the optimizer, and has room for {}",
+                least.max(count + 1),
+                Bytes(load),
+                Bytes(holder.room)
             )
         });
         let ranks = members.iter().map(|member| member.rank).collect();
@@ -208,10 +211,14 @@ impl Run {
         self.plan.is_reached = true;
         let shares = self.plan.shares.iter().map(|(&id, share)| (id, bytes(self.units(), share)));
         let (step, shares) = (self.history.step(), Vec::from_iter(shares));
-        let mut copies = vec![0; self.units().len()];
-        self.plan.shares.values().flatten().for_each(|&unit| copies[unit as usize] += 1);
-        let copies = copies.into_iter().min().unwrap_or(0);
-        self.cluster.emit(Event::SharesHeld { step, copies, shares });
+        let mut places = vec![Vec::new(); self.units().len()];
+        for (&worker, share) in &self.plan.shares {
+            let host = self.cluster.members[worker].peer.address.ip();
+            share.iter().for_each(|&unit| places[unit as usize].push(host));
+        }
+        let copies = places.iter().map(Vec::len).min().unwrap_or(0) as u32;
+        let hosts = places.iter().map(|it| BTreeSet::from_iter(it).len()).min().unwrap_or(0) as u32;
+        self.cluster.emit(Event::SharesHeld { step, copies, hosts, shares });
     }
 
     /// The next of the copies that the plan lacks.

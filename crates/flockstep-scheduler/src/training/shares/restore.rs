@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use flockstep_core::message::control::Order;
-use flockstep_core::{Head, Round, WorkerId};
+use flockstep_core::{Event, Head, Round, WorkerId};
 
-use super::{Plan, placement};
+use super::{Plan, bytes, placement};
 use crate::cluster::OrderId;
 use crate::training::links;
 use crate::training::replica::Standing;
@@ -33,6 +33,9 @@ impl Restore {
         if let Some(shortage) = shortage {
             return Some(Err(shortage));
         }
+        let largest = shares.values().map(|share| bytes(run.units(), share)).max().unwrap_or(0);
+        let bytes = run.history.model().outline.base_bytes + largest;
+        run.cluster.emit(Event::MemoryPlanned { bytes });
         let (round, awaited) = (run.cluster.next_round(), shares.keys().copied().collect());
         for (worker, units) in shares {
             links::readmit(&mut run.cluster, worker);
