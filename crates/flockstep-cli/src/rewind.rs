@@ -33,12 +33,10 @@ pub(super) async fn run(arguments: &ArgMatches) -> Result<(), Error> {
     let (run, rewind) =
         (Run::named(arguments)?, Rewind { to, skip: arguments.get_one("skip").copied() });
     run.with_store(false, move |store| check_is_own(&store, to)).await?;
-    let lock = run.dir().and_then(|dir| match Lock::take(dir) {
-        Err(RunDirError::InUse { .. }) => None,
-        lock => Some(lock.map(|lock| (dir.to_owned(), lock))),
-    });
-    let (SetAside { kept, latest }, when) = match lock.transpose()? {
-        Some((dir, _lock)) => {
+    let idle = run.dir().filter(|dir| !Lock::is_held(dir));
+    let (SetAside { kept, latest }, when) = match idle {
+        Some(dir) => {
+            let (_lock, dir) = (Lock::take(dir)?, dir.to_owned());
             (run.with_store(false, move |store| stopped(&dir, &store, rewind)).await?, "will go")
         }
         None => {

@@ -92,3 +92,19 @@ fn what_cannot_be_meant_is_refused_and_changes_nothing() {
     }
     assert_eq!(std::fs::read(cluster.path("run.json")).unwrap(), record);
 }
+
+#[test]
+fn a_live_run_with_no_lease_goes_back_at_once() {
+    let mut cluster = cluster("--steps 20 --checkpoint-every 5");
+    // No folder can be renamed to a link, as none can be renamed in a mounted bucket.
+    std::fs::create_dir_all(cluster.path("")).unwrap();
+    std::os::unix::fs::symlink("nowhere", cluster.path(".lease")).unwrap();
+    let gate = cluster.director.gate(|call| call.computes(15));
+    let run = cluster.run("--workers 1");
+    gate.reached();
+    let output = cluster.start("rewind run --to 10").exits(0);
+    assert!(output.contains("goes on") && !output.contains("waiting for the lock"), "{output}");
+    gate.open();
+    run.exits(0);
+    assert_ends_undisturbed(&cluster);
+}

@@ -160,3 +160,14 @@ fn the_ranks_of_a_job_wait_with_their_scheduler_for_a_store_that_is_away_at_the_
         assert_eq!(cluster.summary().digest, cluster.reference().train_to(20).digest());
     });
 }
+
+#[test]
+fn a_job_whose_keys_are_wrong_has_failed_and_does_not_ask_for_a_resume() {
+    let mock = Mock::start();
+    let mut cluster = Cluster::new(env!("CARGO_BIN_EXE_toy"), "--store s3://runs/a");
+    cluster.variables = mock.variables();
+    mock.set(Some(Outage::Denies));
+    let rank = ["env", "RANK=0", "WORLD_SIZE=1"];
+    assert!(cluster.through(rank).lead("launch", "--status-file status").exits(1).contains("403"));
+    assert_eq!(std::fs::read_to_string(cluster.home().join("status")).unwrap(), "1\n");
+}

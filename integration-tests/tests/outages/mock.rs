@@ -12,6 +12,8 @@ pub(crate) enum Outage {
     Refuses,
     /// It takes requests, and answers them only when it is back.
     Stalls,
+    /// It answers 403, as to wrong keys.
+    Denies,
 }
 
 #[derive(Default)]
@@ -88,6 +90,7 @@ impl Mock {
         let name = target.strip_prefix("/runs/").unwrap_or_default();
         let prefix = target.split(['?', '&']).find_map(|part| part.strip_prefix("prefix="));
         match (*outage, method, prefix) {
+            (Some(Outage::Denies), ..) => (403, Vec::new()),
             (Some(_), ..) => (503, Vec::new()),
             (_, "GET", Some(prefix)) => (200, listing(objects, &prefix.replace("%2F", "/")).into()),
             (_, "GET" | "HEAD", _) => {

@@ -91,15 +91,18 @@ impl Job<'_> {
             {
                 Turn::Lost
             }
-            Err(error) if is_deposed(&error) => Turn::Lost,
+            Err(error) | Ok(Err(error)) if is_deposed(&error) => Turn::Lost,
+            // If this rank has failed and the run has not, another takes over.
+            Ok(Err(error))
+                if has_handed_over(&error)
+                    || error.kind() == ErrorKind::Failed
+                        && !self.look(Journal::has_ended).await =>
+            {
+                Turn::Over(Err(error))
+            }
             result => {
-                let kind = result.as_ref().err().map(Error::kind);
-                // If this rank has failed and the run has not, another takes over.
-                let is_over =
-                    kind != Some(ErrorKind::Failed) || self.look(Journal::has_ended).await;
-                if is_over && !result.as_ref().is_err_and(has_handed_over) {
-                    write_status(self.status_file, &result);
-                }
+                let result = result.flatten();
+                write_status(self.status_file, &result);
                 Turn::Over(result)
             }
         }
@@ -180,7 +183,7 @@ impl Job<'_> {
             let open = |port| (self.open)(port, advertised);
             self.lead(claim, open(self.port).or_else(|_| open(0))?, 0, signals).await
         };
-        let result = led.await;
+        let result = led.await.flatten();
         if result.as_ref().is_err_and(is_deposed) {
             return Turn::Lost;
         }
@@ -191,14 +194,14 @@ impl Job<'_> {
         Turn::Over(result)
     }
 
-    /// Keeps a scheduler and so many `own` workers running.
+    /// Keeps a scheduler and so many `own` workers running. The outer error is one of the start.
     async fn lead(
         &self,
         mut claim: Claim,
         site: Site,
         own: u32,
         signals: Signals,
-    ) -> Result<(), Error> {
+    ) -> Result<Result<(), Error>, Error> {
         let notices = progress::show(self.config.run_dir.clone());
         claim.place(self.factory)?.into_iter().for_each(|it| notices.send(Notice::Note(it)));
         let (_lock, config) = claim.commit()?;
@@ -212,9 +215,9 @@ impl Job<'_> {
         // A scheduler that has lost the directory fails, in words only.
         if let (Err(_), Err(lost)) = (&result, guard.check()) {
             tracing::warn!("this rank leads no more: {lost}");
-            return Err(lost.into());
+            return Ok(Err(Error::new(ErrorKind::Failed, lost)));
         }
-        result.map(drop)
+        Ok(result.map(drop))
     }
 
     async fn beat(&self) -> Option<u64> {

@@ -100,6 +100,7 @@ fn a_modes_setting_is_refused_out_of_its_range_and_where_it_would_be_ignored() {
     for (mode, setting, message) in [
         ("sync", "window = 5", "window = 5: must be left out under --mode sync"),
         ("local", "accumulate = 2", "must be left out under --mode local"),
+        ("diloco", "shard = 'optimizer'", "must be none under --mode diloco"),
         ("sync", "accumulate = 9", "must be at most 8"),
         ("local", "window = 0", "must be at least 1"),
         ("local", "quorum = 0", "must be at least 1"),

@@ -58,8 +58,8 @@ impl Plan {
             let (count, whole) = (members.len() as u64, sizes.iter().sum::<u64>());
             let least = (u64::from(run.config().shard_copies) * whole).div_ceil(holder.room.max(1));
             format!(
-                "at least {} workers (--workers), or fewer --shard-copies: with {count}, one would \
-                 hold {} of the optimizer, and has room for {}",
+                "at least {} workers (--workers, or more ranks), or fewer --shard-copies: with \
+                 {count}, one would hold {} of the optimizer, and has room for {}",
                 least.max(count + 1),
                 Bytes(load),
                 Bytes(holder.room)
