@@ -4,7 +4,7 @@
 
 For each side it has the bytes that each further parameter costs a worker, and the smaller model's
 seconds for a step in each round. `gaps` has our seconds from commit to commit across a kill, each
-with those of a usual step.
+with those of a usual step. The slopes also say what a save and a join add to our fullest worker.
 """
 
 import contextlib
@@ -12,9 +12,12 @@ import json
 import os
 import signal
 import statistics
+import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import train
 
@@ -37,6 +40,29 @@ def warm(side: str, model: str, more: str = "") -> Iterator[train.Job]:
 
 def peak(job: train.Job) -> float:
     return max(job.peak_pss(WORKERS) for _ in range(3))
+
+
+def fullest_in(job: train.Job, action: Callable[[train.Job], object]) -> int:
+    """The greatest PSS of any one worker, with its interpreter, while the action lasts."""
+    most = 0
+    with ThreadPoolExecutor(1) as pool:
+        acting = pool.submit(action, job)
+        while not acting.done():
+            for pid in (int(joined["pid"]) for joined in job.events("worker_joined")):
+                # A worker that was killed has none.
+                with contextlib.suppress(OSError):
+                    most = max(most, sum(map(train.pss, [pid, *train.descendants(pid)])))
+        acting.result()
+    return most
+
+
+def take_steps(job: train.Job) -> None:
+    job.steps(len(job.events("step_committed")), 3, 0)
+
+
+def save(job: train.Job) -> None:
+    line = [sys.argv[1], "checkpoint", "save", str(job.folder)]
+    subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
 
 
 def replace_a_worker(job: train.Job) -> None:
@@ -64,7 +90,7 @@ def gaps() -> Iterator[tuple[float, float]]:
 
 
 def main() -> None:
-    peaks: dict[str, list[float]] = {side: [] for side in (OURS, KILLED, "zero", "fsdp")}
+    peaks: dict[str, list[float]] = defaultdict(list)
     parameters = []
     for model in MODELS:
         for side in ("zero", "fsdp", OURS):
@@ -72,8 +98,12 @@ def main() -> None:
                 peaks[side].append(peak(job))
                 if side == OURS:
                     parameters.append(job.gradient_bytes() // 4)
-                    replace_a_worker(job)
+                    usual = fullest_in(job, take_steps)
+                    peaks["join"].append(fullest_in(job, replace_a_worker) - usual)
                     peaks[KILLED].append(peak(job))
+        with warm(OURS, model) as job:
+            usual = fullest_in(job, take_steps)
+            peaks["save"].append(fullest_in(job, save) - usual)
     with contextlib.ExitStack() as stack:
         jobs = {}
         for side in ("zero", OURS):

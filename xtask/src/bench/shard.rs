@@ -11,11 +11,14 @@ use crate::{peers, shell};
 pub(super) const METHOD: &str = "Eight workers with AdamW, each with 2 micro-batches that it adds \
     in place. Ours keeps two copies of the state, and the peers one. Memory is the slope of a \
     worker's peak PSS between 32 layers of width 512 and of width 1024, while it trains; after a \
-    kill, that is once the replacement has its share. Steps are those of the smaller model, in \
-    turns as in `train`. The gap is the time from commit to commit when a holder is killed in the \
-    middle of a step, and no checkpoint is read.";
+    kill, that is once the replacement has its share. What a save or a join adds is the slope of \
+    the fullest worker's peak in it, less that in steps before it. A share is a quarter of AdamW's \
+    state. Steps are those of the smaller model, in turns as in `train`. The gap is the time from \
+    commit to commit when a holder is killed in the middle of a step, and no checkpoint is read.";
 
 const BYTES_A_PARAMETER: f64 = 11.5;
+/// Two copies of AdamW's 8 bytes, among eight workers.
+const SHARE: f64 = 2.0;
 
 #[derive(Deserialize)]
 struct Measured {
@@ -33,6 +36,10 @@ pub(super) fn run() -> Result<Vec<Row>> {
         let name = format!("peak bytes a parameter{name}");
         Row::new(name, slopes[ours], slopes[peer], "B", bar).against_rival(Better::Lower)
     };
+    let added = |by: &str| {
+        let name = format!("bytes a parameter that a {by} adds, beside a share");
+        Row::new(name, slopes[by], SHARE, "B", Bar::AtMost(1.0))
+    };
     let bar = Bar::AtMost(BYTES_A_PARAMETER / slopes["zero"]);
     let timed = |name, rounds: Vec<(f64, f64)>, bar| {
         let rounds = rounds.into_iter().map(|(ours, peer)| (1e3 * ours, 1e3 * peer));
@@ -42,6 +49,8 @@ pub(super) fn run() -> Result<Vec<Row>> {
         memory(", beside ZeRO", "ours", "zero", bar),
         memory(", beside FSDP2", "ours", "fsdp", Bar::None),
         memory(" after a kill, beside ZeRO with none", "ours, after a kill", "zero", Bar::None),
+        added("save"),
+        added("join"),
         timed("a step, beside ZeRO", steps, 1.1).against_rival(Better::Lower),
         timed("the gap when a holder is killed, beside a step", gaps, 2.0),
     ])
