@@ -55,14 +55,16 @@ def prepare(channel: Channel) -> None:
 
 
 @contextmanager
-def interruptible() -> Iterator[None]:
-    """Within it, the runtime may have `Interrupted` raised."""
+def interruptible(*, may: bool = True) -> Iterator[None]:
+    """Within it, the runtime `may` have `Interrupted` raised, even if the code catches it."""
     global _may_interrupt
-    _may_interrupt = True
+    before, _may_interrupt = _may_interrupt, may
     try:
         yield
     finally:
-        _may_interrupt = False
+        came, _may_interrupt = _may_interrupt != may, before
+        if came:
+            raise Interrupted
 
 
 def _interrupt(_: int, frame: FrameType | None) -> None:

@@ -141,13 +141,18 @@ class Subtree:
         self._backend.seed(seed ^ _MODEL_STREAM)
         return self._backend.autocast()
 
+    def _load(self, order: Order) -> Fed:
+        # An exception would end a stream's generator for good.
+        with process.interruptible(may=False):
+            return Fed.of(self._built.train.load(order), self._device)
+
     def _loss(self, order: Order) -> LossFunction:
         given = self._objective.of(order.step).loss
         if not isinstance(given, Contrastive) or self._boost is not None:
             return given
 
         def embed(other: Order) -> Any:
-            fed = Fed.of(self._built.train.load(other), self._device)
+            fed = self._load(other)
             self._device.await_uploads()
             # With a graph, as in the second pass. Other kernels might draw other random numbers.
             try:
@@ -170,6 +175,8 @@ class Subtree:
             self._objective.of(order.step).taken(),
             self.compiler.running(),
             self._backend.insisting(),
+            # `set_grad_enabled` acts before it is entered, so an interrupt can leave it in force.
+            torch.enable_grad(),
             process.interruptible(),
         ):
             loss = self._loss(order)
@@ -185,8 +192,7 @@ class Subtree:
 
     def _audit(self, loss: LossFunction, order: Order) -> Measure:
         """Loads and runs a micro-batch once more, as some code changes its ways late in a run."""
-        train, sample = self._built.train, self._built.inventory.sample()
-        fed = Fed.of(train.load(order), self._device)
+        sample, fed = self._built.inventory.sample(), self._load(order)
         measure = self.measure(self._model, loss, order, fed, self._readings).without_graph()
         self._checks.append(self._built.inventory.compare(sample, self._readings))
         self.rewind()
