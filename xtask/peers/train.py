@@ -9,6 +9,7 @@ side is alone, as processes that share a page divide it.
 """
 
 import contextlib
+import glob
 import itertools
 import json
 import os
@@ -56,9 +57,10 @@ def command(side: str, model: str, workers: int, each: int) -> list[str]:
 
 def descendants(pid: int) -> list[int]:
     found = []
-    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+    # Unlike `Path.glob`, this passes over a process that ends meanwhile.
+    for children in glob.glob(f"/proc/{pid}/task/*/children"):
         with contextlib.suppress(OSError):
-            for child in map(int, children.read_text().split()):
+            for child in map(int, Path(children).read_text().split()):
                 found += [child, *descendants(child)]
     return found
 
