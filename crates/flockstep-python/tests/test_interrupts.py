@@ -12,7 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 import flockstep
 from flockstep._worker import process, subtree
+from flockstep._worker.feed.source import Order
 from local import SIZE, Local, regression
+
+CONTRASTIVE = flockstep.Contrastive(
+    embed=lambda model, batch: model(batch[0]), loss=lambda _, rows: (rows @ rows.T).square().mean()
+)
 
 
 def interrupted(local, buffer, point):
@@ -39,9 +44,12 @@ class Model(nn.Module):
     def forward(self, inputs):
         with torch.set_grad_enabled(False):
             inputs = inputs.tanh()
-        with contextlib.suppress(BaseException if self.how == "caught" else ()):
+        with contextlib.suppress(BaseException if self.how in ("caught", "coupled") else ()):
             inputs = inputs.sin().cos()
         hidden = self.norm(self.first(inputs))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.autocast("cpu", enabled=self.how == "exported"))
+            hidden = (hidden @ hidden.T @ hidden).float()
         if self.how in ("reentrant", "recomputed"):
             return checkpoint(self.last, hidden, use_reentrant=self.how == "reentrant")
         return self.last(hidden)
@@ -49,11 +57,13 @@ class Model(nn.Module):
 
 # In a weak reference's callback, Python only prints the exception.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("how", ["kept", "exported", "bf16", "reentrant", "recomputed", "caught"])
+@pytest.mark.parametrize("how", "kept exported bf16 reentrant recomputed caught coupled".split())
 def test_the_next_micro_batch_has_the_usual_bits(how):
     precision = "bf16" if how == "bf16" else "f32"
-    local = Local(lambda _: regression(model=Model(how)), precision=precision)
-    buffer = local.buffer()
+    loss = {"loss": CONTRASTIVE} if how == "coupled" else {}
+    local = Local(lambda _: regression(model=Model(how), **loss), precision=precision)
+    buffer, coupling = local.buffer(), local.replica.subtree.coupling
+    coupling.couple([Order(1, 0, 1, (0, 1, 2, 3)), Order(1, 0, 2, (4, 5, 6, 7))] if loss else [])
 
     def usual():
         summed = local.compute(buffer=buffer)
@@ -61,6 +71,7 @@ def test_the_next_micro_batch_has_the_usual_bits(how):
 
     expected, answers = usual(), []
     for point in itertools.count():
+        coupling.forget()
         answer, came = interrupted(local, None if how == "kept" else buffer, point)
         assert answer == "again" or answer["measures"] == expected[1], point
         assert usual() == expected, point
@@ -85,3 +96,16 @@ def test_data_that_is_loaded_within_a_pass_is_not_interrupted(monkeypatch):
     loaded.clear()
     assert local.compute() != "again"
     assert loaded == [0, 0]
+
+
+def test_a_trial_is_not_interrupted():
+    begun, ended = itertools.count(), itertools.count()
+
+    def loss(model, batch):
+        if next(begun) == 0:
+            process._interrupt(signal.SIGURG, sys._getframe())
+        next(ended)
+        return model(batch[0]).square().mean()
+
+    Local(lambda _: regression(loss=loss))
+    assert next(begun) == next(ended) > 0

@@ -70,7 +70,7 @@ def interruptible(*, may: bool = True) -> Iterator[None]:
 def _interrupt(_: int, frame: FrameType | None) -> None:
     global _may_interrupt
     # A context that is left half set would outlast the micro-batch. The signal comes again.
-    while frame and frame.f_code.co_name not in ("__enter__", "__exit__"):
+    while frame and frame.f_code.co_name not in ("__enter__", "__exit__", "enter_context"):
         frame = frame.f_back
     if _may_interrupt and frame is None:
         _may_interrupt = False

@@ -92,6 +92,7 @@ class Subtree:
             if isinstance(error, RuntimeError) and not self._backend.gives_way_to(error):
                 raise
             self.clear()
+            self.coupling.forget()
             return "again"
         finally:
             self.rewind()
@@ -177,7 +178,8 @@ class Subtree:
             self._backend.insisting(),
             # `set_grad_enabled` acts before it is entered, so an interrupt can leave it in force.
             torch.enable_grad(),
-            process.interruptible(),
+            # A trial is repeated until it ends, and the signal would keep coming.
+            process.interruptible(may=self._boost is None),
         ):
             loss = self._loss(order)
             first = self._audit(loss, order) if audits and self._backend.reproducible else None
