@@ -117,8 +117,8 @@ fn a_peer_unmaps_what_its_owner_has_freed() {
         groups[1].recv::<u8>(0, 100_000).wait().unwrap();
         sent.wait().unwrap();
     }
-    // The receiver's own buffer, and its view of the last one sent.
-    assert_eq!(mapped_segments(), 2);
+    // The receiver's own buffer.
+    settle(mapped_segments, |&mapped| mapped == 1);
 }
 
 #[test]

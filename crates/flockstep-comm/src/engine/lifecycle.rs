@@ -162,6 +162,8 @@ impl Engine {
                 }
             }
             self.answers.push_back((reply, Ok(active.into_answer())));
+            // What was sent may have gone with the task, and the next task may be far off.
+            self.links.values_mut().for_each(Link::unshare_freed);
         }
     }
 
