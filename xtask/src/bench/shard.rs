@@ -12,9 +12,11 @@ pub(super) const METHOD: &str = "Eight workers with AdamW, each with 2 micro-bat
     in place. Ours keeps two copies of the state, and the peers one. Memory is the slope of a \
     worker's peak PSS between 32 layers of width 512 and of width 1024, while it trains; after a \
     kill, that is once the replacement has its share. What a save or a join adds is the slope of \
-    the fullest worker's peak in it, less that in steps before it. A share is a quarter of AdamW's \
-    state. Steps are those of the smaller model, in turns as in `train`. The gap is the time from \
-    commit to commit when a holder is killed in the middle of a step, and no checkpoint is read.";
+    the fullest worker's peak in it, less that in steps before it. A join lasts until the new \
+    worker has its share, so it counts the second gradient of a worker that is given two leaves \
+    meanwhile. A share is a quarter of AdamW's state. Steps are those of the smaller model, in \
+    turns as in `train`. The gap is the time from commit to commit when a holder is killed in the \
+    middle of a step, and no checkpoint is read.";
 
 const BYTES_A_PARAMETER: f64 = 11.5;
 /// Two copies of AdamW's 8 bytes, among eight workers.
