@@ -77,7 +77,7 @@ pub(crate) fn test_the_rest() -> Result<()> {
 const EXTREMES: [(&str, &str); 2] = [("3.10", "torch==2.4.0"), ("3.15", "torch==2.16.0")];
 
 /// The tests of the bridge, loaders among them, that need no library but torch.
-const BRIDGE: [&str; 13] = [
+const BRIDGE: [&str; 14] = [
     "audits",
     "batches",
     "data",
@@ -85,6 +85,7 @@ const BRIDGE: [&str; 13] = [
     "faults",
     "fit",
     "gradients",
+    "interrupts",
     "refusals",
     "reproducible",
     "sharing",

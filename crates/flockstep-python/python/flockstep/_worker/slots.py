@@ -46,9 +46,8 @@ class Slots:
         self._bucket_of = {i: n for n, bucket in enumerate(self._buckets) for i in bucket.entries}
         self._usual = [0] * self._parameters
         """The most gradients that each parameter has got in one pass."""
-        self._trained = list(inventory.parameters.values())
         self.clear()
-        for index, parameter in enumerate(self._trained):
+        for index, parameter in enumerate(inventory.parameters.values()):
             # One that is frozen for now keeps the hook, but cannot be given one.
             is_trained = parameter.requires_grad
             parameter.requires_grad_()
@@ -65,9 +64,6 @@ class Slots:
         self._outbox: Destination | None = None
         self.touched: set[int] = set()
         self.spoiled = self._collecting = False
-        # A pass that is given up may leave a gradient, to which autograd would add the next.
-        for parameter in self._trained:
-            parameter.grad = None
 
     def start(self, place: Place, outbox: Destination | None) -> None:
         """Begins a pass, which goes on with `backward` if it counts, and then with `finish`."""

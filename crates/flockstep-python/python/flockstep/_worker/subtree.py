@@ -67,6 +67,9 @@ class Subtree:
 
     def clear(self) -> None:
         self.slots.clear()
+        # A pass that is given up may leave a gradient, to which autograd would add the next.
+        for parameter in self._built.inventory.parameters.values():
+            parameter.grad = None
         self._readings, self._changes = Readings(), Changes()
         self._measures: list[tuple[Measure, bool]] = []
         """Each with whether its gradient was added."""
