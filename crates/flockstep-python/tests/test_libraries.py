@@ -1,17 +1,13 @@
 """Ordinary models from other libraries train with no refusal and no mark, and resume."""
 
-import os
-
-import pytest
-import torch
-
-from plain import SAMPLES, assert_as_plain, net, trained
-
-os.environ["HF_HUB_OFFLINE"] = "1"
 import peft
+import pytest
 import schedulefree
 import timm
+import torch
 import transformers
+
+from plain import SAMPLES, assert_as_plain, net, trained
 
 TEXT = {
     "vocab_size": 32,

@@ -36,7 +36,10 @@ def target(folder, scale=1):
     return "job.py:workload"
 
 
-def test_a_hangup_in_a_long_micro_batch_saves_the_last_commit(tmp_path):
+def test_a_hangup_in_a_long_micro_batch_saves_the_last_commit(tmp_path, request):
+    # Under nohup the run would ignore it too.
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     with Cluster(tmp_path, target(tmp_path), "--steps 9 --set kind=stalls") as run:
         until("the stall", (tmp_path / "stalled").exists)
         run.signal_all(signal.SIGHUP)
