@@ -1,6 +1,7 @@
 """A micro-batch that the runtime gives up leaves nothing behind, wherever the signal finds it."""
 
 import contextlib
+import inspect
 import itertools
 import signal
 import sys
@@ -25,7 +26,9 @@ def interrupted(local, buffer, point):
     points = itertools.count()
 
     def profile(frame, event, _):
-        if event in ("call", "c_return") and process._may_interrupt and next(points) == point:
+        # Unlike a signal, a profiler of Python 3.10 can end a generator without unwinding it.
+        is_entry = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if (is_entry or event == "c_return") and process._may_interrupt and next(points) == point:
             process._interrupt(signal.SIGURG, frame)
 
     sys.setprofile(profile)
