@@ -119,7 +119,8 @@ fn a_launch_with_too_few_workers_for_the_shares_is_refused_and_one_with_enough_s
     let mut cluster = cluster("--set size=2");
     let more = "--shard optimizer --device cuda:0 --set gpus=1 --set memory=12";
     let output = cluster.run(&format!("{more} --workers 2")).exits(2);
-    assert_mentions(&output, &["at least 3 workers (--workers, or more ranks)", "--shard-copies"]);
+    let advice = "at least 3 workers (--workers, or more ranks), or fewer --shard-copies";
+    assert_mentions(&output, &[advice]);
     cluster.finish(&format!("{more} --workers 3 --min-workers 3"));
     assert_eq!(all!(cluster, Event::MemoryPlanned { bytes } => bytes), [12]);
     assert_eq!(all!(cluster, Event::SharesHeld { copies, hosts, .. } => (copies, hosts)), [(2, 1)]);
