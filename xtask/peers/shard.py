@@ -4,7 +4,8 @@
 
 For each side it has the bytes that each further parameter costs a worker, and the smaller model's
 seconds for a step in each round. `gaps` has our seconds from commit to commit across a kill, each
-with those of a usual step. The slopes also say what a save and a join add to our fullest worker.
+with those of a usual step. `added` has the bytes for each parameter that a save, a join and a kill
+add to our fullest worker, in each round.
 """
 
 import contextlib
@@ -65,11 +66,26 @@ def save(job: train.Job) -> None:
     subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
 
 
-def replace_a_worker(job: train.Job) -> None:
-    os.kill(int(job.events("worker_joined")[-1]["pid"]), signal.SIGKILL)
+def await_new_shares(job: train.Job) -> None:
     while len(job.events("shares_held")) < 2:
         time.sleep(0.25)
     job.steps(len(job.events("step_committed")), 1, 0)
+
+
+def replace_a_worker(job: train.Job) -> None:
+    os.kill(int(job.events("worker_joined")[-1]["pid"]), signal.SIGKILL)
+    await_new_shares(job)
+
+
+def added_by(event: str) -> float:
+    """No slope: peaks move by whole gradients, so that of two differences could have any value."""
+    with warm(OURS, MODELS[-1]) as job, contextlib.ExitStack() as stack:
+        usual = fullest_in(job, take_steps)
+        if event == "join":
+            line = [sys.argv[1], "worker", "--join", str(job.folder)]
+            stack.enter_context(train.launch(line, peer=False))
+        action = {"save": save, "join": await_new_shares, "kill": replace_a_worker}[event]
+        return (fullest_in(job, action) - usual) / (job.gradient_bytes() // 4)
 
 
 def gaps() -> Iterator[tuple[float, float]]:
@@ -98,12 +114,9 @@ def main() -> None:
                 peaks[side].append(peak(job))
                 if side == OURS:
                     parameters.append(job.gradient_bytes() // 4)
-                    usual = fullest_in(job, take_steps)
-                    peaks["join"].append(fullest_in(job, replace_a_worker) - usual)
+                    replace_a_worker(job)
                     peaks[KILLED].append(peak(job))
-        with warm(OURS, model) as job:
-            usual = fullest_in(job, take_steps)
-            peaks["save"].append(fullest_in(job, save) - usual)
+    added = {by: [added_by(by) for _ in range(ROUNDS)] for by in ("save", "join", "kill")}
     with contextlib.ExitStack() as stack:
         jobs = {}
         for side in ("zero", OURS):
@@ -113,7 +126,7 @@ def main() -> None:
     more = parameters[1] - parameters[0]
     slopes = {side: (large - small) / more for side, (small, large) in peaks.items()}
     pairs = [(ours, zero) for zero, ours in steps]
-    print(json.dumps({"slopes": slopes, "steps": pairs, "gaps": list(gaps())}))
+    print(json.dumps({"slopes": slopes, "added": added, "steps": pairs, "gaps": list(gaps())}))
 
 
 if __name__ == "__main__":
